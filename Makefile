@@ -1,0 +1,41 @@
+PYTHON ?= python3
+PORT ?= 9092
+BIN := .venv/bin
+SOURCES := $(sort $(shell find app core index_updater models stream -type f -not -path '*/__pycache__/*'))
+
+.PHONY: demo test lint kafka install FORCE
+
+demo: install
+	$(BIN)/nextwatch demo
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p nextwatch
+	$(BIN)/lint-imports
+
+kafka: install
+	$(BIN)/python -m tests.broker $(PORT)
+
+install: .venv/compiled
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+# The editable install links file by file, so it is made again when the list of files changes.
+.venv/sources: FORCE | $(BIN)/uv
+	@echo '$(SOURCES)' | cmp -s - $@ || echo '$(SOURCES)' > $@
+
+.venv/installed: pyproject.toml .venv/sources
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package nextwatch --editable '.[dev]' \
+		--config-settings-package nextwatch:editable_mode=strict
+	@touch $@
+
+# numba does not notice when a function that a cached loop calls in another file has changed.
+.venv/compiled: .venv/installed $(filter core/% stream/%,$(SOURCES))
+	@find build -name '*.nb[ci]' -delete
+	@touch $@

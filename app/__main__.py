@@ -1,0 +1,3 @@
+from nextwatch.cli import main
+
+main()

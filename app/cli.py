@@ -1,0 +1,211 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from nextwatch import console
+from nextwatch.core.errors import ConfigError, NextwatchError
+
+if TYPE_CHECKING:
+    from nextwatch.config import Config
+
+app = typer.Typer(
+    help="A streaming trainer for YouTube-style recommenders.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Logs = Annotated[list[str] | None, typer.Argument(metavar="LOG...", help="Files, folders or globs.")]
+Model = Annotated[Path, typer.Option("--model", "-m", metavar="DIR", help="The model directory.")]
+ConfigFile = Annotated[Path | None, typer.Option("--config", "-c", metavar="FILE.toml", help="Settings.")]
+Sets = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, as in TOML.")]
+Maps = Annotated[list[str] | None, typer.Option("--map", metavar="FIELD=SQL", help="Where a field comes from.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Items = Annotated[list[str] | None, typer.Option("--items", metavar="FILE", help="A table of item attributes.")]
+Users = Annotated[list[str] | None, typer.Option("--users", metavar="FILE", help="A table of user attributes.")]
+Brokers = Annotated[list[str] | None, typer.Option("--brokers", metavar="HOST:PORT", help="Kafka brokers.")]
+Topics = Annotated[list[str] | None, typer.Option("--topic", metavar="TOPIC", help="A topic; may be repeated.")]
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
+
+
+def _configure(
+    file: Path | None, sets: list[str] | None, maps: list[str] | None = None, brokers: list[str] | None = None
+) -> "Config":
+    from nextwatch.config import Config
+
+    pairs = [entry.partition("=") for entry in maps or []]
+    if wrong := [field for field, _, sql in pairs if not sql.strip()]:
+        raise ConfigError(f"--map {wrong[0]}: write FIELD=EXPRESSION, such as item_id=video_id")
+    given: dict[str, Any] = {"map": {field.strip(): sql for field, _, sql in pairs}}
+    config = Config.load(file, sets or [], **given, **({"kafka": {"brokers": brokers}} if brokers else {}))
+    if config.threads:  # The libraries read these when they are imported.
+        os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "POLARS_MAX_THREADS"), str(config.threads)))
+    console.log_to_stderr(config.log.json_lines)
+    return config
+
+
+@app.command()
+def demo(config: ConfigFile = None, sets: Sets = None, as_json: Json = False) -> None:
+    """Run the whole loop on a simulated stream."""
+    settings = _configure(config, sets)
+    from nextwatch import demo
+
+    if as_json:
+        console.print_rows([{"step": caption, "items": rows.to_dicts()} for caption, rows in demo.run(settings)], True)
+    else:
+        for caption, rows in demo.run(settings):
+            demo.show(caption, rows)
+
+
+@app.command()
+def run(
+    model: Model,
+    more_topics: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    brokers: Brokers = None,
+    topics: Topics = None,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="earliest|latest|TIME", help="Where a new topic begins.")
+    ] = None,
+    until_caught_up: Annotated[bool, typer.Option("--until-caught-up", help="Stop when nothing is left.")] = False,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    maps: Maps = None,
+    as_json: Json = False,
+) -> None:
+    """Train from Kafka until stopped."""
+    stop = console.stop_on_signal()
+    settings = _configure(config, [*(["log.json_lines=true"] if as_json else []), *(sets or [])], maps, brokers)
+    from nextwatch.daemon import Daemon
+    from nextwatch.trainer import Trainer
+
+    with Trainer(settings, model) as trainer:
+        Daemon(trainer, [*(topics or []), *(more_topics or [])], start).run(stop, until_caught_up)
+    console.print_facts(trainer.status(), as_json)
+
+
+@app.command()
+def replay(
+    model: Model,
+    logs: Logs = None,
+    items: Items = None,
+    users: Users = None,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    maps: Maps = None,
+    as_json: Json = False,
+) -> None:
+    """Train from log files, going on from the model in DIR if there is one."""
+    settings = _configure(config, sets, maps)
+    from nextwatch.trainer import Trainer
+
+    with Trainer(settings, model) as trainer, console.progress_bar("Training") as advance:
+        before, stop = trainer.pipeline.ledger.counts(), None
+
+        def go_on(done: int, total: int) -> bool:
+            nonlocal stop
+            stop = stop or console.stop_on_signal()  # Until training begins there is nothing to save.
+            advance(done, total)
+            return not stop.is_set()
+
+        finished = trainer.replay(logs or [], items or [], users or [], go_on)
+    status = trainer.status()
+    console.print_facts(status | {name: status[name] - count for name, count in before.items()}, as_json)
+    if not finished:
+        raise NextwatchError("stopped before the end; the same command goes on from here")
+
+
+@app.command()
+def recommend(
+    users: Annotated[list[str], typer.Argument(metavar="USER...")],
+    model: Model,
+    k: Annotated[int, typer.Option("-k", min=1, help="Items for each user.")] = 10,
+    include_watched: Annotated[bool, typer.Option("--include-watched", help="Allow what was just watched.")] = False,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    as_json: Json = False,
+) -> None:
+    """Print recommendations from the newest published model."""
+    settings = _configure(config, sets)
+    from nextwatch.recommender import Recommender
+
+    rows = Recommender.open(model, settings).recommend(users, k, include_watched=include_watched)
+    console.print_rows(rows.to_dicts(), as_json)
+
+
+@app.command()
+def samples(
+    output: Output,
+    logs: Logs = None,
+    items: Items = None,
+    users: Users = None,
+    brokers: Brokers = None,
+    topics: Topics = None,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    maps: Maps = None,
+    as_json: Json = False,
+) -> None:
+    """Write the ranker's samples, from log files or from all that topics hold. Trains nothing."""
+    settings = _configure(config, sets, maps, brokers)
+    from nextwatch.export import write_samples
+
+    if (brokers or topics) and (logs or items or users):
+        raise ConfigError("give either files or topics, not both")
+    topics = (topics or []) if brokers or topics else None
+    console.print_facts(write_samples(settings, output, logs or [], items or [], users or [], topics), as_json)
+
+
+@app.command()
+def produce(
+    topic: Annotated[str, typer.Option("--topic", help="The topic to send to.")],
+    logs: Logs = None,
+    brokers: Brokers = None,
+    speed: Annotated[float | None, typer.Option(min=1e-6, help="Times real time. Default: at full speed.")] = None,
+    items: Items = None,
+    users: Users = None,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    maps: Maps = None,
+    as_json: Json = False,
+) -> None:
+    """Send log files to Kafka in time order, keyed by user."""
+    settings = _configure(config, sets, maps, brokers)
+    from nextwatch.stream.sources.produce import produce
+    from nextwatch.stream.sources.replay import Replay, find_logs
+
+    with Replay(settings, find_logs(settings, logs or [], items or [], users or [])) as events:
+        console.print_facts(produce(events, settings.kafka, topic, speed), as_json)
+
+
+@app.command()
+def simulate(
+    output: Output,
+    events: Annotated[int, typer.Option(min=1)] = 100_000,
+    users: Annotated[int | None, typer.Option(min=1, help="Default: one for 50 events.")] = None,
+    items: Annotated[int | None, typer.Option(min=1, help="Default: one for 100 events.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0)] = None,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    as_json: Json = False,
+) -> None:
+    """Write a day of a made-up video site."""
+    settings = _configure(config, sets)
+    from nextwatch.export import write_frames
+    from nextwatch.stream.simulator import Site
+
+    site = Site(users or max(events // 50, 5), items or max(events // 100, 8), settings.seed if seed is None else seed)
+    console.print_facts({"events": write_frames(site.events(events), output), "file": str(output)}, as_json)
+
+
+def main() -> None:
+    try:
+        app(prog_name="nextwatch")
+    except (NextwatchError, OSError) as error:
+        print("nextwatch:", "\n".join(map(console.printable, str(error).split("\n"))), file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,92 @@
+"""All settings. Arguments win over the environment (`NEXTWATCH_JOIN__WINDOW=10m`), which wins over the defaults."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+
+from nextwatch.core.errors import ConfigError
+from nextwatch.core.settings import Duration, Settings
+from nextwatch.models.settings import RankerSettings, RetrievalSettings
+from nextwatch.stream.settings import StreamSettings
+
+
+class CheckpointSettings(Settings):
+    every: Duration = 60
+    keep: int = Field(2, ge=2)
+
+
+class PublishSettings(Settings):
+    every: Duration = 1
+
+
+class ServingSettings(Settings):
+    candidates: int = Field(200, ge=1, le=10_000)
+
+
+class LogSettings(Settings):
+    json_lines: bool = False
+
+
+class Config(BaseSettings, StreamSettings):  # type: ignore[misc]
+    model_config = SettingsConfigDict(env_prefix="NEXTWATCH_", env_nested_delimiter="__")
+
+    threads: int | None = Field(None, ge=1)
+    retrieval: RetrievalSettings = RetrievalSettings()
+    ranker: RankerSettings = RankerSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    publish: PublishSettings = PublishSettings()
+    serving: ServingSettings = ServingSettings()
+    log: LogSettings = LogSettings()
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise ConfigError("; ".join(map(_explain, error.errors()))) from None
+        except SettingsError as error:
+            raise ConfigError(str(error)) from None
+
+    @classmethod
+    def load(cls, path: str | Path | None = None, assignments: Sequence[str] = (), **settings: Any) -> "Config":
+        """From a TOML file, then `KEY=VALUE` assignments, then `settings`; the later wins."""
+        merged = _read(Path(path)) if path else {}
+        for assignment in assignments:
+            merged = merge(merged, _parse_assignment(assignment))
+        return cls(**merge(merged, settings))
+
+
+def _explain(error: Any) -> str:
+    # The offending value is left out: it may be a password.
+    reason = "there is no such setting" if error["type"] == "extra_forbidden" else error["msg"]
+    return f"{'.'.join(map(str, error['loc']))}: {reason.removeprefix('Value error, ')}"
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _parse_assignment(assignment: str) -> dict[str, Any]:
+    key, equals, value = assignment.partition("=")
+    if equals:
+        # A shell eats the quotes of window="5m", so what is no TOML value is taken as text.
+        for text in (value, f"'''{value}'''"):
+            try:
+                return tomllib.loads(f"{key} = {text}")
+            except tomllib.TOMLDecodeError:
+                continue
+    raise ConfigError(f"--set {key}: write KEY=VALUE, such as join.window=10m")
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = merge(base[key], value) if both_tables else value
+    return merged

@@ -1,0 +1,97 @@
+"""What the commands print: results to standard output, progress and logs to standard error."""
+
+import contextlib
+import json
+import logging
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+
+def printable(value: Any) -> str:
+    """Users' text with its control characters spelled out, so that it cannot drive the terminal or forge a line."""
+    if isinstance(value, float):
+        return f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in ("-" if value is None else str(value)))
+
+
+def print_facts(facts: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(facts))
+    else:
+        _print_aligned(list(_flattened(facts)))
+
+
+def _flattened(facts: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in facts.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, ("; ".join(value) or None) if isinstance(value, list) else value
+
+
+def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(rows))
+    elif rows:
+        _print_aligned([list(rows[0]), *(list(row.values()) for row in rows)])
+
+
+def _print_aligned(rows: Sequence[Sequence[Any]]) -> None:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+@contextlib.contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with the work done and the total."""
+    columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4, redirect_stdout=False) as progress:
+        task = progress.add_task(title, total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time, level, message = self.formatTime(record, "%Y-%m-%dT%H:%M:%S%z"), record.levelname, record.getMessage()
+        if self._as_json:
+            return json.dumps({"time": time, "level": level.lower(), "message": message})
+        return f"{time} {level} {printable(message)}"
+
+
+class _Stderr(logging.Handler):
+    """Looks up standard error anew for each line, as a progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def log_to_stderr(as_json: bool) -> None:
+    handler = _Stderr()
+    handler.setFormatter(_Formatter(as_json))
+    logger = logging.getLogger("nextwatch")
+    logger.handlers, logger.level = [handler], logging.INFO
+
+
+def stop_on_signal() -> threading.Event:
+    """The first SIGTERM or Ctrl-C sets the event. A second ends the process at once, which loses nothing stored."""
+    stop = threading.Event()
+
+    def handle(number: int, frame: object) -> None:
+        stop.set()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
+    return stop

@@ -1,0 +1,1 @@
+"""What every part builds on: compiled loops, hashes, array containers, saved state and errors."""

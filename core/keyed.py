@@ -1,0 +1,158 @@
+"""A bounded table from 64-bit keys to rows of arrays. When it is full, a new key takes a stale key's row."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nextwatch.core.jit import Array, inner, kernel
+from nextwatch.core.rows import regrown
+from nextwatch.core.state import State, Stateful, matching, record
+
+_SLOT = record(key=np.int64, row=np.int64)
+_OWNER = record(key=np.int64, used=np.int64)
+_META = record(count=np.int64, limit=np.int64, hand=np.int64, tick=np.int64, evicted=np.int64)
+_EVICTION_SAMPLE = 16
+
+
+class Keys(NamedTuple):
+    """What kernels need to find and claim rows."""
+
+    slots: Array  # open addressing with linear probing, at most half full
+    owners: Array
+    meta: Array
+
+
+class KeyedTable(Stateful):
+    """Rows are handed out in order and evicted inside kernels, so growth never affects a result."""
+
+    def __init__(self, budget: int, **columns: Array) -> None:
+        self.columns = {name: column[:0].copy() for name, column in columns.items()}
+        self.keys = Keys(np.zeros(2, _SLOT), np.zeros(0, _OWNER), np.zeros(1, _META))
+        payload = sum(column.itemsize * int(np.prod(column.shape[1:])) for column in columns.values())
+        self.keys.meta["limit"] = max(_EVICTION_SAMPLE, budget // (payload + _OWNER.itemsize + 3 * _SLOT.itemsize))
+
+    def __len__(self) -> int:
+        return int(self.keys.meta["count"][0])
+
+    def __getitem__(self, column: str) -> Array:
+        return self.columns[column]
+
+    @property
+    def limit(self) -> int:
+        return int(self.keys.meta["limit"][0])
+
+    @property
+    def owners(self) -> Array:
+        """The key of each row in use."""
+        return self.keys.owners["key"][: len(self)]
+
+    def reserve(self, extra: int) -> None:
+        """Make room for `extra` claims. Arrays taken from the table earlier are void after this."""
+        count = len(self)
+        if min(count + extra, self.limit) > len(self.keys.owners):
+            self._resize(min((count + extra) * 3 // 2, self.limit), self.keys.owners, self.columns)
+
+    def find(self, keys: Array) -> Array:
+        """The row of each key, or -1."""
+        rows = np.empty(keys.shape, np.int64)
+        _find_all(self.keys, keys.flatten(), rows.reshape(-1))
+        return rows
+
+    def _resize(self, capacity: int, owners: Array, columns: dict[str, Array]) -> None:
+        count = len(self)
+        self.columns = {name: regrown(columns[name], capacity, 0, count) for name in self.columns}
+        slots = np.zeros(1 << (2 * capacity + 1).bit_length(), _SLOT)
+        self.keys = Keys(slots, regrown(owners, capacity, 0, count), self.keys.meta)
+        _reindex(self.keys)
+
+    def state(self) -> State:
+        arrays = self.columns | {"owners": self.keys.owners}
+        return {name: array[: len(self)] for name, array in arrays.items()} | {"meta": self.keys.meta}
+
+    def restore(self, state: State) -> None:
+        limit = self.limit
+        self.keys.meta[:] = matching(self.keys.meta, state["meta"])
+        self.keys.meta["limit"] = max(limit, len(self))
+        columns = {name: matching(column, state[name]) for name, column in self.columns.items()}
+        self._resize(len(self), state["owners"], columns)
+
+
+@inner
+def _slot_of(slots: Array, key: int) -> int:
+    mask = len(slots) - 1
+    at = key & mask
+    while slots[at].key != key and slots[at].key != 0:
+        at = (at + 1) & mask
+    return at
+
+
+@inner
+def find(keys: Keys, key: int) -> int:
+    slot = keys.slots[_slot_of(keys.slots, key)]
+    return slot.row if slot.key else -1  # type: ignore[no-any-return]
+
+
+@inner
+def touch(keys: Keys, row: int) -> None:
+    keys.meta[0].tick += 1
+    keys.owners[row].used = keys.meta[0].tick
+
+
+@inner
+def claim(keys: Keys, key: int) -> tuple[int, bool]:
+    """The key's row, and whether it is new. The caller must clear a new row: it may have had another owner."""
+    row = find(keys, key)
+    new = row < 0
+    if new:
+        meta = keys.meta[0]
+        if meta.count < meta.limit:
+            row = meta.count
+            meta.count += 1
+        else:
+            row = stale_row(keys)
+            _unlink(keys.slots, keys.owners[row].key)
+            meta.evicted += 1
+        slot = keys.slots[_slot_of(keys.slots, key)]
+        slot.key, slot.row = key, row
+        keys.owners[row].key = key
+    touch(keys, row)
+    return row, new
+
+
+@inner
+def stale_row(keys: Keys) -> int:
+    """The least recently used of the next few rows under a circling hand."""
+    meta = keys.meta[0]
+    stalest = meta.hand
+    for _ in range(_EVICTION_SAMPLE):
+        if keys.owners[meta.hand].used < keys.owners[stalest].used:
+            stalest = meta.hand
+        meta.hand = (meta.hand + 1) % meta.count
+    return stalest  # type: ignore[no-any-return]
+
+
+@inner
+def _unlink(slots: Array, key: int) -> None:
+    """Empty the key's slot, and pull back the later keys whose probe ran through it."""
+    mask = len(slots) - 1
+    gap = _slot_of(slots, key)
+    at = (gap + 1) & mask
+    while slots[at].key:
+        if (at - slots[at].key) & mask >= (at - gap) & mask:
+            slots[gap] = slots[at]
+            gap = at
+        at = (at + 1) & mask
+    slots[gap].key = 0
+
+
+@kernel
+def _find_all(keys: Keys, wanted: Array, rows: Array) -> None:
+    for i in range(len(wanted)):
+        rows[i] = find(keys, wanted[i]) if wanted[i] else -1
+
+
+@kernel
+def _reindex(keys: Keys) -> None:
+    for row in range(keys.meta[0].count):
+        slot = keys.slots[_slot_of(keys.slots, keys.owners[row].key)]
+        slot.key, slot.row = keys.owners[row].key, row

@@ -1,0 +1,105 @@
+"""Events and samples travel as `Rows`, and wait in a `Queue`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nextwatch.core.jit import Array
+from nextwatch.core.state import State, Stateful, matching
+
+
+class Rows(NamedTuple):
+    """Parallel arrays. Only the widths depend on the settings, so no setting makes a kernel compile again."""
+
+    head: Array  # structured: the fields that every such row has
+    keys: Array  # int64[n, width]: hashed ids and categories, 0 where absent
+    values: Array  # float32[n, width]: numbers, NaN where absent
+
+    @property
+    def size(self) -> int:
+        return len(self.head)
+
+    def take(self, which: Array) -> "Rows":
+        return Rows(*(column.take(which, axis=0) for column in self))
+
+    def between(self, start: int, stop: int) -> "Rows":
+        return Rows(*(column[start:stop] for column in self))
+
+
+def blank_rows(size: int, head: np.dtype[Any], keys: int, values: int) -> Rows:
+    return Rows(np.zeros(size, head), np.zeros((size, keys), np.int64), np.full((size, values), np.nan, np.float32))
+
+
+def regrown(array: Array, capacity: int, start: int, stop: int) -> Array:
+    """A zeroed array of `capacity` rows that begins with `array[start:stop]`."""
+    grown = np.zeros((capacity, *array.shape[1:]), array.dtype)
+    assign(grown[: stop - start], array[start:stop])
+    return grown
+
+
+def assign(target: Array, source: Array) -> None:
+    """`target[:] = source`, as plain bytes: numpy would copy a structured array field by field."""
+    if source.dtype.names and source.flags.c_contiguous:
+        target, source = target.view(np.uint8), source.view(np.uint8)
+    target[:] = source
+
+
+BASE, FIRST, NEXT = range(3)
+
+
+class Queue(Stateful):
+    """First in, first out, over parallel arrays. Rows are numbered from 1, for good.
+
+    The rows in the queue have the numbers from `span[FIRST]` up to `span[NEXT]`,
+    and row `n` lies at `n - span[BASE]`. Kernels may append and drop by moving these.
+    """
+
+    def __init__(self, *columns: Array) -> None:
+        self.columns = [column[:0].copy() for column in columns]
+        self.span = np.ones(3, np.int64)
+
+    def __len__(self) -> int:
+        return self.next - self.first
+
+    @property
+    def first(self) -> int:
+        return int(self.span[FIRST])
+
+    @property
+    def next(self) -> int:
+        return int(self.span[NEXT])
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(column.itemsize * int(np.prod(column.shape[1:])) for column in self.columns)
+
+    def live(self) -> list[Array]:
+        """Views of the rows in the queue, oldest first."""
+        base, first, end = self.span
+        return [column[first - base : end - base] for column in self.columns]
+
+    def reserve(self, extra: int) -> None:
+        base, first, end = self.span
+        if end - base + extra > len(self.columns[0]):
+            capacity = (len(self) + extra) * 3 // 2
+            for i, column in enumerate(self.columns):
+                self.columns[i] = regrown(column, capacity, first - base, end - base)
+            self.span[BASE] = first
+
+    def push(self, *columns: Array) -> None:
+        size = len(columns[0])
+        self.reserve(size)
+        at = self.span[NEXT] - self.span[BASE]
+        for target, source in zip(self.columns, columns, strict=True):
+            assign(target[at : at + size], source)
+        self.span[NEXT] += size
+
+    def drop(self, count: int) -> None:
+        self.span[FIRST] += min(max(count, 0), len(self))
+
+    def state(self) -> State:
+        return {"first": np.asarray(self.first)} | {str(i): column for i, column in enumerate(self.live())}
+
+    def restore(self, state: State) -> None:
+        self.span[:] = state["first"]
+        self.push(*(matching(column, state[str(i)]) for i, column in enumerate(self.columns)))

@@ -1,0 +1,1 @@
+"""Item vectors in, a searchable index out."""

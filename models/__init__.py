@@ -1,0 +1,1 @@
+"""Samples in, weights out: the retrieval towers and the watch-time ranker."""

@@ -1,0 +1,48 @@
+"""The settings of the models, and what they need to know of a sample's layout."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from nextwatch.core.settings import Duration, Settings
+
+Width = Annotated[int, Field(ge=2, le=4096)]
+Span = tuple[int, int]
+
+
+class ModelSettings(Settings):
+    layers: list[Width] = Field([256, 128, 64], min_length=1, max_length=16)
+    batch_size: int = Field(256, ge=1, le=16384)
+    max_wait: Duration = Field(300, gt=0)
+    learning_rate: float = Field(0.001, gt=0)
+    embedding_rate: float = Field(0.05, gt=0)
+    min_count: int = Field(2, ge=1, le=100)
+    rehearsal: float = Field(2, ge=0, le=100)
+    rehearsal_size: int = Field(131072, ge=1)
+
+
+class RetrievalSettings(ModelSettings):
+    dimension: Width = 64
+    token_dimension: Width = 16
+    example_age: bool = True
+    popularity_prior: bool = True
+
+
+class RankerSettings(ModelSettings):
+    dimension: Width = 16
+    loss: Literal["corrected", "paper"] = "corrected"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Ranges of a sample's keys. The item comes first, and its id first of all; the history runs newest first."""
+
+    item: list[Span]
+    profile: list[Span]
+    history: Span
+    shown: Span
+    traces: list[Span]
+    rival: int  # where a second item begins
+    watch_values: int
+    impression_values: int

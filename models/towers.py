@@ -1,0 +1,77 @@
+"""The retrieval towers. An item's score is user . item, which is its log lift over popularity.
+
+An item vector is its own row plus the rows of its attributes, so an item without a row is its cluster.
+The last element of every user vector is 1, which makes the last element of an item vector a bias.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nextwatch.core.jit import Array
+from nextwatch.core.rows import Rows
+from nextwatch.core.state import Stateful
+from nextwatch.models.dense import Network
+from nextwatch.models.embeddings import Embeddings, Lookup, bags
+from nextwatch.models.quantiles import POWERS, Quantiles
+from nextwatch.models.settings import Inputs, RetrievalSettings
+from nextwatch.models.x import X
+
+_AGE_SCALES = np.array([600, 3600, 6 * 3600, 86400, 7 * 86400], np.float32)
+
+
+class UserInputs(NamedTuple):
+    history: Lookup
+    tokens: Lookup
+    numbers: Array
+
+
+class Towers(Stateful):
+    saved = ("items", "history", "tokens", "quantiles", "network")
+
+    def __init__(self, inputs: Inputs, settings: RetrievalSettings, budget: int, seed: int) -> None:
+        self.inputs, self.settings = inputs, settings
+        self.items = Embeddings(settings.dimension, budget * 7 // 16)
+        self.history = Embeddings(settings.dimension, budget * 7 // 16)
+        self.tokens = Embeddings(settings.token_dimension, budget // 8)
+        self.quantiles = Quantiles(inputs.watch_values)
+        start, stop = inputs.history
+        self._item_bags = bags(inputs.item, summed=True)
+        self._history_bags = bags([(start, stop), (start, start + 1), inputs.shown])
+        self._token_bags = bags([*inputs.profile, *inputs.traces])
+        width = len(self._history_bags) * settings.dimension + len(self._token_bags) * settings.token_dimension
+        width += POWERS * inputs.watch_values + len(_AGE_SCALES)
+        self.network = Network(width, settings.layers, settings.dimension - 1 + len(self._history_bags), seed)
+
+    def look_up_items(self, keys: Array) -> Lookup:
+        return self.items.pool(keys, self._item_bags)
+
+    def look_up_users(self, samples: Rows, ages: Array) -> UserInputs:
+        """`ages` is the example age in seconds."""
+        aged = 1 - np.exp(-ages.astype(np.float32)[:, None] * self.settings.example_age / _AGE_SCALES)
+        numbers = np.hstack([self.quantiles(samples.values), aged])
+        history = self.history.pool(samples.keys, self._history_bags)
+        return UserInputs(history, self.tokens.pool(samples.keys, self._token_bags), numbers)
+
+    def user_tower(self, history: Tensor, tokens: Tensor, numbers: Tensor) -> Tensor:
+        # The pooled history also bypasses the layers, through gates: a new item's row then counts from its first step.
+        pools = len(self._history_bags)
+        out = self.network(torch.cat([history, tokens, numbers], dim=1))
+        gates, learned = out[:, :pools, None] + X("gate", 1.0), out[:, pools:]
+        bypass = (gates * history.view(len(history), pools, -1)).sum(dim=1)
+        return torch.nn.functional.pad(learned + bypass[:, :-1], (0, 1), value=X("bias", 1.0))
+
+    def user_vectors(self, queries: Rows) -> Array:
+        """For serving, where the example age is zero."""
+        history, tokens, numbers = self.look_up_users(queries, np.zeros(queries.size))
+        with torch.inference_mode():
+            return self.user_tower(*map(torch.from_numpy, (history.pooled, tokens.pooled, numbers))).numpy()
+
+    def item_vectors(self, keys: Array, popularity: Array) -> Array:
+        """For serving, where popularity is part of the bias."""
+        vectors = self.look_up_items(keys).pooled
+        if self.settings.popularity_prior:
+            vectors[:, -1] += np.log(popularity) / X("bias", 1.0)
+        return vectors

@@ -1,0 +1,3 @@
+import json, os
+_V = json.loads(os.environ.get("X", "{}"))
+def X(name, default): return _V.get(name, default)

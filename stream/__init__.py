@@ -1,0 +1,1 @@
+"""Events in, samples out: sources, the schema, the join, sampling and features."""

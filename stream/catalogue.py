@@ -1,0 +1,88 @@
+"""What is known of each item: its id, its attributes, whether it is available, and its popularity."""
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from nextwatch.core.jit import Array, inner
+from nextwatch.core.keyed import KeyedTable, Keys, claim
+from nextwatch.core.rows import regrown
+from nextwatch.core.settings import NO_TIME
+from nextwatch.core.state import State, Stateful, record
+from nextwatch.stream.popularity import ARRIVED, HEAT, new_mixture, warm
+from nextwatch.stream.schema import Offsets
+
+_ITEM = record(updated=np.int64, published=np.int64, decided=np.int64, withdrawn=np.bool_, named=np.bool_)
+
+
+class CatalogueArrays(NamedTuple):
+    keys: Keys
+    items: Array
+    tokens: Array
+    numbers: Array
+    heat: Array
+    mixture: Array
+
+
+class Catalogue(Stateful):
+    saved = ("table", "_mixture")
+
+    def __init__(self, offsets: Offsets, budget: int) -> None:
+        self.table = KeyedTable(
+            budget,
+            items=np.zeros(0, _ITEM),
+            tokens=np.zeros((0, offsets.user_keys), np.int64),
+            numbers=np.zeros((0, offsets.user_values), np.float32),
+            heat=np.zeros(0, HEAT),
+        )
+        self._mixture = new_mixture()
+        self._names = np.zeros(0, object)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def arrays(self, events: int = 0) -> CatalogueArrays:
+        """For a kernel that may add so many items."""
+        self.table.reserve(events)
+        columns = (self.table[name] for name in ("items", "tokens", "numbers", "heat"))
+        return CatalogueArrays(self.table.keys, *columns, self._mixture)  # type: ignore[call-arg]
+
+    def name(self, keys: Array, ids: pl.Series) -> None:
+        """Keep the id of each of these items that is new."""
+        rows, named = self.table.find(keys), self.table["items"]["named"]
+        if len(self._names) < len(named):
+            self._names = regrown(self._names, len(named), 0, len(self._names))
+        known = np.flatnonzero(rows >= 0)
+        new = known[~named[rows[known]]]
+        if len(new):
+            self._names[rows[new]] = ids.gather(new).to_numpy()
+            named[rows[new]] = True
+
+    def ids(self, rows: Array) -> pl.Series:
+        return pl.Series("item_id", self._names[rows].tolist(), pl.String)
+
+    def state(self) -> State:
+        _, offsets, text = pa.array(self._names[: len(self)], pa.large_string()).buffers()
+        names = {"offsets": np.frombuffer(offsets, np.int64), "text": np.frombuffer(text, np.uint8)}
+        return super().state() | names
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        buffers = pa.py_buffer(state["offsets"]), pa.py_buffer(state["text"])
+        self._names = pa.LargeStringArray.from_buffers(len(self), *buffers).to_numpy(zero_copy_only=False)
+
+
+@inner
+def stock(catalogue: CatalogueArrays, key: int) -> int:
+    """The item's row, which is made if the item is new."""
+    row, new = claim(catalogue.keys, key)
+    if new:
+        item, heat = catalogue.items[row], catalogue.heat[row]
+        item.updated, item.decided, item.published, item.withdrawn, item.named = NO_TIME, NO_TIME, 0, False, False
+        catalogue.tokens[row] = 0
+        catalogue.numbers[row] = np.nan
+        heat.counts[:] = 0
+        warm(catalogue.mixture[0], heat, ARRIVED, 1.0)
+    return row

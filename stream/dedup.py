@@ -1,0 +1,73 @@
+"""Recognises an event that is delivered again. Impressions are left to the join, which holds them anyway."""
+
+import numpy as np
+
+from nextwatch.core.hashing import mix
+from nextwatch.core.jit import Array, inner, kernel
+from nextwatch.core.rows import BASE, FIRST, NEXT, Queue, Rows
+from nextwatch.core.settings import micros
+from nextwatch.core.state import Stateful, record
+from nextwatch.stream.chains import Chains, link, newest
+from nextwatch.stream.clock import has_waited
+from nextwatch.stream.schema import ACCEPTED, DRAIN, DUPLICATE, IMPRESSION, ITEM, SEARCH, TICK, USER
+from nextwatch.stream.settings import JoinSettings
+
+_SEEN = record(fingerprint=np.int64, ts=np.int64, arrived=np.int64, link=np.uint32)
+
+
+class Dedup(Stateful):
+    saved = ("_seen",)
+
+    def __init__(self, settings: JoinSettings, budget: int) -> None:
+        self._retention = micros(settings.window + settings.horizon)
+        self._seen = Queue(np.zeros(0, _SEEN))
+        self._chains = Chains(self._seen, "fingerprint", "link")
+        self._limit = max(1, budget // _SEEN.itemsize)
+
+    def mark(self, events: Rows) -> None:
+        self._seen.reserve(events.size)
+        heads = self._chains.heads(events.size)
+        _mark(self._seen.columns[0], self._seen.span, heads, events, self._retention, self._limit)
+
+
+@kernel
+def _mark(seen: Array, span: Array, heads: Array, events: Rows, retention: int, limit: int) -> None:
+    base = span[BASE]
+    for i, event in enumerate(events.head):
+        while span[FIRST] < span[NEXT] and (
+            has_waited(seen[span[FIRST] - base], retention, event) or span[NEXT] - span[FIRST] > limit
+        ):
+            span[FIRST] += 1
+        if event.fate != ACCEPTED or event.kind in (IMPRESSION, TICK, DRAIN) or event.catalogue:
+            continue
+        fingerprint = _fingerprint(events, i)
+        number = newest(heads, fingerprint)
+        while number >= span[FIRST] and seen[number - base].fingerprint != fingerprint:
+            number -= seen[number - base].link
+        if number >= span[FIRST]:
+            event.fate = DUPLICATE
+        else:
+            entry = seen[span[NEXT] - base]
+            entry.fingerprint, entry.ts, entry.arrived = fingerprint, event.ts, event.now
+            entry.link = link(heads, fingerprint, span[NEXT])
+            span[NEXT] += 1
+
+
+@inner
+def _fingerprint(events: Rows, i: int) -> int:
+    event = events.head[i]
+    key = mix(mix(mix(mix(event.ts, event.user), event.item), event.request), event.actions)
+    flags = event.kind + 8 * (event.watched + 4 * (event.available + 4 * event.forget))
+    key = mix(mix(key, np.int64(flags)), _bits(event.seconds))
+    if event.kind in (SEARCH, ITEM, USER):
+        key = mix(key, event.published)
+        for token in events.keys[i]:
+            key = mix(key, token)
+        for value in events.values[i]:
+            key = mix(key, _bits(value))
+    return key
+
+
+@inner
+def _bits(value: float) -> np.int64:
+    return np.int64(-1 if np.isnan(value) else np.float32(value).view(np.int32))

@@ -1,0 +1,236 @@
+"""Computes the features of a sample. Training and serving both come here, so they cannot disagree.
+
+What the event itself says of its user, item or context stands in front of what is known.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from nextwatch.core.hashing import mix
+from nextwatch.core.jit import Array, inner
+from nextwatch.core.rows import Rows
+from nextwatch.core.settings import NO_TIME, SECOND
+from nextwatch.stream.catalogue import CatalogueArrays
+from nextwatch.stream.counters import CounterArrays, Usual, average, lifts, read
+from nextwatch.stream.layout import (
+    COUNTER_STATS,
+    COUNTERS,
+    PAIR,
+    RECENCY,
+    RECENT_SEARCHES,
+    RECENT_SHOWN,
+    RECENT_TOPICS,
+    USER_GROUPS,
+    USER_STATS,
+    Places,
+)
+from nextwatch.stream.schema import CHANNEL, FIRST_TAG, LANGUAGE
+from nextwatch.stream.users import IMPRESSIONS, SEARCHES, WATCHES, UserArrays, recent
+
+SESSION, DAY = 1800 * SECOND, 86400 * SECOND
+SITE = 1  # the key of the counter of all impressions
+_FIRST_GUESS = Usual(0.2, 10.0)
+_SHOWN, _EXPECTED, _EXPECTED_SECONDS, _WATCHED, _WATCHED_SECONDS, _WATCHES, _SECONDS = range(7)
+SUMS_SHAPE = (len(USER_GROUPS), 7)
+
+
+class World(NamedTuple):
+    users: UserArrays
+    catalogue: CatalogueArrays
+    counters: CounterArrays
+    places: Places
+    leads: Array
+    # Scratch space.
+    trails: Array  # what `recall` found
+    lengths: Array
+    sums: Array
+
+
+@inner
+def overlay(known: Array, said: Array, leads: Array, start: int, out: Array) -> None:
+    """`out` gets each field from `said` if it is there, else from `known`. `said` and `leads` count from `start`."""
+    for slot in range(len(out) - 1, -1, -1):  # Backwards, as `out` may be `said` and a list's first slot decides.
+        out[slot] = said[slot] if said[leads[start + slot] - start] else known[slot]
+
+
+@inner
+def overlay_numbers(known: Array, said: Array, out: Array) -> None:
+    for slot in range(len(out)):
+        out[slot] = known[slot] if np.isnan(said[slot]) else said[slot]
+
+
+@inner
+def copy(source: Array, target: Array) -> None:
+    for slot in range(len(source)):
+        target[slot] = source[slot]
+
+
+@inner
+def recall(world: World, user: int, before: int, playback: int) -> None:
+    """Fetch the trails of the user in row `user` as they stood before `before`, for the functions below."""
+    for trail in range(3):
+        depth = world.users.depths[trail]
+        world.lengths[trail] = recent(world.users, user, trail, before, playback, depth, world.trails[trail])
+
+
+@inner
+def bucket(slot: int, value: float) -> int:
+    """A key for the value's size: two buckets to each doubling."""
+    return 0 if np.isnan(value) else mix(slot, np.int64(math.copysign(2 * math.log2(1 + abs(value)) + 0.5, value)))
+
+
+@inner
+def describe_item(world: World, key: int, tokens: Array, numbers: Array, out: Array) -> None:
+    out[0] = key
+    copy(tokens, out[1:])
+    for slot in range(len(numbers)):
+        out[1 + len(tokens) + slot] = bucket(slot, numbers[slot])
+
+
+@inner
+def describe_user(world: World, user: int, said: Rows, i: int, ts: int, keys: Array, values: Array) -> None:
+    """The profile, the context and the history into `keys`; the numbers of user and context, then RECENCY."""
+    places, at = world.places, world.places.event
+    copy(said.keys[i, at.user_keys : at.query_keys], keys[places.profile :])
+    copy(said.values[i, at.user_values :], values)
+    if user >= 0:
+        tokens = keys[places.profile : places.profile + at.context_keys - at.user_keys]
+        overlay(world.users.tokens[user], tokens, world.leads, at.user_keys, tokens)
+        numbers = values[: at.context_values - at.user_values]
+        overlay_numbers(world.users.numbers[user], numbers, numbers)
+    for step in range(min(world.lengths[WATCHES], places.traces - places.history)):
+        keys[places.history + step] = world.trails[WATCHES, step].key
+    for trail in (WATCHES, IMPRESSIONS):
+        if world.lengths[trail]:
+            values[at.values - at.user_values + trail] = _seconds_between(world.trails[trail, 0].ts, ts)
+
+
+@inner
+def describe_query(world: World, user: int, said: Rows, i: int, ts: int, keys: Array, values: Array) -> None:
+    """The user tower's input."""
+    describe_user(world, user, said, i, ts, keys, values)
+    values[-2], values[-1] = world.lengths[WATCHES], world.lengths[IMPRESSIONS]
+    out = keys[world.places.traces :]
+    for step in range(min(world.lengths[IMPRESSIONS], RECENT_SHOWN)):
+        out[step] = world.trails[IMPRESSIONS, step].key
+    out = out[RECENT_SHOWN:]
+    for step in range(min(world.lengths[WATCHES], RECENT_TOPICS)):
+        watch = world.trails[WATCHES, step]
+        out[step], out[RECENT_TOPICS + step] = _widen(0, watch.topic), _widen(1, watch.channel)
+    out = out[2 * RECENT_TOPICS :]
+    for step in range(world.lengths[SEARCHES]):
+        out[step] = world.trails[SEARCHES, step].key
+    last = IMPRESSIONS if world.lengths[IMPRESSIONS] else WATCHES
+    out[RECENT_SEARCHES] = _widen(2, world.trails[last, 0].scene) if world.lengths[last] else 0
+
+
+@inner
+def _widen(salt: int, short_key: int) -> int:
+    return mix(salt, np.int64(short_key)) if short_key else 0
+
+
+@inner
+def describe_pair(world: World, user: int, item: int, said: Rows, i: int, ts: int, keys: Array, values: Array) -> Usual:
+    """The ranker's input. Returns what such an impression yields from an average user."""
+    at, event = world.places.event, said.head[i]
+    tokens, numbers, published = keys[1 : 1 + at.user_keys], values[: at.user_values], event.published
+    copy(said.keys[i, : at.user_keys], tokens)
+    copy(said.values[i, : at.user_values], numbers)
+    if item >= 0:
+        overlay(world.catalogue.tokens[item], tokens, world.leads, 0, tokens)
+        overlay_numbers(world.catalogue.numbers[item], numbers, numbers)
+        published = published or world.catalogue.items[item].published
+    describe_item(world, event.item, tokens, numbers, keys)
+    describe_user(world, user, said, i, ts, keys, values[at.user_values :])
+
+    scene, language = said.keys[i, at.context_keys], keys[world.places.profile]
+    usual = usual_in(world.counters, scene)
+    pair = values[at.values + len(RECENCY) :]
+    _describe_encounters(world, event.item, np.int32(tokens[CHANNEL]), ts, pair)
+    pair[3] = (ts - published) / DAY if published else np.nan
+    pair[4] = tokens[LANGUAGE] == language if language and tokens[LANGUAGE] else np.nan
+    pair[5], pair[6] = usual
+    habits = pair[len(PAIR) :]
+    _describe_habits(world, tokens, scene, ts, usual, habits)
+    counts = habits[len(USER_GROUPS) * len(USER_STATS) :]
+    for n, key in enumerate(counter_keys(event.item, tokens, numbers[0], scene)):
+        shown, lift = read(world.counters, key, usual)
+        counts[n * len(COUNTER_STATS)] = shown
+        counts[n * len(COUNTER_STATS) + 1], counts[n * len(COUNTER_STATS) + 2] = lift
+    return Usual(min(usual.watches * counts[1], 1.0), usual.seconds * counts[2])
+
+
+@inner
+def _describe_encounters(world: World, item: int, channel: np.int32, ts: int, out: Array) -> None:
+    """The first three of PAIR."""
+    out[0] = 0
+    for step in world.trails[IMPRESSIONS, : world.lengths[IMPRESSIONS]]:
+        if step.key == item:
+            if not out[0]:
+                out[2] = _seconds_between(step.ts, ts)
+            out[0] += 1
+    for step in world.trails[WATCHES, : world.lengths[WATCHES]]:
+        if channel and step.channel == channel:
+            out[1] = _seconds_between(step.ts, ts)
+            break
+
+
+@inner
+def _describe_habits(world: World, tokens: Array, scene: int, ts: int, usual: Usual, out: Array) -> None:
+    """USER_STATS for each of USER_GROUPS."""
+    since = NO_TIME  # Watches are compared with impressions only as far back as both trails reach.
+    for trail in (WATCHES, IMPRESSIONS):
+        if world.lengths[trail] == world.users.depths[trail]:
+            since = max(since, world.trails[trail, world.lengths[trail] - 1].ts)
+    topic, channel = np.int32(tokens[FIRST_TAG]), np.int32(tokens[CHANNEL])
+    world.sums[:] = 0
+    for trail in (WATCHES, IMPRESSIONS):
+        for step in world.trails[trail, : world.lengths[trail]]:
+            members = (
+                True,
+                step.scene == np.int32(scene),
+                topic != 0 and step.topic == topic,
+                channel != 0 and step.channel == channel,
+                step.ts >= ts - SESSION,
+                step.ts >= ts - DAY,
+            )
+            compared = step.ts >= since
+            for group in range(len(USER_GROUPS)):
+                if members[group] and trail == WATCHES:
+                    world.sums[group, _WATCHED] += compared * step.share
+                    world.sums[group, _WATCHED_SECONDS] += compared * step.share * step.seconds
+                    world.sums[group, _WATCHES] += 1
+                    world.sums[group, _SECONDS] += step.seconds
+                elif members[group] and compared:
+                    world.sums[group, _SHOWN] += 1
+                    world.sums[group, _EXPECTED] += step.share
+                    world.sums[group, _EXPECTED_SECONDS] += step.seconds
+    for group in range(len(USER_GROUPS)):
+        sums, stats = world.sums[group], out[group * len(USER_STATS) :]
+        actual, expected = Usual(sums[_WATCHED], sums[_WATCHED_SECONDS]), Usual(sums[_EXPECTED], sums[_EXPECTED_SECONDS])
+        stats[0], stats[3] = sums[_SHOWN], sums[_WATCHES]
+        stats[1], stats[2] = lifts(actual, expected, usual)
+        stats[4] = sums[_SECONDS] / sums[_WATCHES] if sums[_WATCHES] else np.nan
+
+
+@inner
+def scene_key(scene: int) -> int:
+    return mix(len(COUNTERS), scene)
+
+
+@inner
+def usual_in(counters: CounterArrays, scene: int) -> Usual:
+    return average(counters, scene_key(scene), average(counters, SITE, _FIRST_GUESS))
+
+
+@inner
+def counter_keys(item: int, tokens: Array, duration: float, scene: int) -> tuple[int, int, int, int, int]:
+    """One for each of COUNTERS."""
+    return item, mix(item, scene), mix(2, tokens[CHANNEL]), mix(3, tokens[FIRST_TAG]), mix(bucket(4, duration), scene)
+
+
+@inner
+def _seconds_between(earlier: int, later: int) -> float:
+    return max(later - earlier, 0) / SECOND

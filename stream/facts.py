@@ -1,0 +1,40 @@
+"""What the join finds out, in the order it does. Sampling and features read nothing else."""
+
+import numpy as np
+
+from nextwatch.core.state import record
+
+(
+    SHOWN,  # a new impression
+    REPEATED,  # another row of an impression whose window is open
+    PLAYED,  # a new playback
+    PROGRESSED,  # a playback's total grew
+    BOOSTED,  # an action raised the weight of a playback that retrieval has had
+    CLOSED,  # an impression's window closed
+    DISPUTED,  # likewise, but its rows disagree and `sampling.conflict` drops it
+    CORRECTED,  # a closed impression's outcome changed
+    NOTED,  # the event's attributes, query or withdrawal take effect
+) = range(9)
+
+FACT = record(
+    event=np.int64,  # the row of the event that brought it about
+    sample=np.int64,  # the impression's number, rising in order of arrival; 0 for a watch without one
+    identity=np.int64,
+    user=np.int64,
+    item=np.int64,
+    scene=np.int64,
+    ts=np.int64,  # when the impression was shown, or else when the playback began
+    playback=np.int32,
+    favour=np.float32,
+    seconds=np.float32,  # the outcome as it now stands; for PLAYED and PROGRESSED, of this playback alone
+    boost=np.float32,
+    earlier_seconds=np.float32,  # the outcome as it was last told
+    earlier_boost=np.float32,
+    watched=np.bool_,
+    earlier_watched=np.bool_,
+    kind=np.uint8,
+    # The sampler fills in the rest.
+    weight=np.float32,  # 1 / the chance that it is trained on; 0 if it is not
+    audit=np.float32,  # 1 / the chance that it is trained on or drawn for calibration; 0 if neither
+    damping=np.float32,  # below 1 for an abnormally active user
+)

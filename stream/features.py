@@ -1,0 +1,112 @@
+"""The live state behind all features: users, the catalogue and counters. The stream writes it; serving reads it."""
+
+import numpy as np
+
+from nextwatch.core.jit import Array, kernel
+from nextwatch.core.keyed import find
+from nextwatch.core.rows import Rows
+from nextwatch.core.settings import NO_TIME
+from nextwatch.core.state import Stateful
+from nextwatch.stream import popularity
+from nextwatch.stream.catalogue import Catalogue
+from nextwatch.stream.counters import Counters
+from nextwatch.stream.describe import SUMS_SHAPE, World, describe_item, describe_pair, describe_query, recall
+from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, NOTED, PLAYED, SHOWN
+from nextwatch.stream.layout import COUNTERS, Layout
+from nextwatch.stream.record import Output, record_facts
+from nextwatch.stream.schema import Schema
+from nextwatch.stream.settings import StreamSettings
+from nextwatch.stream.users import WATCHES, Users, recent
+
+_EVER = -NO_TIME
+
+
+class FeatureStore(Stateful):
+    saved = ("users", "catalogue", "counters", "now")
+
+    def __init__(self, settings: StreamSettings) -> None:
+        self.schema = Schema(settings)
+        self.layout = Layout(self.schema, settings.history)
+        self.users = Users(self.schema.offsets, settings.history, settings.memory.users)
+        self.catalogue = Catalogue(self.schema.offsets, settings.memory.items * 3 // 4)
+        self.counters = Counters(settings.memory.items // 4)
+        self.now = NO_TIME
+        self._seed = settings.seed
+
+    def record(self, facts: Array, events: Rows) -> tuple[Rows, Rows]:
+        """Take in the facts. Returns the features of the new impressions, and the samples for retrieval."""
+        kinds = np.bincount(facts["kind"], minlength=NOTED + 1).tolist()
+        out = Output(
+            self.layout.blank_impressions(kinds[SHOWN]),
+            self.layout.blank_watches(kinds[PLAYED] + kinds[BOOSTED]),
+            self.schema.blank_events(1),
+            np.zeros((popularity.SCALES, popularity.SIGNALS)),
+        )
+        steps = kinds[SHOWN] + kinds[PLAYED] + int(np.count_nonzero(events.keys[:, self.schema.offsets.query_keys :]))
+        tallies = (len(COUNTERS) + 2) * (kinds[CLOSED] + kinds[CORRECTED])
+        record_facts(self._world(events.size, steps, tallies), facts, events, out, self._seed)
+        self.now = int(events.head["now"][-1])
+        return out.impressions, out.watches.take(np.flatnonzero(out.watches.head["emphasis"]))
+
+    def queries(self, requests: Rows) -> Rows:
+        """The user tower's input for each request: an event that names a user, and perhaps a context."""
+        out = self.layout.blank_watches(requests.size)
+        _queries(self._world(), requests, self.now, out)
+        return out
+
+    def pairs(self, requests: Rows) -> Rows:
+        """The ranker's input for each request, as if it were an impression shown now."""
+        out = self.layout.blank_impressions(requests.size)
+        _pairs(self._world(), requests, self.now, out)
+        return out
+
+    def items(self, rows: Array) -> tuple[Array, Array]:
+        """The item tower's input, and the popularity, of these rows of the catalogue."""
+        keys, chances = np.zeros((len(rows), self.layout.places.profile), np.int64), np.zeros(len(rows), np.float32)
+        _items(self._world(), rows, keys, chances)
+        return keys, chances
+
+    def watched(self, users: Array) -> Array:
+        """The keys of all that is remembered of each user's watches, newest first and padded with 0."""
+        world = self._world()
+        keys = np.zeros((len(users), world.trails.shape[1]), np.int64)
+        _watched(world, users.copy(), keys)
+        return keys[:, : np.count_nonzero(keys.any(axis=0))]
+
+    def _world(self, events: int = 0, steps: int = 0, tallies: int = 0) -> World:
+        parts = self.users.arrays(events, steps), self.catalogue.arrays(events), self.counters.arrays(tallies)
+        scratch = self.users.scratch(), np.zeros(3, np.int64), np.zeros(SUMS_SHAPE)
+        return World(*parts, self.layout.places, self.schema.leads, *scratch)
+
+
+@kernel
+def _queries(world: World, requests: Rows, now: int, out: Rows) -> None:
+    for i, request in enumerate(requests.head):
+        user = find(world.users.keys, request.user)
+        recall(world, user, np.int64(_EVER), np.int32(0))  # type: ignore[arg-type]
+        describe_query(world, user, requests, i, now, out.keys[i], out.values[i])
+
+
+@kernel
+def _pairs(world: World, requests: Rows, now: int, out: Rows) -> None:
+    for i, request in enumerate(requests.head):
+        user, item = find(world.users.keys, request.user), find(world.catalogue.keys, request.item)
+        if i == 0 or request.user != requests.head[i - 1].user:
+            recall(world, user, np.int64(_EVER), np.int32(0))  # type: ignore[arg-type]
+        describe_pair(world, user, item, requests, i, now, out.keys[i], out.values[i])
+
+
+@kernel
+def _items(world: World, rows: Array, keys: Array, chances: Array) -> None:
+    catalogue = world.catalogue
+    for i, row in enumerate(rows):
+        describe_item(world, catalogue.keys.owners[row].key, catalogue.tokens[row], catalogue.numbers[row], keys[i])
+        chances[i] = popularity.chance(catalogue.mixture[0], catalogue.heat[row], catalogue.keys.meta[0].count)
+
+
+@kernel
+def _watched(world: World, users: Array, keys: Array) -> None:
+    steps = world.trails[WATCHES]
+    for i, user in enumerate(users):
+        for n in range(recent(world.users, find(world.users.keys, user), WATCHES, _EVER, 0, len(steps), steps)):
+            keys[i, n] = steps[n].key

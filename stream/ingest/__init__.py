@@ -1,0 +1,1 @@
+"""From the bytes and tables that people have to clean events."""

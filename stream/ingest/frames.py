@@ -1,0 +1,34 @@
+"""Takes the data frames that Python programs hand over."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from nextwatch.core.errors import InputError
+from nextwatch.stream.ingest.json_lines import as_text
+from nextwatch.stream.ingest.raw import Raw
+
+
+def to_raw(frame: Any, first_position: int = 0) -> Raw:
+    """From a Polars, pandas or Arrow frame, or whatever else Polars builds one from."""
+    if isinstance(frame, pl.LazyFrame):
+        frame = frame.collect()
+    elif type(frame).__module__.startswith("pandas") and hasattr(frame, "columns"):
+        frame = pl.DataFrame({str(name): _from_pandas(column) for name, column in frame.items()})
+    elif not isinstance(frame, pl.DataFrame):
+        try:
+            frame = pl.DataFrame(frame, strict=False, infer_schema_length=None)
+        except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
+            raise InputError(f"events must be a Polars, pandas or Arrow frame: {error}") from None
+    return Raw(frame, np.arange(first_position, first_position + len(frame)))
+
+
+def _from_pandas(column: Any) -> pl.Series:
+    try:
+        return pl.Series(pa.array(column, from_pandas=True))
+    except (pa.ArrowException, OverflowError):  # a column of mixed types, such as the ids 42 and "a7"
+        present = zip(column, column.notna(), strict=True)
+        plain = (value if isinstance(value, list | float) else str(value) for value in column)
+        return pl.Series([as_text(value) if there else None for value, (_, there) in zip(plain, present, strict=True)], dtype=pl.String)

@@ -1,0 +1,96 @@
+"""Where each feature lies in a sample, and the heads of the two kinds of sample.
+
+Keys of an impression: item | profile and context | history.
+Keys of a watch: the same | traces | a rival item, drawn uniformly from the catalogue.
+An item is its id, its categories, and a bucket for each of its numbers.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nextwatch.core.rows import Rows, blank_rows
+from nextwatch.core.state import record
+from nextwatch.stream.schema import Offsets, Schema
+
+Spans = dict[str, tuple[int, int]]
+
+RECENT_SHOWN, RECENT_TOPICS, RECENT_SEARCHES = 16, 8, 16
+TRACES = {"shown": RECENT_SHOWN, "topics": RECENT_TOPICS, "channels": RECENT_TOPICS, "searches": RECENT_SEARCHES}
+TRACES |= {"last_scene": 1}
+
+RECENCY = ("seconds_since_watch", "seconds_since_impression")
+PAIR = ("previous_impressions", "seconds_since_channel_watch", "seconds_since_item_impression")
+PAIR += ("days_since_upload", "same_language", "scene_watch_rate", "scene_seconds")  # type: ignore[assignment]
+USER_GROUPS = ("user", "user_scene", "user_topic", "user_channel", "user_session", "user_day")
+USER_STATS = ("impressions", "watch_lift", "time_lift", "watches", "seconds_per_watch")
+COUNTERS = ("item", "item_scene", "channel", "topic", "duration_scene")
+COUNTER_STATS = ("impressions", "watch_lift", "time_lift")
+
+IMPRESSION_SAMPLE = record(
+    number=np.int64,  # rises in order of arrival; a correction has the number of the sample it corrects
+    kept=np.int64,  # likewise, but counts only samples that were kept or drawn for calibration
+    event=np.int64,  # the impression's place in the whole stream
+    ts=np.int64,
+    at=np.int64,  # the stream's clock when it was released
+    seconds=np.float32,  # the outcome so far
+    emphasis=np.float32,
+    earlier_seconds=np.float32,  # the outcome that a correction replaces; zeros in any other row
+    earlier_emphasis=np.float32,
+    weight=np.float32,  # 0 for a sample that is only for calibration
+    audit=np.float32,
+    damping=np.float32,
+    watched=np.bool_,
+    earlier_watched=np.bool_,
+    late=np.bool_,
+)
+WATCH_SAMPLE = record(
+    ts=np.int64,
+    at=np.int64,
+    user=np.int64,
+    emphasis=np.float32,
+    popularity=np.float32,  # the item's chance just before this watch
+    frequency=np.float32,  # and just after
+    rival_popularity=np.float32,
+    catalogue=np.float32,  # the number of items that the rival was drawn from
+)
+
+
+class Places(NamedTuple):
+    """The layout, as kernels need it."""
+
+    event: Offsets
+    profile: int
+    history: int
+    traces: int
+    rival: int
+
+
+def _spans(start: int, widths: dict[str, int]) -> Spans:
+    ends = start + np.cumsum(list(widths.values()))
+    return {name: (int(end) - width, int(end)) for (name, width), end in zip(widths.items(), ends, strict=True)}
+
+
+class Layout:
+    def __init__(self, schema: Schema, history: int) -> None:
+        offsets = schema.offsets
+        item = {"item_id": 1} | {a.name: a.width for a in schema.spans if a.owner == "item"}
+        item |= {a.name: 1 for a in schema.numbers if a.owner == "item"}
+        profile = sum(item.values())
+        history_start = profile + offsets.query_keys - offsets.user_keys
+        traces = history_start + history
+        self.places = Places(offsets, profile, history_start, traces, traces + sum(TRACES.values()))
+        self.item = _spans(0, item)
+        self.profile = _spans(profile, {a.name: a.width for a in schema.spans if a.owner != "item"})
+        self.history = (history_start, traces)
+        self.traces = _spans(traces, TRACES)
+        self.impression_values = [a.name for a in schema.numbers] + [*RECENCY, *PAIR]
+        self.impression_values += [f"{group}_{stat}" for group in USER_GROUPS for stat in USER_STATS]
+        self.impression_values += [f"{counter}_{stat}" for counter in COUNTERS for stat in COUNTER_STATS]
+        self.watch_values = [a.name for a in schema.numbers if a.owner != "item"] + [*RECENCY, "watches", "impressions"]
+
+    def blank_impressions(self, size: int) -> Rows:
+        return blank_rows(size, IMPRESSION_SAMPLE, self.places.traces, len(self.impression_values))
+
+    def blank_watches(self, size: int) -> Rows:
+        return blank_rows(size, WATCH_SAMPLE, self.places.rival + self.places.profile, len(self.watch_values))

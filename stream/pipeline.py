@@ -1,0 +1,85 @@
+"""The one path from clean events to samples, whatever their source."""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from nextwatch.core.rows import Rows
+from nextwatch.core.settings import micros
+from nextwatch.core.state import Stateful
+from nextwatch.stream.clock import Clock
+from nextwatch.stream.dedup import Dedup
+from nextwatch.stream.encode import Encoder
+from nextwatch.stream.features import FeatureStore
+from nextwatch.stream.join import Join
+from nextwatch.stream.ledger import Ledger
+from nextwatch.stream.sampler import Sampler
+from nextwatch.stream.schema import DRAIN, TICK
+from nextwatch.stream.settings import StreamSettings
+from nextwatch.stream.waiting import WaitingRoom
+
+log = logging.getLogger(__name__)
+
+
+class Samples(NamedTuple):
+    watches: Rows  # for retrieval
+    impressions: Rows  # for the ranker, with late corrections
+    now: int
+
+
+class Pipeline(Stateful):
+    saved = ("features", "ledger", "clock", "_dedup", "_join", "_sampler", "waiting")
+
+    def __init__(self, settings: StreamSettings, dead_letters: Callable[[pl.DataFrame], None]) -> None:
+        self.features = FeatureStore(settings)
+        self.encoder = Encoder(self.features.schema, settings.sampling)
+        self.ledger = Ledger(settings.input, dead_letters)
+        self.clock = Clock(settings.join)
+        budget = settings.memory.join
+        self._dedup = Dedup(settings.join, budget // 16)
+        self._join = Join(settings, self.features.schema.offsets.context_keys, budget * 7 // 16)
+        self._sampler = Sampler(settings, settings.memory.users // 8)
+        self.waiting = WaitingRoom(self.features.layout, budget // 2)
+        self._warned = False
+
+    def counts(self) -> dict[str, int]:
+        counts = self.ledger.counts() | self._join.counts() | {"open_windows": len(self.waiting)}
+        counts["cut_short"] += self.waiting.cut_short
+        return counts
+
+    def process(self, frame: pl.DataFrame) -> Samples:
+        """Take in a non-empty frame from `ingest.Normaliser`."""
+        events = self.encoder.encode(frame)
+        samples = self._run(events)
+        if "item_id" in frame.columns:
+            self.features.catalogue.name(events.head["item"], frame["item_id"])
+        self.ledger.enter(frame, events.head["fate"])
+        if not self._warned and self.counts()["cut_short"]:
+            self._warned = True
+            log.warning("memory.join is full, so the horizon is shorter than join.horizon")
+        return samples
+
+    def tick(self, seconds: float) -> Samples:
+        """Let time pass on a silent stream."""
+        return self._signal(TICK, micros(seconds))
+
+    def drain(self) -> Samples:
+        """Close every open window now. A watch that still comes is a late correction."""
+        return self._signal(DRAIN, 0)
+
+    def _signal(self, kind: int, ts: int) -> Samples:
+        events = self.features.schema.blank_events(1)
+        events.head["kind"], events.head["ts"] = kind, np.int64(ts)
+        return self._run(events)
+
+    def _run(self, events: Rows) -> Samples:
+        self.clock.stamp(events.head)
+        self._dedup.mark(events)
+        facts = self._join.process(events)
+        self._sampler.weigh(facts, events.head)
+        shown, watches = self.features.record(facts, events)
+        shown.head["event"] += self.ledger.events_read
+        return Samples(watches, self.waiting.process(facts, events, shown, self._join.oldest), self.clock.now)

@@ -1,0 +1,186 @@
+"""Walks through the facts: takes each sample's features at its moment, then lets the fact change what is known."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nextwatch.core.hashing import draw, mix
+from nextwatch.core.jit import Array, Record, inner, kernel
+from nextwatch.core.keyed import find
+from nextwatch.core.rows import Rows
+from nextwatch.stream import popularity
+from nextwatch.stream.catalogue import stock
+from nextwatch.stream.counters import Usual, count
+from nextwatch.stream.describe import (
+    SITE,
+    World,
+    counter_keys,
+    describe_item,
+    describe_pair,
+    describe_query,
+    overlay,
+    overlay_numbers,
+    recall,
+    scene_key,
+    usual_in,
+)
+from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, NOTED, PLAYED, PROGRESSED, SHOWN
+from nextwatch.stream.schema import CHANNEL, FIRST_TAG, NO, UNSAID, YES
+from nextwatch.stream.users import IMPRESSIONS, SEARCHES, WATCHES, add_step, enrol, erase, set_seconds
+
+
+class Output(NamedTuple):
+    impressions: Rows  # one for each SHOWN
+    watches: Rows  # one for each PLAYED and BOOSTED; those with no emphasis are to be dropped
+    silence: Rows  # one event that says nothing
+    parts: Array  # scratch space for the popularity mixture
+
+
+@kernel
+def record_facts(world: World, facts: Array, events: Rows, out: Output, seed: int) -> None:
+    impressions = watches = 0
+    for fact in facts:
+        popularity.advance(world.catalogue.mixture[0], events.head[fact.event].now)
+        if fact.kind == SHOWN:
+            _shown(world, fact, events, out.impressions, impressions)
+            impressions += 1
+        elif fact.kind in (PLAYED, BOOSTED):
+            _watched(world, fact, events, out, watches, seed)
+            watches += 1
+        elif fact.kind == PROGRESSED:
+            set_seconds(world.users, enrol(world.users, fact.user), fact.playback, fact.seconds)
+        elif fact.kind in (CLOSED, CORRECTED):
+            _count_outcome(world, fact, events.head[fact.event].now)
+        elif fact.kind == NOTED:
+            _note_item(world, events, fact.event)
+            _note_user(world, events, fact.event)
+
+
+@inner
+def action_weight(boost: float) -> float:
+    return 1.0 if boost < 0 else boost
+
+
+@inner
+def _shown(world: World, fact: Record, events: Rows, out: Rows, n: int) -> None:
+    user, item = enrol(world.users, fact.user), stock(world.catalogue, fact.item)
+    recall(world, user, fact.ts, fact.playback)
+    usual = describe_pair(world, user, item, events, fact.event, fact.ts, out.keys[n], out.values[n])
+    out.head[n].number, out.head[n].event, out.head[n].ts = fact.sample, fact.event, fact.ts
+    _fill(add_step(world.users, user, IMPRESSIONS), fact, fact.ts, 0, out.keys[n, 1:], usual)
+    popularity.warm(world.catalogue.mixture[0], world.catalogue.heat[item], popularity.SHOWN, _exposure(fact))
+
+
+@inner
+def _exposure(fact: Record) -> float:
+    return fact.favour * fact.damping  # type: ignore[no-any-return]
+
+
+@inner
+def _watched(world: World, fact: Record, events: Rows, out: Output, n: int, seed: int) -> None:
+    catalogue, event = world.catalogue, events.head[fact.event]
+    mixture, sample, keys = catalogue.mixture[0], out.watches.head[n], out.watches.keys[n]
+    _note_item(world, events, fact.event)
+    user, item = enrol(world.users, fact.user), stock(catalogue, fact.item)
+    items, heat = catalogue.keys.meta[0].count, catalogue.heat[item]
+    # Features are those of the moment of choice: the impression's, if there is one.
+    ts = fact.ts if fact.sample or fact.kind == BOOSTED else event.ts
+    recall(world, user, ts, fact.playback)
+    # A request may come with or without its context, so half the samples go without.
+    lot = mix(seed, mix(fact.identity, event.ts))
+    if lot & 1:
+        describe_query(world, user, events, fact.event, ts, keys, out.watches.values[n])
+        keys[world.places.profile + world.places.event.context_keys - world.places.event.user_keys] = fact.scene
+    else:
+        describe_query(world, user, out.silence, 0, ts, keys, out.watches.values[n])
+    rival = int(draw(seed, lot) * items)
+    describe_item(world, fact.item, catalogue.tokens[item], catalogue.numbers[item], keys)
+    rival_key = catalogue.keys.owners[rival].key
+    describe_item(world, rival_key, catalogue.tokens[rival], catalogue.numbers[rival], keys[world.places.rival :])
+
+    gain = action_weight(fact.boost) - (action_weight(fact.earlier_boost) if fact.kind == BOOSTED else 0)
+    sample.ts, sample.at, sample.user, sample.catalogue = event.ts, event.now, fact.user, items
+    sample.emphasis = max(gain, 0) * _exposure(fact) * fact.weight
+    sample.rival_popularity = popularity.chance(mixture, catalogue.heat[rival], items)
+    if fact.kind == PLAYED:
+        usual = Usual(np.float64(fact.sample != 0), np.float64(fact.seconds))
+        _fill(add_step(world.users, user, WATCHES), fact, event.ts, fact.playback, keys[1:], usual)
+    if fact.kind == PLAYED and fact.damping == 1:
+        sample.popularity = popularity.learn(mixture, heat, items, fact.favour * (fact.sample != 0), fact.ts, out.parts)
+    else:
+        sample.popularity = popularity.chance(mixture, heat, items)
+    popularity.warm(mixture, heat, popularity.WATCHED, np.float64(sample.emphasis))
+    sample.frequency = popularity.chance(mixture, heat, items)
+
+
+@inner
+def _fill(step: Record, fact: Record, ts: int, playback: int, tokens: Array, worth: Usual) -> None:
+    step.ts, step.key, step.playback, step.scene = ts, fact.item, playback, fact.scene
+    step.channel, step.topic = tokens[CHANNEL], tokens[FIRST_TAG]
+    step.share, step.seconds = worth
+
+
+@inner
+def _count_outcome(world: World, fact: Record, now: int) -> None:
+    shown, outcome = 1.0, Usual(np.float64(fact.watched), np.float64(fact.seconds))
+    if fact.kind == CORRECTED:
+        shown, outcome = 0.0, Usual(outcome.watches - fact.earlier_watched, outcome.seconds - fact.earlier_seconds)
+    shown, outcome = shown * fact.damping, Usual(outcome.watches * fact.damping, outcome.seconds * fact.damping)
+    usual, item = usual_in(world.counters, fact.scene), find(world.catalogue.keys, fact.item)
+    if item >= 0:
+        for key in counter_keys(fact.item, world.catalogue.tokens[item], world.catalogue.numbers[item, 0], fact.scene):
+            count(world.counters, key, now, shown, outcome, usual)
+    for key in (SITE, scene_key(fact.scene)):
+        count(world.counters, key, now, shown, outcome, usual)
+
+
+@inner
+def _note_item(world: World, events: Rows, i: int) -> None:
+    event, catalogue = events.head[i], world.catalogue
+    if event.item:
+        row = stock(catalogue, event.item)
+        item = catalogue.items[row]
+        if event.published and (event.ts >= item.updated or not item.published):
+            item.published = event.published
+        if event.available != UNSAID and event.ts >= item.decided:
+            item.withdrawn, item.decided = event.available == NO, event.ts
+        if _merge(world, events, i, 0, 0, catalogue.tokens[row], catalogue.numbers[row], event.ts >= item.updated):
+            item.updated = event.ts
+
+
+@inner
+def _note_user(world: World, events: Rows, i: int) -> None:
+    event, users, at = events.head[i], world.users, world.places.event
+    if event.user:
+        row = enrol(users, event.user)
+        if event.forget == YES:
+            erase(users, row)
+            return
+        newer = event.ts >= users.people[row].updated
+        if _merge(world, events, i, at.user_keys, at.user_values, users.tokens[row], users.numbers[row], newer):
+            users.people[row].updated = event.ts
+        for token in events.keys[i, at.query_keys :]:
+            if token:
+                step = add_step(users, row, SEARCHES)
+                step.ts, step.key = event.ts, token
+
+
+@inner
+def _merge(
+    world: World, events: Rows, i: int, first_key: int, first_value: int, tokens: Array, numbers: Array, newer: bool
+) -> bool:
+    """Take in an event's attributes; an older event only fills gaps. Returns whether newer ones were taken."""
+    said_tokens = events.keys[i, first_key : first_key + len(tokens)]
+    said_numbers = events.values[i, first_value : first_value + len(numbers)]
+    said = False
+    for token in said_tokens:
+        said |= token != 0
+    for number in said_numbers:
+        said |= not np.isnan(number)
+    if said and newer:
+        overlay(tokens, said_tokens, world.leads, first_key, tokens)
+        overlay_numbers(numbers, said_numbers, numbers)
+    elif said:
+        overlay(said_tokens, tokens, world.leads, first_key, tokens)
+        overlay_numbers(said_numbers, numbers, numbers)
+    return said and newer

@@ -1,0 +1,69 @@
+"""Reads the arguments of a request by the rules that events are read by, so that the same text gives the same key."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from nextwatch.core.errors import InputError
+from nextwatch.core.hashing import hash_text
+from nextwatch.core.jit import Array
+from nextwatch.core.rows import Rows
+from nextwatch.stream.encode import Encoder
+from nextwatch.stream.ingest import values
+from nextwatch.stream.ingest.raw import Raw
+from nextwatch.stream.schema import Schema
+from nextwatch.stream.settings import StreamSettings
+
+
+class RequestReader:
+    def __init__(self, settings: StreamSettings, schema: Schema) -> None:
+        self._schema, self._encoder = schema, Encoder(schema, settings.sampling)
+        self._attributes = {attribute.name: attribute for attribute in schema.attributes}
+        self._readers = {"category": values.read_category, "list": values.read_list, "number": values.NumberReader(".")}
+
+    def ids(self, field: str, ids: Iterable[Any]) -> pl.Series:
+        """One id, or many, as text."""
+        if not isinstance(ids, pl.Series):
+            listed = [ids] if isinstance(ids, str | int | float) else ids
+            ids = pl.Series([None if one is None else str(one) for one in listed], dtype=pl.String)
+        read = values.read_category(ids).alias(field)
+        if read.has_nulls():
+            raise InputError(f"{ids.filter(read.is_null())[0]!r} is not a valid {field}")
+        return read
+
+    def users(self, users: Iterable[Any], context: Mapping[str, Any] | None = None) -> tuple[pl.Series, Rows]:
+        """The ids, and one request for each."""
+        ids, request = self.ids("user_id", users), self._schema.blank_events(1)
+        if context:
+            known = [name for name, attribute in self._attributes.items() if attribute.owner != "item"]
+            if unknown := context.keys() - known:
+                raise InputError(f"context: {min(unknown)!r} is none of {', '.join(known)}")
+            request = self._encoder.encode(pl.DataFrame([self._read(pl.Series(k, [v])) for k, v in context.items()]))
+        requests = request.take(np.zeros(len(ids), np.int64))
+        requests.head["user"] = hash_text(ids)
+        return ids, requests
+
+    def pairs(self, raw: Raw) -> Rows:
+        columns = raw.frame.to_dict()
+        if missing := {"user_id", "item_id"} - columns.keys():
+            raise InputError(f"there is no column {min(missing)}. The columns are: {', '.join(columns) or 'none'}.")
+        ids = [self.ids(name, columns[name]) for name in ("user_id", "item_id")]
+        attributes = [self._read(column) for name, column in columns.items() if name in self._attributes]
+        return self._encoder.encode(pl.DataFrame(ids + attributes))
+
+    def item_filter(self, field: str, wanted: Iterable[Any]) -> tuple[tuple[int, int], Array]:
+        """Where the field lies among an item's keys, and the keys of the wanted values."""
+        spans = {attribute.name: span for attribute, span in self._schema.spans.items() if attribute.owner == "item"}
+        if field not in spans:
+            raise InputError(f"only: {field!r} is none of {', '.join(spans)}")
+        return spans[field], self._encoder.keys(field, self.ids(field, wanted))
+
+    def _read(self, column: pl.Series) -> pl.Series:
+        kind = self._attributes[column.name].kind
+        column = column.fill_nan(None) if column.dtype.is_float() else column
+        read = self._readers[kind](column)
+        if (lost := values.unreadable(column, read)) is not None:
+            raise InputError(f"{column.name}: {column.filter(lost)[0]!r} is not a {kind}")
+        return read.alias(column.name)

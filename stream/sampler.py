@@ -1,0 +1,169 @@
+"""Decides which samples are trained on, and with what weight. A draw is a hash of the seed and the sample."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from nextwatch.core.hashing import draw
+from nextwatch.core.jit import Array, Record, inner, kernel
+from nextwatch.core.keyed import KeyedTable, Keys, claim
+from nextwatch.core.settings import NO_TIME, micros
+from nextwatch.core.state import Stateful, record
+from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, PLAYED, SHOWN
+from nextwatch.stream.settings import StreamSettings
+
+AUDIT_SHARE = 0.1  # Every impression reaches the calibration with at least this chance, whatever the samplers do.
+MIN_CHANCE = 0.001  # bounds the weights
+OVER_BUDGET = 0.25  # scales the chance of a user who has had all the negatives that alpha allows
+NORMAL_ACTIVITY = 200  # Nobody is abnormal with fewer samples than this in one user window.
+_RANKER, _RETRIEVAL = range(2)
+
+_USER = record(
+    opened=np.int64,  # the start of this user's window, over which `seen` and `taken` count
+    seen=(np.int32, 2),
+    taken=(np.int32, 2),
+    decayed=np.int64,  # the time up to which the next three have faded
+    shown=np.float32,
+    watched=np.float32,
+    spent=np.float32,
+    has_watched=np.bool_,
+)
+# Totals of the whole stream. Samples of one instant gather apart, so that their order does not matter.
+_TOTALS = record(instant=np.int64, gathered=np.int64, settled=(np.float64, 4), gathering=(np.float64, 4))
+_POSITIVES, _NEGATIVES, _ACTIVITY, _USERS = range(4)
+
+
+class _Rules(NamedTuple):
+    seed: int
+    negative_ratio: float
+    alpha: float
+    beta: float
+    cap: float
+    window: int
+    abnormal: float
+
+
+class Sampler(Stateful):
+    saved = ("_users", "_totals")
+
+    def __init__(self, settings: StreamSettings, budget: int) -> None:
+        sampling = settings.sampling
+        self._rules = _Rules(
+            settings.seed,
+            float(sampling.negative_ratio),
+            float(sampling.user_negative_ratio),
+            0.0 if sampling.watching_users_only else float(sampling.idle_user_keep),
+            float(sampling.max_per_user or math.inf),
+            micros(sampling.user_window),
+            float(sampling.abnormal_activity),
+        )
+        self._users = KeyedTable(budget, user=np.zeros(0, _USER))
+        self._totals = np.zeros(2, _TOTALS)
+        self._totals["settled"][:, _POSITIVES] = 10  # A head start: nothing is dropped before the rate is known.
+
+    def weigh(self, facts: Array, events: Array) -> None:
+        """Fill in `weight`, `audit` and `damping`."""
+        self._users.reserve(len(facts))
+        _weigh(self._users.keys, self._users["user"], self._totals, facts, events, self._rules)
+
+
+@kernel
+def _weigh(keys: Keys, users: Array, totals: Array, facts: Array, events: Array, rules: _Rules) -> None:
+    for fact in facts:
+        if fact.kind not in (SHOWN, PLAYED, BOOSTED, CLOSED, CORRECTED):
+            continue
+        row, new = claim(keys, fact.user)
+        user = users[row]
+        if new:
+            user.opened, user.decayed, user.has_watched = NO_TIME, NO_TIME, False
+        _advance(user, fact.ts, rules.window)
+        if fact.kind == SHOWN:
+            user.shown += 1
+            user.watched += fact.watched
+        if fact.kind in (SHOWN, CORRECTED):  # Popularity and counters are kept from bots too.
+            fact.damping = _damping(user.seen[_RANKER], totals[_RANKER], rules)
+        elif fact.kind == CLOSED:
+            _weigh_impression(fact, user, totals[_RANKER], rules)
+        else:
+            _weigh_watch(fact, user, totals[_RETRIEVAL], events[fact.event].ts, rules)
+
+
+@inner
+def _advance(user: Record, ts: int, window: int) -> None:
+    if abs(ts - user.opened) >= window + (window if ts < user.opened else 0):
+        user.opened = ts
+        user.seen[:] = 0
+        user.taken[:] = 0
+    if ts > user.decayed:
+        fade = math.exp((user.decayed - ts) / window)
+        user.decayed, user.shown, user.watched, user.spent = ts, user.shown * fade, user.watched * fade, user.spent * fade
+
+
+@inner
+def _weigh_impression(fact: Record, user: Record, totals: Record, rules: _Rules) -> None:
+    _settle(totals, fact.ts)
+    _count_activity(user, _RANKER, totals, rules)
+    fact.damping = _damping(user.seen[_RANKER], totals, rules)
+    chance = 1.0 if fact.watched else _user_chance(user, rules)
+    if user.taken[_RANKER] >= rules.cap:
+        chance = 0.0
+    totals.gathering[_POSITIVES if fact.watched else _NEGATIVES] += chance
+    if not fact.watched:
+        wanted = rules.negative_ratio * (totals.settled[_POSITIVES] + 0.1)
+        chance *= min(max(wanted / (totals.settled[_NEGATIVES] + 1e-9), MIN_CHANCE), 1.0)
+        user.spent += chance
+    lot, audited = draw(rules.seed, fact.identity), max(chance, AUDIT_SHARE)
+    fact.weight = 1 / chance if lot < chance else 0
+    fact.audit = 1 / audited if lot < audited else 0
+    user.taken[_RANKER] += lot < chance
+
+
+@inner
+def _user_chance(user: Record, rules: _Rules) -> float:
+    """The chance for a negative. The counts include impressions whose windows are still open."""
+    if not user.has_watched:
+        return rules.beta
+    budget = rules.alpha * max(user.watched, 1.0)
+    chance = min(budget / max(user.shown - user.watched, 1.0), 1.0)
+    return max(chance * (OVER_BUDGET if user.spent >= budget else 1.0), MIN_CHANCE)  # type: ignore[no-any-return]
+
+
+@inner
+def _weigh_watch(fact: Record, user: Record, totals: Record, ts: int, rules: _Rules) -> None:
+    if fact.kind == PLAYED:
+        _settle(totals, ts)
+        _count_activity(user, _RETRIEVAL, totals, rules)
+        user.has_watched = True
+        user.watched += fact.sample != 0 and not fact.earlier_watched
+    fact.damping = _damping(user.seen[_RETRIEVAL], totals, rules)
+    fact.weight = fact.audit = user.seen[_RETRIEVAL] <= rules.cap
+
+
+@inner
+def _count_activity(user: Record, model: int, totals: Record, rules: _Rules) -> None:
+    user.seen[model] += 1
+    totals.gathering[_USERS] += user.seen[model] == 1
+    totals.gathering[_ACTIVITY] += _damping(user.seen[model], totals, rules) == 1
+
+
+@inner
+def _damping(seen: int, totals: Record, rules: _Rules) -> float:
+    """Past the limit, each further sample counts so much less that all of them add up to twice the limit."""
+    usual = totals.settled[_ACTIVITY] / (totals.settled[_USERS] + rules.abnormal)
+    limit = max(NORMAL_ACTIVITY, rules.abnormal * usual)
+    return min(limit / max(seen, 1), 1.0) ** 2  # type: ignore[no-any-return]
+
+
+@inner
+def _settle(totals: Record, instant: int) -> None:
+    """Fold in the previous instant. The watch rate forgets within some hundred positives, activity far slower."""
+    if instant != totals.instant or totals.gathered >= 4096:
+        rate_fade = math.exp(-totals.gathering[_POSITIVES] / 300 - totals.gathered / 50_000)
+        activity_fade = math.exp(-totals.gathering[_USERS] / 1_000_000)
+        for i in range(4):
+            fade = rate_fade if i < _ACTIVITY else activity_fade
+            totals.settled[i] = totals.settled[i] * fade + totals.gathering[i]
+            totals.gathering[i] = 0
+        totals.instant, totals.gathered = instant, 0
+    totals.gathered += 1

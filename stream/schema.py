@@ -1,0 +1,125 @@
+"""The event schema: its fields, and where each lies once events are arrays."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from nextwatch.core.errors import ConfigError
+from nextwatch.core.rows import Rows, blank_rows
+from nextwatch.core.state import record
+from nextwatch.stream.settings import StreamSettings
+
+TYPES = ("impression", "watch", "action", "search", "item", "user")
+IMPRESSION, WATCH, ACTION, SEARCH, ITEM, USER = range(6)
+TICK, DRAIN = 6, 7  # Not from users: time has passed in silence (`ts` says how much); close every open window.
+
+FATES = ("accepted", "duplicate", "filtered", "too_late", "rejected")
+ACCEPTED, DUPLICATE, FILTERED, TOO_LATE, REJECTED = range(5)
+
+UNSAID, NO, YES = range(3)  # a flag that an event may leave out
+
+LIST_WIDTH = 8
+QUERY_WIDTH = 12
+
+EVENT = record(
+    ts=np.int64,
+    user=np.int64,
+    item=np.int64,
+    request=np.int64,
+    published=np.int64,  # 0 where absent
+    actions=np.int64,  # a key of the list of actions, only to tell events apart
+    now=np.int64,  # the stream's clock once this event has arrived
+    seconds=np.float32,  # NaN where absent
+    boost=np.float32,  # the largest weight among its actions; -1 where none has one
+    favour=np.float32,  # the weight of its scene
+    kind=np.uint8,
+    fate=np.uint8,
+    watched=np.uint8,
+    available=np.uint8,
+    forget=np.uint8,
+    catalogue=np.bool_,
+    steady=np.bool_,  # no jump of the clock awaits agreement
+)
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    kind: str
+    owner: str
+
+    @property
+    def width(self) -> int:
+        return LIST_WIDTH if self.kind == "list" else 1
+
+
+# Kernels rely on this order: each owner's built-in attributes come first.
+BUILT_IN = (
+    Attribute("channel", "category", "item"),
+    Attribute("language", "category", "item"),
+    Attribute("tags", "list", "item"),
+    Attribute("duration_seconds", "number", "item"),
+    Attribute("user_language", "category", "user"),
+    Attribute("geo", "category", "user"),
+    Attribute("gender", "category", "user"),
+    Attribute("device", "category", "user"),
+    Attribute("age", "number", "user"),
+    Attribute("scene", "category", "context"),
+)
+CHANNEL, LANGUAGE, FIRST_TAG = range(3)
+OWNERS = ("item", "user", "context")
+
+CORE_FIELDS = {
+    "type": "category",
+    "ts": "time",
+    "user_id": "category",
+    "item_id": "category",
+    "request_id": "category",
+    "watched": "flag",
+    "watch_seconds": "number",
+    "action": "category",
+    "actions": "list",
+    "query": "text",
+    "available": "flag",
+    "forget": "flag",
+    "published_at": "time",
+}
+
+
+class Offsets(NamedTuple):
+    """An event's keys are its item's, its user's, its context's, then its query's. Its values run likewise."""
+
+    user_keys: int
+    context_keys: int
+    query_keys: int
+    user_values: int
+    context_values: int
+    values: int
+
+
+class Schema:
+    """The built-in fields together with the user's own `[features]`."""
+
+    def __init__(self, settings: StreamSettings) -> None:
+        self.kinds = CORE_FIELDS | {attribute.name: attribute.kind for attribute in BUILT_IN}
+        if taken := self.kinds.keys() & settings.features.keys():
+            raise ConfigError(f"features.{min(taken)}: that name belongs to a built-in field")
+        own = [Attribute(name, feature.kind, feature.owner) for name, feature in sorted(settings.features.items())]
+        self.kinds |= {attribute.name: attribute.kind for attribute in own}
+        self.attributes = sorted([*BUILT_IN, *own], key=lambda attribute: OWNERS.index(attribute.owner))
+        self.numbers = [attribute for attribute in self.attributes if attribute.kind == "number"]
+        slots = [a for a in self.attributes if a.kind != "number" for _ in range(a.width)]
+        self.spans = {a: (slots.index(a), slots.index(a) + a.width) for a in slots}
+        self.leads = np.array([slots.index(a) for a in slots])  # A list is present if its first slot is.
+
+        def start(owner: str, attributes: list[Attribute]) -> int:
+            return sum(OWNERS.index(a.owner) < OWNERS.index(owner) for a in attributes)
+
+        self.offsets = Offsets(
+            *(start("user", slots), start("context", slots), len(slots)),
+            *(start("user", self.numbers), start("context", self.numbers), len(self.numbers)),
+        )
+
+    def blank_events(self, size: int) -> Rows:
+        return blank_rows(size, EVENT, self.offsets.query_keys + QUERY_WIDTH, self.offsets.values)

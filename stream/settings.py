@@ -1,0 +1,84 @@
+"""The settings of the stream."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ByteSize, Field
+
+from nextwatch.core.settings import Duration, Settings
+
+Weight = Annotated[float, Field(ge=0, le=1000)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class JoinSettings(Settings):
+    window: Duration = Field(300, gt=0)
+    horizon: Duration = 3600
+    pause: Duration = 30
+
+
+class SamplingSettings(Settings):
+    conflict: Literal["keep_positive", "drop_both"] = "keep_positive"
+    negative_ratio: float = Field(8, gt=0)
+    user_negative_ratio: float = Field(float("inf"), gt=0)
+    idle_user_keep: float = Field(1, ge=0, le=1)
+    watching_users_only: bool = False
+    max_per_user: int | None = Field(None, gt=0)
+    user_window: Duration = Field(86400, gt=0)
+    abnormal_activity: float = Field(30, gt=1)
+    scene_weights: dict[str, Weight] = {}
+    action_weights: dict[str, Weight] = {}
+
+
+class MemorySettings(Settings):
+    """Budgets in bytes. Memory is taken as it is needed."""
+
+    join: ByteSize = ByteSize(2 * 2**30)
+    users: ByteSize = ByteSize(2 * 2**30)
+    items: ByteSize = ByteSize(4 * 2**30)
+    embeddings: ByteSize = ByteSize(8 * 2**30)
+
+
+class FeatureSettings(Settings):
+    kind: Literal["category", "list", "number"]
+    owner: Literal["user", "item", "context"]
+
+
+class InputSettings(Settings):
+    encoding: str = "utf-8-sig"
+    date_order: Literal["dmy", "mdy"] | None = None
+    time_format: str | None = None
+    decimal: Literal[".", ","] | None = None
+    max_event_size: ByteSize = ByteSize(2**20)
+    max_watch_time: Duration = 86400
+    max_clock_lead: Duration = 3600
+    max_bad_share: float = Field(0.95, gt=0, le=1)
+    dead_letter_size: ByteSize = ByteSize(64 * 2**20)
+
+
+class SourceSettings(Settings):
+    topic: Names = []
+    files: Names = []
+    map: dict[str, str] = {}
+    where: str | None = None
+    explode: Names = []
+    catalogue: bool = False
+
+
+class KafkaSettings(Settings):
+    brokers: Names = []
+    group: str = "nextwatch"
+    skip_lost: bool = False
+    options: dict[str, Any] = Field({}, exclude=True, repr=False)  # They may hold secrets.
+
+
+class StreamSettings(Settings):
+    seed: int = Field(0, ge=0, lt=2**62)
+    history: int = Field(30, ge=1, le=200)
+    map: dict[str, str] = {}
+    join: JoinSettings = JoinSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    memory: MemorySettings = MemorySettings()
+    input: InputSettings = InputSettings()
+    kafka: KafkaSettings = KafkaSettings()
+    features: dict[str, FeatureSettings] = {}
+    sources: dict[str, SourceSettings] = {}

@@ -1,0 +1,263 @@
+"""Reads Kafka topics as one stream in event time.
+
+Partitions are assigned, not subscribed to, and the offsets live in the model's checkpoint. So no rebalance or poll
+time-out can lose or repeat an event. The consumer group only gets a copy, for the tools that watch lag.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import kafka.errors
+import numpy as np
+import polars as pl
+from kafka import KafkaConsumer, OffsetAndMetadata, TopicPartition
+
+from nextwatch.core.errors import ConfigError, NextwatchError
+from nextwatch.core.settings import micros
+from nextwatch.stream.clock import STEPS_PER_WINDOW
+from nextwatch.stream.ingest.normalise import Normaliser
+from nextwatch.stream.settings import SourceSettings, StreamSettings
+from nextwatch.stream.sources.client import connect
+from nextwatch.stream.sources.merge import Lane, Merger
+from nextwatch.stream.sources.ordering import in_order, stack
+
+POLL_RECORDS = 16384
+BUFFERED = 262144  # Partitions that run ahead are paused when they hold their share of so many events.
+SURVEY_EVERY = 0.5  # seconds between looks at the end offsets
+WAIT_MS = 2000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class TopicProgress:
+    id: str | None = None
+    offsets: dict[str, int] = field(default_factory=dict)  # by partition: the first message not yet taken
+
+
+def topic_readers(settings: StreamSettings, topics: Sequence[str]) -> dict[str, list[Normaliser]]:
+    """The topics of all `[sources]`, and those given, which are read by the plain rules unless a source names them."""
+    sources = [(topic, source) for source in settings.sources.values() for topic in source.topic]
+    claimed = {topic for topic, _ in sources}
+    readers: dict[str, list[Normaliser]] = {}
+    for topic, source in [*sources, *((topic, SourceSettings()) for topic in dict.fromkeys(topics) if topic not in claimed)]:
+        readers.setdefault(topic, []).append(Normaliser(settings, topic, source, live=True))
+    if not readers:
+        raise ConfigError("there is nothing to read: give --topic, or `topic` in a [sources.NAME] table")
+    return readers
+
+
+class KafkaSource:
+    """`start` is where a topic that has no progress yet begins: "earliest", "latest", or a time in microseconds."""
+
+    def __init__(
+        self,
+        settings: StreamSettings,
+        topics: Sequence[str],
+        progress: dict[str, TopicProgress],
+        start: str | int = "earliest",
+    ) -> None:
+        self._settings, self._readers = settings, topic_readers(settings, topics)
+        self._progress, self._start = progress, start
+        self._merger = Merger(micros(settings.join.window) // STEPS_PER_WINDOW)
+        self._consumer: Any = None
+        self._fetched: dict[TopicPartition, int] = {}
+        self._ends: dict[TopicPartition, int] = {}
+        self._surveyed = self._complained = -np.inf
+        self.trouble: str | None = None
+
+    @property
+    def lag(self) -> int:
+        """Messages at the broker that have not been passed on."""
+        return sum(max(end - self._offset(partition), 0) for partition, end in self._ends.items())
+
+    @property
+    def caught_up(self) -> bool:
+        return self.trouble is None and bool(self._ends) and not self.lag
+
+    def poll(self) -> pl.DataFrame | None:
+        """The next events, if any come within a moment. The progress counts them as taken.
+
+        When the broker or a topic is away, it says so and leaves the caller to try again.
+        """
+        try:
+            self._survey_if_due()
+            self._fetch()
+        except _Absent as absence:
+            self._complain(str(absence))
+            time.sleep(0.5)
+            return None
+        return self._release(final=False)
+
+    def read_to_end(self, stopped: Callable[[], bool] = lambda: False) -> Iterator[pl.DataFrame]:
+        """All that the topics hold now."""
+        try:
+            self._survey_if_due()
+            while self.lag and not stopped():
+                self._fetch()
+                if (events := self._release(final=True)) is not None:
+                    yield events
+        except _Absent as absence:
+            raise NextwatchError(str(absence)) from None
+
+    def mirror(self) -> None:
+        """Copy the progress to the consumer group."""
+        if self._consumer is not None and self._fetched and self.trouble is None:
+            offsets = {partition: OffsetAndMetadata(self._offset(partition), "", -1) for partition in self._fetched}
+            try:
+                self._consumer.commit(offsets, timeout_ms=WAIT_MS)
+            except kafka.errors.KafkaError as error:
+                log.warning("lag tools will not see the latest progress: %s", error)
+
+    def close(self) -> None:
+        if self._consumer is not None:
+            self._consumer.close(autocommit=False, timeout_ms=WAIT_MS)
+            self._consumer = None
+
+    def _offset(self, partition: TopicPartition) -> int:
+        return self._progress[partition.topic].offsets[str(partition.partition)]
+
+    def _complain(self, trouble: str) -> None:
+        if trouble != self.trouble or time.monotonic() - self._complained > 30:
+            log.warning("%s; waiting", trouble)
+            self._complained = time.monotonic()
+        self.trouble = trouble
+
+    def _survey_if_due(self) -> None:
+        """Connect if need be, take on new partitions, and note where each partition ends."""
+        if time.monotonic() - self._surveyed < SURVEY_EVERY and self.trouble is None:
+            return
+        try:
+            self._consumer = self._consumer or connect(KafkaConsumer, self._settings.kafka, _consumer_options(self._settings))
+            partitions = [partition for topic in self._readers for partition in self._partitions(topic)]
+            ends = self._consumer.end_offsets(partitions, WAIT_MS)
+            if new := [partition for partition in partitions if partition not in self._fetched]:
+                self._assign(new, ends)
+        except kafka.errors.KafkaError as error:
+            raise _absent_or_fatal(error, self._settings) from None
+        if self.trouble:
+            log.info("reading from Kafka again")
+        self._ends, self._surveyed, self.trouble = ends, time.monotonic(), None
+        self._merger.mark()
+
+    def _partitions(self, topic: str) -> list[TopicPartition]:
+        cluster = self._consumer._cluster  # Its public methods can wait without end, and hide a topic's id.
+        cluster.add_topic(topic)
+        deadline = time.monotonic() + WAIT_MS / 1000
+        while not (numbers := cluster.partitions_for_topic(topic)):
+            update = cluster.request_update()
+            while not update.is_done and time.monotonic() < deadline:
+                time.sleep(0.02)
+            if not update.succeeded():
+                raise update.exception or kafka.errors.KafkaTimeoutError()
+            if time.monotonic() > deadline - 0.5 and not cluster.partitions_for_topic(topic):
+                raise _Absent(f"the topic {topic!r} does not exist, or may not be read with these credentials")
+        known, present = self._progress.get(topic), cluster.topic_id(topic)
+        if known and known.id and present and known.id != str(present):
+            self._lost(f"the topic {topic!r} has been deleted and made again, so its stored offsets mean nothing")
+            self._forget(topic)
+        return [TopicPartition(topic, number) for number in sorted(numbers)]
+
+    def _forget(self, topic: str) -> None:
+        self._progress[topic] = TopicProgress(str(self._consumer._cluster.topic_id(topic)))
+        self.close()
+        self._merger.lanes.clear()
+        self._fetched, self._ends = {}, {}
+        raise _Absent(f"starting {topic!r} afresh")
+
+    def _assign(self, new: list[TopicPartition], ends: dict[TopicPartition, int]) -> None:
+        starts = self._consumer.beginning_offsets(new, WAIT_MS)
+        # A partition that is added to a known topic has nothing that the model has had.
+        fresh = [p for p in new if p.topic not in self._progress and not any(r.catalogue for r in self._readers[p.topic])]
+        if fresh and self._start == "latest":
+            starts |= {partition: ends[partition] for partition in fresh}
+        elif fresh and isinstance(self._start, int):
+            found = self._consumer.offsets_for_times(dict.fromkeys(fresh, max(self._start // 1000, 0)), WAIT_MS)
+            starts |= {partition: at.offset if (at := found[partition]) else ends[partition] for partition in fresh}
+        for partition in new:
+            topic_id = self._consumer._cluster.topic_id(partition.topic)
+            progress = self._progress.setdefault(partition.topic, TopicProgress(topic_id and str(topic_id)))
+            self._fetched[partition] = progress.offsets.setdefault(str(partition.partition), starts[partition])
+            self._merger.lanes[partition] = Lane()
+        self._consumer.assign(list(self._fetched))
+        for partition, offset in self._fetched.items():
+            self._consumer.seek(partition, offset)
+
+    def _fetch(self) -> None:
+        consumer, share = self._consumer, max(BUFFERED // len(self._fetched), 256)
+        for partition, lane in self._merger.lanes.items():
+            (consumer.pause if len(lane.keys) >= share else consumer.resume)(partition)
+        try:
+            batches = consumer.poll(100, POLL_RECORDS)
+        except (kafka.errors.OffsetOutOfRangeError, kafka.errors.LogTruncationError):
+            self._recover_offsets()
+            return
+        except kafka.errors.KafkaError as error:
+            raise _absent_or_fatal(error, self._settings) from None
+        for partition, records in batches.items():
+            self._merger.lanes[partition].add(self._decode(partition, records))
+        for partition in self._fetched:  # The position also passes transaction markers and compacted gaps.
+            self._fetched[partition] = consumer.position(partition, 0) or self._fetched[partition]
+
+    def _decode(self, partition: TopicPartition, records: list[Any]) -> pl.DataFrame:
+        messages = [(record.value or b"").replace(b"\n", b" ") for record in records]
+        offsets = np.array([record.offset for record in records])
+        readers = self._readers[partition.topic]
+        events = stack([reader.normalise(reader.parse_json(messages, offsets)) for reader in readers])
+        events = events.with_columns(_source=pl.lit(f"{partition.topic}/{partition.partition}", pl.Categorical))
+        return in_order(events, events["_position"].to_numpy())
+
+    def _release(self, final: bool) -> pl.DataFrame | None:
+        events = self._merger.release({p: self._fetched[p] >= end for p, end in self._ends.items()}, final)
+        for partition, fetched in self._fetched.items():
+            waiting = self._merger.lanes[partition].events
+            taken = int(waiting["_position"][0]) if len(waiting) else fetched
+            self._progress[partition.topic].offsets[str(partition.partition)] = taken
+        return events
+
+    def _recover_offsets(self) -> None:
+        partitions = list(self._fetched)
+        try:
+            starts, ends = self._consumer.beginning_offsets(partitions, WAIT_MS), self._consumer.end_offsets(partitions, WAIT_MS)
+        except kafka.errors.KafkaError as error:
+            raise _absent_or_fatal(error, self._settings) from None
+        if gone := sum(max(starts[p] - offset, 0) for p, offset in self._fetched.items()):
+            self._lost(f"{gone} messages were deleted from the broker before this model read them")
+        if past := [f"{p.topic}/{p.partition}" for p, offset in self._fetched.items() if offset > ends[p]]:
+            self._lost(f"the stored offsets lie past the end of {', '.join(past)}: the broker has lost messages")
+        for partition, offset in self._fetched.items():
+            self._fetched[partition] = offset if starts[partition] <= offset <= ends[partition] else starts[partition]
+            self._consumer.seek(partition, self._fetched[partition])
+
+    def _lost(self, what: str) -> None:
+        if not self._settings.kafka.skip_lost:
+            raise NextwatchError(f"{what}. To go on from the oldest message there is, set kafka.skip_lost = true.")
+        log.warning("%s; going on from the oldest message there is", what)
+
+
+class _Absent(Exception):
+    """Something is away that may come back."""
+
+
+def _absent_or_fatal(error: Exception, settings: StreamSettings) -> Exception:
+    brokers = ", ".join(settings.kafka.brokers)
+    if getattr(error, "retriable", False) or isinstance(error, kafka.errors.KafkaTimeoutError):
+        return _Absent(f"no answer from Kafka at {brokers}")
+    return NextwatchError(f"Kafka at {brokers}: {error}")
+
+
+def _consumer_options(settings: StreamSettings) -> dict[str, Any]:
+    return {
+        "group_id": settings.kafka.group,
+        "enable_auto_commit": False,
+        "auto_offset_reset": "none",
+        "isolation_level": "read_committed",
+        "allow_auto_create_topics": False,
+        "fetch_max_wait_ms": 100,
+        "metadata_max_age_ms": 5000,
+        "reconnect_backoff_max_ms": 2000,
+        "bootstrap_timeout_ms": WAIT_MS,
+    }
