@@ -31,7 +31,7 @@ class LogSettings(Settings):
     json_lines: bool = False
 
 
-class Config(BaseSettings, StreamSettings):  # type: ignore[misc]
+class Config(BaseSettings, StreamSettings):
     model_config = SettingsConfigDict(env_prefix="NEXTWATCH_", env_nested_delimiter="__")
 
     threads: int | None = Field(None, ge=1)

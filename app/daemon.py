@@ -58,4 +58,7 @@ class Daemon:
         counts = self._trainer.pipeline.counts()
         if counts["events_read"] != self._reported:
             self._reported = counts["events_read"]
-            log.info("read %(events_read)d events (%(too_late)d too late, %(rejected)d rejected); lag %(lag)d", counts | {"lag": self.source.lag})
+            log.info(
+                "read %(events_read)d events (%(too_late)d too late, %(rejected)d rejected); lag %(lag)d",
+                counts | {"lag": self.source.lag},
+            )

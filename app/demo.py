@@ -34,7 +34,9 @@ def run(config: Config) -> Iterator[tuple[str, pl.DataFrame]]:
             videos = recommender.retrieve(["you"], count, only={"tags": topic, "language": "en"})["item_id"]
             times = [now + timedelta(seconds=next(seconds)) for _ in videos]
             visit = pl.DataFrame({"ts": times, "item_id": videos})
-            trainer.feed(visit.with_columns(user_id=pl.lit("you"), user_language=pl.lit("en"), watched=True, watch_seconds=90))
+            trainer.feed(
+                visit.with_columns(user_id=pl.lit("you"), user_language=pl.lit("en"), watched=True, watch_seconds=90)
+            )
             yield f"After watching {count} videos on {topic}", recommender.recommend(["you"], 5)
 
 

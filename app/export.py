@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from nextwatch.config import Config
+from nextwatch.core.errors import ConfigError
+from nextwatch.stream.ingest.json_lines import ISO, to_json
 from nextwatch.stream.ledger import DeadLetterFile
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.sample_table import SampleTable
+from nextwatch.stream.sources.files import CODECS, JSON, PARQUET, suffix
 from nextwatch.stream.sources.kafka import KafkaSource
 from nextwatch.stream.sources.replay import Replay, find_logs
-from nextwatch.core.errors import ConfigError
-from nextwatch.stream.ingest.json_lines import ISO, to_json
-from nextwatch.stream.sources.files import CODECS, JSON, PARQUET, suffix
 
 
 @contextlib.contextmanager
@@ -49,7 +49,9 @@ def write_frames(frames: Iterable[pl.DataFrame], path: Path) -> int:
                 text = (to_json(frame) + "\n").str.join("").item()
             else:
                 flat = frame.with_columns(pl.col(pl.List(pl.String)).list.join("|"))
-                text = flat.write_csv(include_header=number == 0, datetime_format=ISO, separator="," if kind == ".csv" else "\t")
+                text = flat.write_csv(
+                    include_header=number == 0, datetime_format=ISO, separator="," if kind == ".csv" else "\t"
+                )
             file.write(text.encode())
     return rows
 

@@ -44,7 +44,9 @@ class Recommender:
         directory = ModelDirectory(path)
         snapshot = directory.published.newest()
         if snapshot is None:
-            raise NextwatchError(f"{path} holds no published model; train one with `nextwatch replay` or `nextwatch run`")
+            raise NextwatchError(
+                f"{path} holds no published model; train one with `nextwatch replay` or `nextwatch run`"
+            )
         own = config.model_dump(include={"serving"}, exclude_unset=True) if config else {}
         stored = Config(**merge(snapshot.document["config"], own))
         features = FeatureStore(stored)

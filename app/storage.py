@@ -42,7 +42,9 @@ class Shelf:
 
     def numbers(self) -> list[int]:
         """Newest first."""
-        return sorted((int(path.stem) for path in self.folder.glob("*.safetensors") if path.stem.isdigit()), reverse=True)
+        return sorted(
+            (int(path.stem) for path in self.folder.glob("*.safetensors") if path.stem.isdigit()), reverse=True
+        )
 
     def path(self, number: int) -> Path:
         return self.folder / f"{number:09d}.safetensors"

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +15,6 @@ import polars as pl
 from nextwatch.compatibility import check_compatible
 from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
-from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import Stateful, nest
 from nextwatch.model import Learner, Model
 from nextwatch.recommender import Recommender
@@ -162,7 +160,10 @@ class Trainer(Stateful):
         """What became of all events so far, and the size of the model."""
         features = self.pipeline.features
         sizes = {"users": len(features.users.table), "items": len(features.catalogue)}
-        steps = {"retrieval_steps": self.learner.towers.optimiser.steps, "ranker_steps": self.learner.ranker.optimiser.steps}
+        steps = {
+            "retrieval_steps": self.learner.towers.optimiser.steps,
+            "ranker_steps": self.learner.ranker.optimiser.steps,
+        }
         return self.pipeline.counts() | sizes | steps
 
     def recommender(self) -> Recommender:

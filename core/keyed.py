@@ -89,7 +89,7 @@ def _slot_of(slots: Array, key: int) -> int:
 @inner
 def find(keys: Keys, key: int) -> int:
     slot = keys.slots[_slot_of(keys.slots, key)]
-    return slot.row if slot.key else -1  # type: ignore[no-any-return]
+    return slot.row if slot.key else -1
 
 
 @inner

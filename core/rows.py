@@ -79,7 +79,7 @@ class Queue(Stateful):
         return [column[first - base : end - base] for column in self.columns]
 
     def reserve(self, extra: int) -> None:
-        base, first, end = self.span
+        base, first, end = self.span.tolist()
         if end - base + extra > len(self.columns[0]):
             capacity = (len(self) + extra) * 3 // 2
             for i, column in enumerate(self.columns):

@@ -76,7 +76,10 @@ class Optimiser(Stateful):
             flat *= allowed / norm
         first, second = torch.from_numpy(self._moments)
         adam(
-            *([tensor] for tensor in (self._network.flat, flat, first, second)),
+            params=[self._network.flat],
+            grads=[flat],
+            exp_avgs=[first],
+            exp_avg_sqs=[second],
             max_exp_avg_sqs=[],
             state_steps=[torch.tensor(float(self.steps))],
             fused=True,

@@ -46,7 +46,9 @@ class EmbeddingTrainer(Stateful):
 
     saved = ("_sketch", "_sightings")
 
-    def __init__(self, embeddings: Embeddings, rate: float, min_count: int, spread: float, seed: int, floor: float) -> None:
+    def __init__(
+        self, embeddings: Embeddings, rate: float, min_count: int, spread: float, seed: int, floor: float
+    ) -> None:
         self._floor = float(floor)
         self._table, self._rate, self._min_count = embeddings.table, float(rate), min_count
         self._spread, self._seed = float(spread), seed
@@ -59,7 +61,14 @@ class EmbeddingTrainer(Stateful):
         table, keys = self._table, keys[keys != 0]
         table.reserve(len(keys))
         self._sightings += _admit(
-            table.keys, table["weights"], table["squares"], keys, self._sketch, self._min_count, self._spread, self._seed
+            table.keys,
+            table["weights"],
+            table["squares"],
+            keys,
+            self._sketch,
+            self._min_count,
+            self._spread,
+            self._seed,
         )
         if self._sightings > SKETCH // 8:  # before collisions would admit everything
             self._sketch >>= 1
@@ -74,7 +83,16 @@ class EmbeddingTrainer(Stateful):
             self._sums = np.zeros((lookup.rows.size, self._sums.shape[1]), np.float32)
         touched = np.empty(lookup.rows.size, np.int32)
         count = _sum_by_row(lookup.rows, lookup.bags, np.ascontiguousarray(gradient), self._places, touched, self._sums)
-        _adagrad(table.keys, table["weights"], table["squares"], touched[:count], self._places, self._sums, self._rate, self._floor)
+        _adagrad(
+            table.keys,
+            table["weights"],
+            table["squares"],
+            touched[:count],
+            self._places,
+            self._sums,
+            self._rate,
+            self._floor,
+        )
 
 
 @kernel
@@ -144,7 +162,9 @@ def _sum_by_row(rows: Array, bags: Array, gradient: Array, places: Array, touche
 
 
 @vector_kernel
-def _adagrad(table: Keys, weights: Array, squares: Array, touched: Array, places: Array, sums: Array, rate: float, floor: float) -> None:
+def _adagrad(
+    table: Keys, weights: Array, squares: Array, touched: Array, places: Array, sums: Array, rate: float, floor: float
+) -> None:
     width = sums.shape[1]
     for n, row in enumerate(touched):
         square = np.float32(0)

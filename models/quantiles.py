@@ -55,7 +55,7 @@ def _transform(knots: Array, values: Array, out: Array) -> None:
             if up_to > below:  # A tied value takes the middle of its ranks.
                 rank = (below + up_to - 1) / 2
             elif below == 0 or below == KNOTS:
-                rank = float(min(below, KNOTS - 1))
+                rank = np.float64(below - (below > 0))
             else:
                 rank = below - (knots[j, below] - value) / (knots[j, below] - knots[j, below - 1])
             x = rank / (KNOTS - 1)

@@ -53,7 +53,9 @@ class RankerTrainer(Stateful):
         rate, count = self._settings.embedding_rate, self._settings.min_count
         self._embeddings = EmbeddingTrainer(ranker.embeddings, rate, count, X("rspread", 0.01), seed, X("rfloor", 0.01))
         # Row n holds the sample whose `kept` is n, so that a late correction finds it.
-        self._memory = Queue(np.zeros((0, ranker.embedded_width), np.float16), empty.values, np.zeros((0, 3), np.float32))
+        self._memory = Queue(
+            np.zeros((0, ranker.embedded_width), np.float16), empty.values, np.zeros((0, 3), np.float32)
+        )
         self._totals = np.zeros(3)
         self._batches, self._credit, self.loss = 0, 0.0, 0.0
 
@@ -73,7 +75,7 @@ class RankerTrainer(Stateful):
         # Late rows and rows drawn only for calibration would tell the inputs something of the labels.
         ranker.quantiles.observe(batch.values[new], random)
         self._embeddings.admit(batch.keys[new, : ranker.inputs.history[0]])
-        lookup, numbers = ranker.look_up(batch.keys), ranker.quantiles(batch.values)
+        lookup, numbers = ranker.look_up(batch.keys), ranker.numbers(batch.values)
         self._follow_base(labels)
         logits = ranker.logits(lookup.pooled, numbers)
         if np.isfinite(logits).all():
@@ -81,14 +83,18 @@ class RankerTrainer(Stateful):
                 self._observer(head, *ranker.calibrated(logits))
             ranker.calibration.observe(logits, *_labels(head, head["audit"], emphasised=False).T)
         fresh = lookup.pooled, numbers, labels
-        top_up = self._rehearsed(min(self._settings.batch_size - batch.size, int(self._credit), len(self._memory)), random)
+        top_up = self._rehearsed(
+            min(self._settings.batch_size - batch.size, int(self._credit), len(self._memory)), random
+        )
         gradient = self._step(*map(np.vstack, zip(fresh, top_up, strict=True)))
         if gradient is None:
             labels[:] = 0
         else:
             self._embeddings.update(lookup, gradient[: batch.size])
             ranker.samples += int(np.count_nonzero(head["weight"][new]))
-        self._memory.push(lookup.pooled[new].astype(np.float16), np.nan_to_num(batch.values[new], nan=np.nan), labels[new])
+        self._memory.push(
+            lookup.pooled[new].astype(np.float16), np.nan_to_num(batch.values[new], nan=np.nan), labels[new]
+        )
         corrected = head["kept"][~new] - self._memory.first
         np.add.at(self._memory.live()[2], corrected[corrected >= 0], labels[~new][corrected >= 0])
         self._memory.drop(len(self._memory) - self._settings.rehearsal_size)
@@ -103,7 +109,7 @@ class RankerTrainer(Stateful):
         self._credit -= size
         drawn = random.integers(0, max(len(self._memory), 1), size)
         embedded, values, labels = (column.take(drawn, axis=0) for column in self._memory.live())
-        return torch.from_numpy(embedded).float().numpy(), self._ranker.quantiles(values), labels
+        return torch.from_numpy(embedded).float().numpy(), self._ranker.numbers(values), labels
 
     def _step(self, embedded: Array, numbers: Array, labels: Array) -> Array | None:
         """Returns the gradient for `embedded`, or None if the batch was skipped."""
@@ -112,10 +118,20 @@ class RankerTrainer(Stateful):
         if X("rdrop", 0.0):
             x = torch.nn.functional.dropout(x, X("rdrop", 0.0))
         logits = self._network(x) + torch.from_numpy(ranker.base)
+        if X("fac", 3):
+            lp = torch.nn.functional.logsigmoid(logits[:, 0]) - torch.nn.functional.logsigmoid(
+                torch.tensor(ranker.base[0])
+            )
+            logits = torch.stack([logits[:, 0], logits[:, 1] + (lp.detach() if X("fac", 3) == 1 else lp)], 1)
         exposure, watched, seconds = torch.from_numpy(labels).T
         time_exposure = exposure - watched if self._settings.loss == "paper" else exposure
         loss = watch_loss(logits[:, 0], exposure, watched)
-        loss = loss + X("tw", 0.3) * watch_time_loss(logits[:, 1], time_exposure, seconds)
+        if X("fac", 3) == 3:
+            z = logits[:, 1] - lp - torch.nn.functional.logsigmoid(torch.tensor(ranker.base[0]))
+            loss = loss + X("tw", 0.3) * watch_time_loss(z, watched, seconds)
+            loss = loss + X("shrink", 0.0) * (exposure.abs() * (z - ranker.base[1] + torch.nn.functional.logsigmoid(torch.tensor(ranker.base[0]))).square()).sum()
+        else:
+            loss = loss + X("tw", 0.3) * watch_time_loss(logits[:, 1], time_exposure, seconds)
         gradients = self.optimiser.step(loss, len(labels), [inputs])
         if gradients is None:
             return None

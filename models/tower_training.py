@@ -30,8 +30,12 @@ class TowerTrainer(Stateful):
         self._batcher, self._memory = Batcher(empty, settings), Queue(*empty)
         rate, count = settings.embedding_rate, settings.min_count
         self._items = EmbeddingTrainer(towers.items, rate, count, 0, seed, X("ifloor", 0.01))
-        self._history = EmbeddingTrainer(towers.history, X("hrate", rate), count, X("hspread", 0.1), seed, X("hfloor", 0.01))
-        self._tokens = EmbeddingTrainer(towers.tokens, X("trate", rate), count, X("tspread", 0.1), seed, X("tfloor", 0.01))
+        self._history = EmbeddingTrainer(
+            towers.history, X("hrate", rate), count, X("hspread", 0.1), seed, X("hfloor", 0.01)
+        )
+        self._tokens = EmbeddingTrainer(
+            towers.tokens, X("trate", rate), count, X("tspread", 0.1), seed, X("tfloor", 0.01)
+        )
         self._batches, self._credit, self.loss = 0, 0.0, 0.0
 
     def learn(self, watches: Rows, now: int, flush: bool = False) -> None:
@@ -48,7 +52,7 @@ class TowerTrainer(Stateful):
                 self._credit -= size
                 span = max(memory.size - size, 0)
                 stop = memory.size - int(span * random.random() ** X("skew", 1))
-                self._step(memory, stop, min(size, stop), due)
+                self._step(memory, stop, min(size, stop), due, True)
             self.loss = self._step(memory, memory.size, batch.size, due)
 
     def _admit(self, batch: Rows, random: np.random.Generator) -> None:
@@ -58,10 +62,12 @@ class TowerTrainer(Stateful):
         self._tokens.admit(np.hstack([batch.keys[:, start:stop] for start, stop in (*inputs.profile, *inputs.traces)]))
         self._towers.quantiles.observe(batch.values, random)
 
-    def _step(self, memory: Rows, stop: int, size: int, now: int) -> float:
+    def _step(self, memory: Rows, stop: int, size: int, now: int, old: bool = False) -> float:
         """Learn the `size` watches before `stop`. Returns their mean loss."""
         towers, batch = self._towers, memory.between(stop - size, stop)
-        keys, correction, columns = self._candidates(memory.between(max(stop - X("neg", self._settings.batch_size), 0), stop))
+        keys, correction, columns = self._candidates(
+            memory.between(max(stop - X("neg", self._settings.batch_size), 0), stop)
+        )
         targets = columns[-size:]
         items = towers.look_up_items(keys)
         history, tokens, numbers = towers.look_up_users(batch, np.maximum(now - batch.head["ts"], 0) / SECOND)
@@ -79,7 +85,12 @@ class TowerTrainer(Stateful):
             loss = loss + X("l2", 0.0) * leaves[0][torch.from_numpy(targets)].square().sum()
         if X("ul2", 0.0):
             loss = loss + X("ul2", 0.0) * users[:, :-1].square().sum()
+        keep = self._towers.network.flat.clone() if old and X("nodense", 0) else None
         gradients = self.optimiser.step(loss, size, leaves)
+        if keep is not None:
+            self._towers.network.flat.copy_(keep)
+        if old and gradients:
+            gradients = [g * np.float32(X(n, X("rs", 1.0))) for g, n in zip(gradients, ("ri", "rh", "rt"))]
         if gradients is None:
             return self.loss
         self._items.update(items, gradients[0])
@@ -97,13 +108,14 @@ class TowerTrainer(Stateful):
         keys = np.vstack([rivals.keys[:, inputs.rival :], watches.keys[:, : inputs.item[-1][1]]])
         popularity = np.concatenate([rivals.head["rival_popularity"], head["popularity"]])
         frequency = np.concatenate([rivals.head["rival_popularity"], head["frequency"]])
-        if X("q", 0):
+        if X("q", 1):
             frequency = popularity
         draws = np.concatenate([np.ones(rivals.size), head["emphasis"]])
         expected_draws = frequency * head["emphasis"].sum() + rivals.size / head["catalogue"].mean()
         weights = draws / expected_draws * (popularity if self._settings.popularity_prior else 1)
         if X("pure", 0):
-            weights = draws.copy(); weights[: rivals.size] = X("pure", 0)
+            weights = draws.copy()
+            weights[: rivals.size] = X("pure", 0)
         _, firsts, columns = np.unique(keys[:, 0], return_index=True, return_inverse=True)
         return keys[firsts], np.log(np.bincount(columns, weights)).astype(np.float32), columns[rivals.size :]
 

@@ -14,7 +14,7 @@ from nextwatch.core.state import State, Stateful, record
 from nextwatch.stream.popularity import ARRIVED, HEAT, new_mixture, warm
 from nextwatch.stream.schema import Offsets
 
-_ITEM = record(updated=np.int64, published=np.int64, decided=np.int64, withdrawn=np.bool_, named=np.bool_)
+_ITEM = record(arrived=np.int64, updated=np.int64, published=np.int64, decided=np.int64, withdrawn=np.bool_, named=np.bool_)
 
 
 class CatalogueArrays(NamedTuple):
@@ -65,7 +65,7 @@ class Catalogue(Stateful):
 
     def state(self) -> State:
         _, offsets, text = pa.array(self._names[: len(self)], pa.large_string()).buffers()
-        names = {"offsets": np.frombuffer(offsets, np.int64), "text": np.frombuffer(text, np.uint8)}
+        names: State = {"offsets": np.frombuffer(offsets, np.int64), "text": np.frombuffer(text, np.uint8)}
         return super().state() | names
 
     def restore(self, state: State) -> None:
@@ -81,6 +81,7 @@ def stock(catalogue: CatalogueArrays, key: int) -> int:
     if new:
         item, heat = catalogue.items[row], catalogue.heat[row]
         item.updated, item.decided, item.published, item.withdrawn, item.named = NO_TIME, NO_TIME, 0, False, False
+        item.arrived = catalogue.mixture[0].clock
         catalogue.tokens[row] = 0
         catalogue.numbers[row] = np.nan
         heat.counts[:] = 0

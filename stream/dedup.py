@@ -62,9 +62,9 @@ def _fingerprint(events: Rows, i: int) -> int:
     if event.kind in (SEARCH, ITEM, USER):
         key = mix(key, event.published)
         for token in events.keys[i]:
-            key = mix(key, token)
+            key = mix(key, token) if token else key
         for value in events.values[i]:
-            key = mix(key, _bits(value))
+            key = key if np.isnan(value) else mix(key, _bits(value))
     return key
 
 

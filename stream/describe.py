@@ -26,12 +26,12 @@ from nextwatch.stream.layout import (
     USER_STATS,
     Places,
 )
-from nextwatch.stream.schema import CHANNEL, FIRST_TAG, LANGUAGE
+from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, LANGUAGE
 from nextwatch.stream.users import IMPRESSIONS, SEARCHES, WATCHES, UserArrays, recent
 
 SESSION, DAY = 1800 * SECOND, 86400 * SECOND
 SITE = 1  # the key of the counter of all impressions
-_FIRST_GUESS = Usual(0.2, 10.0)
+_FIRST_GUESS = Usual(0.2, 2.0)
 _SHOWN, _EXPECTED, _EXPECTED_SECONDS, _WATCHED, _WATCHED_SECONDS, _WATCHES, _SECONDS = range(7)
 SUMS_SHAPE = (len(USER_GROUPS), 7)
 
@@ -42,6 +42,7 @@ class World(NamedTuple):
     counters: CounterArrays
     places: Places
     leads: Array
+    number_salts: Array
     # Scratch space.
     trails: Array  # what `recall` found
     lengths: Array
@@ -76,9 +77,9 @@ def recall(world: World, user: int, before: int, playback: int) -> None:
 
 
 @inner
-def bucket(slot: int, value: float) -> int:
+def bucket(salt: int, value: float) -> int:
     """A key for the value's size: two buckets to each doubling."""
-    return 0 if np.isnan(value) else mix(slot, np.int64(math.copysign(2 * math.log2(1 + abs(value)) + 0.5, value)))
+    return 0 if np.isnan(value) else mix(salt, np.int64(math.copysign(2 * math.log2(1 + abs(value)) + 0.5, value)))
 
 
 @inner
@@ -86,7 +87,7 @@ def describe_item(world: World, key: int, tokens: Array, numbers: Array, out: Ar
     out[0] = key
     copy(tokens, out[1:])
     for slot in range(len(numbers)):
-        out[1 + len(tokens) + slot] = bucket(slot, numbers[slot])
+        out[1 + len(tokens) + slot] = bucket(world.number_salts[slot], numbers[slot])
 
 
 @inner
@@ -153,12 +154,21 @@ def describe_pair(world: World, user: int, item: int, said: Rows, i: int, ts: in
     pair[4] = tokens[LANGUAGE] == language if language and tokens[LANGUAGE] else np.nan
     pair[5], pair[6] = usual
     habits = pair[len(PAIR) :]
-    _describe_habits(world, tokens, scene, ts, usual, habits)
+    _describe_habits(world, tokens, numbers[DURATION], scene, ts, usual, habits)
     counts = habits[len(USER_GROUPS) * len(USER_STATS) :]
-    for n, key in enumerate(counter_keys(event.item, tokens, numbers[0], scene)):
+    for n, key in enumerate(counter_keys(event.item, tokens, numbers[DURATION], scene)):
         shown, lift = read(world.counters, key, usual)
         counts[n * len(COUNTER_STATS)] = shown
         counts[n * len(COUNTER_STATS) + 1], counts[n * len(COUNTER_STATS) + 2] = lift
+    pair[7] = ts % DAY / (DAY / 24)
+    pair[8] = usual.watches * counts[1] * habits[1]
+    pair[9] = usual.seconds * counts[2] * habits[2] / pair[8]
+    pair[10] = world.trails[WATCHES, 0].seconds if world.lengths[WATCHES] else np.nan
+    pair[11] = 0
+    for step in world.trails[IMPRESSIONS, : world.lengths[IMPRESSIONS]]:
+        if world.lengths[WATCHES] and step.key == world.trails[WATCHES, 0].key:
+            break
+        pair[11] += step.share
     return Usual(min(usual.watches * counts[1], 1.0), usual.seconds * counts[2])
 
 
@@ -178,7 +188,7 @@ def _describe_encounters(world: World, item: int, channel: np.int32, ts: int, ou
 
 
 @inner
-def _describe_habits(world: World, tokens: Array, scene: int, ts: int, usual: Usual, out: Array) -> None:
+def _describe_habits(world: World, tokens: Array, duration: float, scene: int, ts: int, usual: Usual, out: Array) -> None:
     """USER_STATS for each of USER_GROUPS."""
     since = NO_TIME  # Watches are compared with impressions only as far back as both trails reach.
     for trail in (WATCHES, IMPRESSIONS):
@@ -195,6 +205,7 @@ def _describe_habits(world: World, tokens: Array, scene: int, ts: int, usual: Us
                 channel != 0 and step.channel == channel,
                 step.ts >= ts - SESSION,
                 step.ts >= ts - DAY,
+                duration / 2 < step.duration < duration * 2,
             )
             compared = step.ts >= since
             for group in range(len(USER_GROUPS)):
@@ -209,7 +220,10 @@ def _describe_habits(world: World, tokens: Array, scene: int, ts: int, usual: Us
                     world.sums[group, _EXPECTED_SECONDS] += step.seconds
     for group in range(len(USER_GROUPS)):
         sums, stats = world.sums[group], out[group * len(USER_STATS) :]
-        actual, expected = Usual(sums[_WATCHED], sums[_WATCHED_SECONDS]), Usual(sums[_EXPECTED], sums[_EXPECTED_SECONDS])
+        actual, expected = (
+            Usual(sums[_WATCHED], sums[_WATCHED_SECONDS]),
+            Usual(sums[_EXPECTED], sums[_EXPECTED_SECONDS]),
+        )
         stats[0], stats[3] = sums[_SHOWN], sums[_WATCHES]
         stats[1], stats[2] = lifts(actual, expected, usual)
         stats[4] = sums[_SECONDS] / sums[_WATCHES] if sums[_WATCHES] else np.nan

@@ -32,7 +32,9 @@ FACT = record(
     earlier_boost=np.float32,
     watched=np.bool_,
     earlier_watched=np.bool_,
+    stated=np.bool_,  # the impression's own rows say whether it was watched
     kind=np.uint8,
+    unheard=np.bool_,  # see outage.py
     # The sampler fills in the rest.
     weight=np.float32,  # 1 / the chance that it is trained on; 0 if it is not
     audit=np.float32,  # 1 / the chance that it is trained on or drawn for calibration; 0 if neither

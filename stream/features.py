@@ -76,7 +76,7 @@ class FeatureStore(Stateful):
     def _world(self, events: int = 0, steps: int = 0, tallies: int = 0) -> World:
         parts = self.users.arrays(events, steps), self.catalogue.arrays(events), self.counters.arrays(tallies)
         scratch = self.users.scratch(), np.zeros(3, np.int64), np.zeros(SUMS_SHAPE)
-        return World(*parts, self.layout.places, self.schema.leads, *scratch)
+        return World(*parts, self.layout.places, self.schema.leads, self.schema.number_salts, *scratch)
 
 
 @kernel

@@ -49,7 +49,7 @@ _ENTRY = record(
     claims=np.uint8,  # what its own rows say of `watched`: NO, YES, or both bits
     stage=np.uint8,
 )
-_CURSOR = record(closing=np.int64, facts=np.int64, cut_short=np.int64, conflicts=np.int64, unmatched=np.int64)
+_CURSOR = record(closing=np.int64, facts=np.int64, conflicts=np.int64, unmatched=np.int64)
 
 
 class _Rules(NamedTuple):
@@ -87,10 +87,14 @@ class Join(Stateful):
         self._entries = Queue(np.zeros(0, _ENTRY))
         self._by_identity = Chains(self._entries, "identity", "identity_link")
         self._by_pair = Chains(self._entries, "pair", "pair_link")
-        self._cursor = np.array([(1, 0, 0, 0, 0)], _CURSOR)
+        self._cursor = np.array([(1, 0, 0, 0)], _CURSOR)
 
     def counts(self) -> dict[str, int]:
-        return {name: int(self._cursor[name][0]) for name in ("cut_short", "conflicts", "unmatched")}
+        return {name: int(self._cursor[name][0]) for name in ("conflicts", "unmatched")}
+
+    @property
+    def full(self) -> bool:
+        return len(self._entries) >= self._rules.limit
 
     @property
     def oldest(self) -> int:
@@ -136,10 +140,8 @@ def _close_due(join: _Join, event: Record, i: int) -> None:
             _close(join, entry, i)
         cursor.closing += 1
     while span[FIRST] < cursor.closing:
-        if not has_waited(_entry(join, span[FIRST]), join.rules.retention, event):
-            if span[FIRST] >= over_budget:
-                break
-            cursor.cut_short += 1
+        if not has_waited(_entry(join, span[FIRST]), join.rules.retention, event) and span[FIRST] >= over_budget:
+            break
         span[FIRST] += 1
 
 
@@ -170,6 +172,7 @@ def _impression(join: _Join, event: Record, i: int, scene: int) -> None:
         if early:
             _adopt(join, entry, _entry(join, early))
         entry.stage, entry.sample = _OPEN, join.span[NEXT] - 1
+        _count_as_told(entry)
         _tell(join, told.SHOWN, entry, i)
     if event.ts <= entry.ts + join.rules.window:
         entry.claims |= event.watched
@@ -216,7 +219,10 @@ def _apply(join: _Join, entry: Record, event: Record, i: int) -> None:
     if entry.boost != earlier_boost and had_playback and had_playback == entry.playback:
         _tell(join, told.BOOSTED, entry, i).earlier_boost = earlier_boost
     if entry.stage == _OPEN and event.ts <= entry.ts + join.rules.window:
-        _count_as_told(entry)
+        entry.told_boost = max(entry.told_boost, event.boost)
+        entry.told_watched |= event.watched == YES
+        if event.watched == YES and event.ts >= entry.restarted and entry.finished + event.seconds > entry.told_seconds:
+            entry.told_seconds = entry.finished + event.seconds
     elif entry.stage == _CLOSED and event.ts <= entry.ts + join.rules.retention:
         _correct(join, entry, i)
 
@@ -346,5 +352,5 @@ def _tell(join: _Join, kind: int, entry: Record, i: int) -> Record:
     fact.user, fact.item, fact.scene, fact.favour, fact.ts = entry.user, entry.item, entry.scene, entry.favour, entry.ts
     fact.watched, fact.seconds, fact.boost = entry.playback != 0, _seconds(entry), entry.boost
     fact.earlier_watched, fact.earlier_seconds = entry.told_watched, entry.told_seconds
-    fact.earlier_boost = entry.told_boost
+    fact.earlier_boost, fact.stated = entry.told_boost, entry.claims != UNSAID
     return fact

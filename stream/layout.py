@@ -20,9 +20,21 @@ TRACES = {"shown": RECENT_SHOWN, "topics": RECENT_TOPICS, "channels": RECENT_TOP
 TRACES |= {"last_scene": 1}
 
 RECENCY = ("seconds_since_watch", "seconds_since_impression")
-PAIR = ("previous_impressions", "seconds_since_channel_watch", "seconds_since_item_impression")
-PAIR += ("days_since_upload", "same_language", "scene_watch_rate", "scene_seconds")  # type: ignore[assignment]
-USER_GROUPS = ("user", "user_scene", "user_topic", "user_channel", "user_session", "user_day")
+PAIR = (
+    "previous_impressions",
+    "seconds_since_channel_watch",
+    "seconds_since_item_impression",
+    "days_since_upload",
+    "same_language",
+    "scene_watch_rate",
+    "scene_seconds",
+    "hour_of_day",
+    "likely_watches",
+    "likely_seconds_per_watch",
+    "last_seconds",
+    "unwatched_run",
+)
+USER_GROUPS = ("user", "user_scene", "user_topic", "user_channel", "user_session", "user_day", "user_duration")
 USER_STATS = ("impressions", "watch_lift", "time_lift", "watches", "seconds_per_watch")
 COUNTERS = ("item", "item_scene", "channel", "topic", "duration_scene")
 COUNTER_STATS = ("impressions", "watch_lift", "time_lift")
@@ -43,11 +55,15 @@ IMPRESSION_SAMPLE = record(
     watched=np.bool_,
     earlier_watched=np.bool_,
     late=np.bool_,
+    unheard=np.bool_,  # its watch may have been lost in an outage
 )
 WATCH_SAMPLE = record(
     ts=np.int64,
     at=np.int64,
     user=np.int64,
+    chosen=np.int64,  # when its impression was shown, or else `ts`
+    repeat=np.bool_,  # an action has added to the weight of a watch that had its sample before
+    item_age=np.float32,  # seconds since the item was published, or else first seen
     emphasis=np.float32,
     popularity=np.float32,  # the item's chance just before this watch
     frequency=np.float32,  # and just after

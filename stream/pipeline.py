@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from nextwatch.core.jit import Array
+from nextwatch.stream.outage import Outage
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import micros
 from nextwatch.core.state import Stateful
@@ -21,6 +23,8 @@ from nextwatch.stream.schema import DRAIN, TICK
 from nextwatch.stream.settings import StreamSettings
 from nextwatch.stream.waiting import WaitingRoom
 
+FULL = "memory.join is full, so the horizon is shorter than join.horizon"
+
 log = logging.getLogger(__name__)
 
 
@@ -28,10 +32,12 @@ class Samples(NamedTuple):
     watches: Rows  # for retrieval
     impressions: Rows  # for the ranker, with late corrections
     now: int
+    shown: Rows  # the features of all new impressions, whose outcomes are not yet known
+    facts: Array
 
 
 class Pipeline(Stateful):
-    saved = ("features", "ledger", "clock", "_dedup", "_join", "_sampler", "waiting")
+    saved = ("features", "ledger", "clock", "_dedup", "_join", "outage", "_sampler", "waiting")
 
     def __init__(self, settings: StreamSettings, dead_letters: Callable[[pl.DataFrame], None]) -> None:
         self.features = FeatureStore(settings)
@@ -41,14 +47,23 @@ class Pipeline(Stateful):
         budget = settings.memory.join
         self._dedup = Dedup(settings.join, budget // 16)
         self._join = Join(settings, self.features.schema.offsets.context_keys, budget * 7 // 16)
+        self.outage = Outage(settings.join)
         self._sampler = Sampler(settings, settings.memory.users // 8)
         self.waiting = WaitingRoom(self.features.layout, budget // 2)
         self._warned = False
 
     def counts(self) -> dict[str, int]:
-        counts = self.ledger.counts() | self._join.counts() | {"open_windows": len(self.waiting)}
-        counts["cut_short"] += self.waiting.cut_short
-        return counts
+        windows = {"unheard": self.outage.unheard, "open_windows": len(self.waiting)}
+        return self.ledger.counts() | self._join.counts() | windows
+
+    @property
+    def full(self) -> bool:
+        return self._join.full or self.waiting.full
+
+    @property
+    def oldest_impression(self) -> int:
+        """No impression with a lower number can still be corrected."""
+        return self._join.oldest
 
     def process(self, frame: pl.DataFrame) -> Samples:
         """Take in a non-empty frame from `ingest.Normaliser`."""
@@ -57,9 +72,9 @@ class Pipeline(Stateful):
         if "item_id" in frame.columns:
             self.features.catalogue.name(events.head["item"], frame["item_id"])
         self.ledger.enter(frame, events.head["fate"])
-        if not self._warned and self.counts()["cut_short"]:
+        if not self._warned and self.full:
             self._warned = True
-            log.warning("memory.join is full, so the horizon is shorter than join.horizon")
+            log.warning(FULL)
         return samples
 
     def tick(self, seconds: float) -> Samples:
@@ -79,7 +94,9 @@ class Pipeline(Stateful):
         self.clock.stamp(events.head)
         self._dedup.mark(events)
         facts = self._join.process(events)
+        self.outage.mark(facts, events.head)
         self._sampler.weigh(facts, events.head)
         shown, watches = self.features.record(facts, events)
         shown.head["event"] += self.ledger.events_read
-        return Samples(watches, self.waiting.process(facts, events, shown, self._join.oldest), self.clock.now)
+        impressions = self.waiting.process(facts, events, shown, self._join.oldest)
+        return Samples(watches, impressions, self.clock.now, shown, facts)

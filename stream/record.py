@@ -1,5 +1,6 @@
 """Walks through the facts: takes each sample's features at its moment, then lets the fact change what is known."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from nextwatch.core.hashing import draw, mix
 from nextwatch.core.jit import Array, Record, inner, kernel
 from nextwatch.core.keyed import find
 from nextwatch.core.rows import Rows
+from nextwatch.core.settings import SECOND
 from nextwatch.stream import popularity
 from nextwatch.stream.catalogue import stock
 from nextwatch.stream.counters import Usual, count
@@ -25,7 +27,7 @@ from nextwatch.stream.describe import (
     usual_in,
 )
 from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, NOTED, PLAYED, PROGRESSED, SHOWN
-from nextwatch.stream.schema import CHANNEL, FIRST_TAG, NO, UNSAID, YES
+from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, NO, UNSAID, YES
 from nextwatch.stream.users import IMPRESSIONS, SEARCHES, WATCHES, add_step, enrol, erase, set_seconds
 
 
@@ -48,12 +50,17 @@ def record_facts(world: World, facts: Array, events: Rows, out: Output, seed: in
             _watched(world, fact, events, out, watches, seed)
             watches += 1
         elif fact.kind == PROGRESSED:
-            set_seconds(world.users, enrol(world.users, fact.user), fact.playback, fact.seconds)
-        elif fact.kind in (CLOSED, CORRECTED):
+            set_seconds(world.users, enrol(world.users, fact.user), fact.playback, _depth(fact.seconds))
+        elif fact.kind in (CLOSED, CORRECTED) and not fact.unheard:
             _count_outcome(world, fact, events.head[fact.event].now)
         elif fact.kind == NOTED:
             _note_item(world, events, fact.event)
             _note_user(world, events, fact.event)
+
+
+@inner
+def _depth(seconds: float) -> float:
+    return math.log1p(np.float64(seconds)) ** 2
 
 
 @inner
@@ -67,7 +74,8 @@ def _shown(world: World, fact: Record, events: Rows, out: Rows, n: int) -> None:
     recall(world, user, fact.ts, fact.playback)
     usual = describe_pair(world, user, item, events, fact.event, fact.ts, out.keys[n], out.values[n])
     out.head[n].number, out.head[n].event, out.head[n].ts = fact.sample, fact.event, fact.ts
-    _fill(add_step(world.users, user, IMPRESSIONS), fact, fact.ts, 0, out.keys[n, 1:], usual)
+    usual = Usual(0.0, 0.0) if fact.unheard else usual
+    _fill(add_step(world.users, user, IMPRESSIONS), fact, fact.ts, 0, out.keys[n, 1:], out.values[n], usual)
     popularity.warm(world.catalogue.mixture[0], world.catalogue.heat[item], popularity.SHOWN, _exposure(fact))
 
 
@@ -100,11 +108,14 @@ def _watched(world: World, fact: Record, events: Rows, out: Output, n: int, seed
 
     gain = action_weight(fact.boost) - (action_weight(fact.earlier_boost) if fact.kind == BOOSTED else 0)
     sample.ts, sample.at, sample.user, sample.catalogue = event.ts, event.now, fact.user, items
+    born = catalogue.items[item].published or catalogue.items[item].arrived
+    sample.chosen, sample.repeat, sample.item_age = ts, fact.kind == BOOSTED, (ts - born) / SECOND
     sample.emphasis = max(gain, 0) * _exposure(fact) * fact.weight
     sample.rival_popularity = popularity.chance(mixture, catalogue.heat[rival], items)
     if fact.kind == PLAYED:
-        usual = Usual(np.float64(fact.sample != 0), np.float64(fact.seconds))
-        _fill(add_step(world.users, user, WATCHES), fact, event.ts, fact.playback, keys[1:], usual)
+        usual = Usual(np.float64(fact.sample != 0), _depth(fact.seconds))
+        step = add_step(world.users, user, WATCHES)
+        _fill(step, fact, event.ts, fact.playback, keys[1:], catalogue.numbers[item], usual)
     if fact.kind == PLAYED and fact.damping == 1:
         sample.popularity = popularity.learn(mixture, heat, items, fact.favour * (fact.sample != 0), fact.ts, out.parts)
     else:
@@ -114,21 +125,21 @@ def _watched(world: World, fact: Record, events: Rows, out: Output, n: int, seed
 
 
 @inner
-def _fill(step: Record, fact: Record, ts: int, playback: int, tokens: Array, worth: Usual) -> None:
+def _fill(step: Record, fact: Record, ts: int, playback: int, tokens: Array, numbers: Array, worth: Usual) -> None:
     step.ts, step.key, step.playback, step.scene = ts, fact.item, playback, fact.scene
-    step.channel, step.topic = tokens[CHANNEL], tokens[FIRST_TAG]
+    step.channel, step.topic, step.duration = tokens[CHANNEL], tokens[FIRST_TAG], numbers[DURATION]
     step.share, step.seconds = worth
 
 
 @inner
 def _count_outcome(world: World, fact: Record, now: int) -> None:
-    shown, outcome = 1.0, Usual(np.float64(fact.watched), np.float64(fact.seconds))
+    shown, outcome = 1.0, Usual(np.float64(fact.watched), _depth(fact.seconds))
     if fact.kind == CORRECTED:
-        shown, outcome = 0.0, Usual(outcome.watches - fact.earlier_watched, outcome.seconds - fact.earlier_seconds)
+        shown, outcome = 0.0, Usual(outcome.watches - fact.earlier_watched, outcome.seconds - _depth(fact.earlier_seconds))
     shown, outcome = shown * fact.damping, Usual(outcome.watches * fact.damping, outcome.seconds * fact.damping)
     usual, item = usual_in(world.counters, fact.scene), find(world.catalogue.keys, fact.item)
     if item >= 0:
-        for key in counter_keys(fact.item, world.catalogue.tokens[item], world.catalogue.numbers[item, 0], fact.scene):
+        for key in counter_keys(fact.item, world.catalogue.tokens[item], world.catalogue.numbers[item, DURATION], fact.scene):
             count(world.counters, key, now, shown, outcome, usual)
     for key in (SITE, scene_key(fact.scene)):
         count(world.counters, key, now, shown, outcome, usual)

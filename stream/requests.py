@@ -1,6 +1,6 @@
 """Reads the arguments of a request by the rules that events are read by, so that the same text gives the same key."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,11 @@ class RequestReader:
     def __init__(self, settings: StreamSettings, schema: Schema) -> None:
         self._schema, self._encoder = schema, Encoder(schema, settings.sampling)
         self._attributes = {attribute.name: attribute for attribute in schema.attributes}
-        self._readers = {"category": values.read_category, "list": values.read_list, "number": values.NumberReader(".")}
+        self._readers: dict[str, Callable[[pl.Series], pl.Series]] = {
+            "category": values.read_category,
+            "list": values.read_list,
+            "number": values.NumberReader("."),
+        }
 
     def ids(self, field: str, ids: Iterable[Any]) -> pl.Series:
         """One id, or many, as text."""

@@ -20,9 +20,9 @@ NORMAL_ACTIVITY = 200  # Nobody is abnormal with fewer samples than this in one 
 _RANKER, _RETRIEVAL = range(2)
 
 _USER = record(
-    opened=np.int64,  # the start of this user's window, over which `seen` and `taken` count
+    opened=(np.int64, 2),  # for each model, the start of this user's window, over which `seen` counts
     seen=(np.int32, 2),
-    taken=(np.int32, 2),
+    taken=np.int32,  # the ranker's samples in its window
     decayed=np.int64,  # the time up to which the next three have faded
     shown=np.float32,
     watched=np.float32,
@@ -76,8 +76,8 @@ def _weigh(keys: Keys, users: Array, totals: Array, facts: Array, events: Array,
         row, new = claim(keys, fact.user)
         user = users[row]
         if new:
-            user.opened, user.decayed, user.has_watched = NO_TIME, NO_TIME, False
-        _advance(user, fact.ts, rules.window)
+            user.opened[:], user.seen[:], user.decayed, user.has_watched = NO_TIME, 0, NO_TIME, False
+        _fade(user, fact.ts, rules.window)
         if fact.kind == SHOWN:
             user.shown += 1
             user.watched += fact.watched
@@ -90,25 +90,25 @@ def _weigh(keys: Keys, users: Array, totals: Array, facts: Array, events: Array,
 
 
 @inner
-def _advance(user: Record, ts: int, window: int) -> None:
-    if abs(ts - user.opened) >= window + (window if ts < user.opened else 0):
-        user.opened = ts
-        user.seen[:] = 0
-        user.taken[:] = 0
+def _fade(user: Record, ts: int, window: int) -> None:
     if ts > user.decayed:
         fade = math.exp((user.decayed - ts) / window)
-        user.decayed, user.shown, user.watched, user.spent = ts, user.shown * fade, user.watched * fade, user.spent * fade
+        user.decayed, user.shown, user.watched, user.spent = (
+            ts,
+            user.shown * fade,
+            user.watched * fade,
+            user.spent * fade,
+        )
 
 
 @inner
 def _weigh_impression(fact: Record, user: Record, totals: Record, rules: _Rules) -> None:
-    _settle(totals, fact.ts)
-    _count_activity(user, _RANKER, totals, rules)
+    _count_activity(user, _RANKER, fact.ts, totals, rules)
     fact.damping = _damping(user.seen[_RANKER], totals, rules)
     chance = 1.0 if fact.watched else _user_chance(user, rules)
-    if user.taken[_RANKER] >= rules.cap:
+    if user.taken >= rules.cap:
         chance = 0.0
-    totals.gathering[_POSITIVES if fact.watched else _NEGATIVES] += chance
+    totals.gathering[_POSITIVES if fact.watched else _NEGATIVES] += 0 if fact.unheard else chance
     if not fact.watched:
         wanted = rules.negative_ratio * (totals.settled[_POSITIVES] + 0.1)
         chance *= min(max(wanted / (totals.settled[_NEGATIVES] + 1e-9), MIN_CHANCE), 1.0)
@@ -116,7 +116,7 @@ def _weigh_impression(fact: Record, user: Record, totals: Record, rules: _Rules)
     lot, audited = draw(rules.seed, fact.identity), max(chance, AUDIT_SHARE)
     fact.weight = 1 / chance if lot < chance else 0
     fact.audit = 1 / audited if lot < audited else 0
-    user.taken[_RANKER] += lot < chance
+    user.taken += lot < chance
 
 
 @inner
@@ -126,14 +126,13 @@ def _user_chance(user: Record, rules: _Rules) -> float:
         return rules.beta
     budget = rules.alpha * max(user.watched, 1.0)
     chance = min(budget / max(user.shown - user.watched, 1.0), 1.0)
-    return max(chance * (OVER_BUDGET if user.spent >= budget else 1.0), MIN_CHANCE)  # type: ignore[no-any-return]
+    return max(chance * (OVER_BUDGET if user.spent >= budget else 1.0), MIN_CHANCE)
 
 
 @inner
 def _weigh_watch(fact: Record, user: Record, totals: Record, ts: int, rules: _Rules) -> None:
     if fact.kind == PLAYED:
-        _settle(totals, ts)
-        _count_activity(user, _RETRIEVAL, totals, rules)
+        _count_activity(user, _RETRIEVAL, ts, totals, rules)
         user.has_watched = True
         user.watched += fact.sample != 0 and not fact.earlier_watched
     fact.damping = _damping(user.seen[_RETRIEVAL], totals, rules)
@@ -141,7 +140,11 @@ def _weigh_watch(fact: Record, user: Record, totals: Record, ts: int, rules: _Ru
 
 
 @inner
-def _count_activity(user: Record, model: int, totals: Record, rules: _Rules) -> None:
+def _count_activity(user: Record, model: int, ts: int, totals: Record, rules: _Rules) -> None:
+    _settle(totals, ts)
+    if not -2 * rules.window < ts - user.opened[model] < rules.window:  # A window opened by a wrong clock ends too.
+        user.opened[model], user.seen[model] = ts, 0
+        user.taken *= model != _RANKER
     user.seen[model] += 1
     totals.gathering[_USERS] += user.seen[model] == 1
     totals.gathering[_ACTIVITY] += _damping(user.seen[model], totals, rules) == 1
@@ -152,7 +155,7 @@ def _damping(seen: int, totals: Record, rules: _Rules) -> float:
     """Past the limit, each further sample counts so much less that all of them add up to twice the limit."""
     usual = totals.settled[_ACTIVITY] / (totals.settled[_USERS] + rules.abnormal)
     limit = max(NORMAL_ACTIVITY, rules.abnormal * usual)
-    return min(limit / max(seen, 1), 1.0) ** 2  # type: ignore[no-any-return]
+    return min(limit / max(seen, 1), 1.0) ** 2
 
 
 @inner

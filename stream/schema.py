@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.errors import ConfigError
+from nextwatch.core.hashing import key_of
 from nextwatch.core.rows import Rows, blank_rows
 from nextwatch.core.state import record
 from nextwatch.stream.settings import StreamSettings
@@ -68,6 +69,7 @@ BUILT_IN = (
     Attribute("scene", "category", "context"),
 )
 CHANNEL, LANGUAGE, FIRST_TAG = range(3)
+DURATION = 0
 OWNERS = ("item", "user", "context")
 
 CORE_FIELDS = {
@@ -112,6 +114,8 @@ class Schema:
         slots = [a for a in self.attributes if a.kind != "number" for _ in range(a.width)]
         self.spans = {a: (slots.index(a), slots.index(a) + a.width) for a in slots}
         self.leads = np.array([slots.index(a) for a in slots])  # A list is present if its first slot is.
+
+        self.number_salts = np.array([key_of(attribute.name) for attribute in self.numbers])
 
         def start(owner: str, attributes: list[Attribute]) -> int:
             return sum(OWNERS.index(a.owner) < OWNERS.index(owner) for a in attributes)

@@ -19,7 +19,7 @@ FADE = DAY / 8  # An upload's spike falls to 1/e in this time.
 DUPLICATES, DELAYED, LIKES, SEARCHES = 0.01, 0.01, 0.1, 0.05
 _EVENTS_PER_PAGE = 6
 
-_COLUMNS = {
+_COLUMNS: dict[str, pl.DataType | type[pl.DataType]] = {
     "ts": pl.Int64,
     **dict.fromkeys(("type", "user_id", "item_id", "request_id", "scene"), pl.String),
     "watch_seconds": pl.Float64,
@@ -75,8 +75,10 @@ class Site:
             events = pl.concat([waiting, *new]).sort("arrival", maintain_order=True)
             arrived = events["arrival"].search_sorted(stop)
             waiting, start = events[arrived:], stop
-            yield events[: min(arrived, count)].drop("arrival").cast(
-                dict.fromkeys(("ts", "published_at"), pl.Datetime("us", "UTC"))
+            yield (
+                events[: min(arrived, count)]
+                .drop("arrival")
+                .cast(dict.fromkeys(("ts", "published_at"), pl.Datetime("us", "UTC")))
             )
             count -= arrived
 

@@ -27,6 +27,7 @@ STEP = record(
     channel=np.int32,
     topic=np.int32,
     scene=np.int32,
+    duration=np.float32,
     share=np.float32,  # an impression's usual chance of a watch; a watch has 1 if it had an impression, else 0
     seconds=np.float32,  # an impression's usual seconds; a watch's own
 )
@@ -142,7 +143,8 @@ def _free_from(users: UserArrays, page: int) -> None:
     while page:
         older = users.older[page]
         for step in users.steps[page]:  # What a user asked to have forgotten must not linger in a free page.
-            step.ts = step.key = step.playback = step.channel = step.topic = step.scene = step.share = step.seconds = 0
+            step.ts = step.key = step.playback = step.channel = step.topic = step.scene = 0
+            step.duration = step.share = step.seconds = 0
         users.older[page], users.pool[0].free = users.pool[0].free, page
         page = older
 

@@ -10,15 +10,18 @@ from nextwatch.stream.layout import Layout
 
 
 class WaitingRoom(Stateful):
-    saved = ("_open", "_kept", "cut_short")
+    saved = ("_open", "_kept")
 
     def __init__(self, layout: Layout, budget: int) -> None:
         self._open, self._kept = Queue(*layout.blank_impressions(0)), Queue(*layout.blank_impressions(0))
         self._limit = max(1, budget // self._kept.row_bytes)
-        self.cut_short = 0
 
     def __len__(self) -> int:
         return len(self._open)
+
+    @property
+    def full(self) -> bool:
+        return len(self._kept) >= self._limit
 
     @property
     def oldest_event(self) -> int | None:
@@ -48,7 +51,6 @@ class WaitingRoom(Stateful):
         samples = kept.take(np.concatenate([np.arange(first_new, kept.size), rows[in_reach]])[order])
         _label(samples.head, facts.take(released[order]), events.head["now"])
         self._kept.drop(int(_search(kept.head, np.array([oldest]))[0]))
-        self.cut_short += max(len(self._kept) - self._limit, 0)
         self._kept.drop(len(self._kept) - self._limit)
         return samples
 
@@ -59,7 +61,7 @@ class WaitingRoom(Stateful):
             np.fmax.at(waiting.values[:, : said.shape[1]], _places(waiting, repeats["sample"]), said)
 
     def _keep(self, samples: Rows, facts: Array) -> None:
-        for name in ("weight", "audit", "damping"):
+        for name in ("weight", "audit", "damping", "unheard"):
             samples.head[name] = facts[name]
         samples.head["kept"] = self._kept.next + np.arange(samples.size)
         self._kept.push(*samples)

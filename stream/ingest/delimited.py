@@ -35,7 +35,9 @@ def read_delimited(blocks: Iterator[Block], is_known: Callable[[str], bool], lim
     names = [name if name and header.count(name) == 1 else f"column {i + 1}" for i, name in enumerate(header)]
     rest = itertools.chain([(first[0][at + 1 :], first[1][at + 1 :])], blocks)
     for lines, numbers in _whole_records(rest):
-        raw = _read_fast(lines, numbers, names, delimiter, limit) or _read_slowly(lines, numbers, names, delimiter, limit)
+        raw = _read_fast(lines, numbers, names, delimiter, limit) or _read_slowly(
+            lines, numbers, names, delimiter, limit
+        )
         yield _tidy(raw, header)
 
 
@@ -74,7 +76,7 @@ def _whole_records(blocks: Iterator[Block]) -> Iterator[Block]:
 def _read_fast(lines: list[bytes], numbers: Array, names: list[str], delimiter: str, limit: int) -> Raw | None:
     """None unless each line is one regular row."""
     block = b"\n".join(lines)
-    if not lines or max(map(len, lines)) > limit or b'"' in block and _has_odd_quotes(block, delimiter):
+    if not lines or max(map(len, lines)) > limit or (b'"' in block and _has_odd_quotes(block, delimiter)):
         return None
     try:
         table = pyarrow.csv.read_csv(

@@ -29,6 +29,5 @@ def _from_pandas(column: Any) -> pl.Series:
     try:
         return pl.Series(pa.array(column, from_pandas=True))
     except (pa.ArrowException, OverflowError):  # a column of mixed types, such as the ids 42 and "a7"
-        present = zip(column, column.notna(), strict=True)
-        plain = (value if isinstance(value, list | float) else str(value) for value in column)
-        return pl.Series([as_text(value) if there else None for value, (_, there) in zip(plain, present, strict=True)], dtype=pl.String)
+        plain = column.map(lambda value: value if isinstance(value, list | float) else str(value), na_action="ignore")
+        return pl.Series(map(as_text, plain.astype(object).where(column.notna(), None)), dtype=pl.String)

@@ -247,7 +247,10 @@ def _text(raw: Raw, row: int) -> bytes:
 
 def _notes(raw: Raw, origins: Array, problems: dict[int, str]) -> list[pl.Series]:
     rows = sorted(problems)
-    notes = {"_problem": [problems[row] for row in rows], "_raw": [shown(_text(raw, int(origins[row]))) for row in rows]}
+    notes = {
+        "_problem": [problems[row] for row in rows],
+        "_raw": [shown(_text(raw, int(origins[row]))) for row in rows],
+    }
     blank = pl.Series([], dtype=pl.String).extend_constant(None, len(origins))
     return [blank.alias(name).scatter(rows, texts) for name, texts in notes.items()]
 

@@ -1,4 +1,4 @@
-"""Reads a column as ids, flags, numbers or lists. A value that cannot be read becomes null, for the caller to report."""
+"""Reads a column as ids, flags, numbers or lists. An unreadable value becomes null, for the caller to report."""
 
 import json
 

@@ -43,7 +43,10 @@ def topic_readers(settings: StreamSettings, topics: Sequence[str]) -> dict[str, 
     sources = [(topic, source) for source in settings.sources.values() for topic in source.topic]
     claimed = {topic for topic, _ in sources}
     readers: dict[str, list[Normaliser]] = {}
-    for topic, source in [*sources, *((topic, SourceSettings()) for topic in dict.fromkeys(topics) if topic not in claimed)]:
+    for topic, source in [
+        *sources,
+        *((topic, SourceSettings()) for topic in dict.fromkeys(topics) if topic not in claimed),
+    ]:
         readers.setdefault(topic, []).append(Normaliser(settings, topic, source, live=True))
     if not readers:
         raise ConfigError("there is nothing to read: give --topic, or `topic` in a [sources.NAME] table")
@@ -131,7 +134,9 @@ class KafkaSource:
         if time.monotonic() - self._surveyed < SURVEY_EVERY and self.trouble is None:
             return
         try:
-            self._consumer = self._consumer or connect(KafkaConsumer, self._settings.kafka, _consumer_options(self._settings))
+            self._consumer = self._consumer or connect(
+                KafkaConsumer, self._settings.kafka, _consumer_options(self._settings)
+            )
             partitions = [partition for topic in self._readers for partition in self._partitions(topic)]
             ends = self._consumer.end_offsets(partitions, WAIT_MS)
             if new := [partition for partition in partitions if partition not in self._fetched]:
@@ -171,7 +176,9 @@ class KafkaSource:
     def _assign(self, new: list[TopicPartition], ends: dict[TopicPartition, int]) -> None:
         starts = self._consumer.beginning_offsets(new, WAIT_MS)
         # A partition that is added to a known topic has nothing that the model has had.
-        fresh = [p for p in new if p.topic not in self._progress and not any(r.catalogue for r in self._readers[p.topic])]
+        fresh = [
+            p for p in new if p.topic not in self._progress and not any(r.catalogue for r in self._readers[p.topic])
+        ]
         if fresh and self._start == "latest":
             starts |= {partition: ends[partition] for partition in fresh}
         elif fresh and isinstance(self._start, int):
@@ -221,7 +228,10 @@ class KafkaSource:
     def _recover_offsets(self) -> None:
         partitions = list(self._fetched)
         try:
-            starts, ends = self._consumer.beginning_offsets(partitions, WAIT_MS), self._consumer.end_offsets(partitions, WAIT_MS)
+            starts, ends = (
+                self._consumer.beginning_offsets(partitions, WAIT_MS),
+                self._consumer.end_offsets(partitions, WAIT_MS),
+            )
         except kafka.errors.KafkaError as error:
             raise _absent_or_fatal(error, self._settings) from None
         if gone := sum(max(starts[p] - offset, 0) for p, offset in self._fetched.items()):

@@ -1,4 +1,4 @@
-"""Merges the partitions of a topic by event time. Each keeps its own order, so an offset says exactly what was taken."""
+"""Merges partitions by event time. Each keeps its own order, so an offset says exactly what was taken."""
 
 from collections.abc import Hashable, Mapping
 

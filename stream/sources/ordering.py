@@ -51,9 +51,13 @@ class Sorter:
             self._spill()
         done = [0] * len(self._keys)
         for cuts in [*self._cuts(), [len(keys) for keys in self._keys]]:
-            spans = [(run, start, stop) for run, (start, stop) in enumerate(zip(done, cuts, strict=True)) if stop > start]
+            spans = [
+                (run, start, stop) for run, (start, stop) in enumerate(zip(done, cuts, strict=True)) if stop > start
+            ]
             if spans:
-                events = stack([pl.scan_ipc(self._path(run), glob=False)[start:stop].collect() for run, start, stop in spans])
+                events = stack(
+                    [pl.scan_ipc(self._path(run), glob=False)[start:stop].collect() for run, start, stop in spans]
+                )
                 yield in_order(events, order_keys(events))
             done = cuts
 

@@ -28,7 +28,7 @@ def produce(
     topic: str,
     speed: float | None,
 ) -> dict[str, int]:
-    """`speed` is in stream seconds to one real second; None is as fast as it goes. Returns what became of the events."""
+    """`speed` is stream seconds to a real second; None is as fast as it goes. Returns what became of the events."""
     counts: Counter[str] = Counter(events_read=0, sent=0, filtered=0, rejected=0)
     failures: list[Exception] = []
     origin: tuple[float, float] | None = None

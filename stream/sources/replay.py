@@ -39,7 +39,10 @@ Progress = dict[str, FileProgress]  # by the digest of the file's content
 
 
 def find_logs(
-    settings: StreamSettings, logs: Sequence[str | Path], items: Sequence[str | Path] = (), users: Sequence[str | Path] = ()
+    settings: StreamSettings,
+    logs: Sequence[str | Path],
+    items: Sequence[str | Path] = (),
+    users: Sequence[str | Path] = (),
 ) -> list[tuple[str, LogFile]]:
     """Each file to read, with the name of its source. With no logs given, the `files` of all sources are read."""
     found = {}
@@ -171,7 +174,10 @@ class _Tally:
 
     def add(self, events: pl.DataFrame, too_late_before: int) -> None:
         fates = events["_fate"]
-        rejected, late = int((fates == REJECTED).sum()), int(((fates == ACCEPTED) & (events["ts"] < too_late_before)).sum())
+        rejected, late = (
+            int((fates == REJECTED).sum()),
+            int(((fates == ACCEPTED) & (events["ts"] < too_late_before)).sum()),
+        )
         if rejected + late > self.bad:
             self.reason = commonest(events["_problem"].drop_nulls()) if rejected > late else TOO_LATE_REASON
         self.judged += int((fates != FILTERED).sum())

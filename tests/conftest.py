@@ -1,0 +1,36 @@
+import os
+import uuid
+
+import pytest
+from kafka.admin import NewTopic
+
+from tests.broker import Unavailable, new_broker
+
+
+def broker_or_skip(**arguments):
+    try:
+        return new_broker(**arguments)
+    except Unavailable as reason:
+        (pytest.fail if os.environ.get("REQUIRE_KAFKA") else pytest.skip)(str(reason))
+
+
+@pytest.fixture(scope="session")
+def broker():
+    with broker_or_skip() as running:
+        yield running
+
+
+@pytest.fixture
+def new_topic(broker):
+    def create(partitions=4, name=None, **settings):
+        name = name or f"events-{uuid.uuid4().hex[:8]}"
+        with broker.admin() as admin:
+            admin.create_topics([NewTopic(name, partitions, 1, topic_configs=settings)], wait_for_metadata=True)
+        return name
+
+    return create
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
