@@ -81,12 +81,13 @@ def run(
     """Train from Kafka until stopped."""
     stop = console.stop_on_signal()
     settings = _configure(config, [*(["log.json_lines=true"] if as_json else []), *(sets or [])], maps, brokers)
-    from nextwatch.daemon import Daemon
+    from nextwatch.daemon import Daemon, parse_start
     from nextwatch.trainer import Trainer
 
+    begin = parse_start(start, settings)
     with Trainer(settings, model) as trainer:
-        Daemon(trainer, [*(topics or []), *(more_topics or [])], start).run(stop, until_caught_up)
-    console.print_facts(trainer.status(), as_json)
+        Daemon(trainer, [*(topics or []), *(more_topics or [])], begin).run(stop, until_caught_up)
+    console.print_facts(trainer.status() if as_json else trainer.pipeline.counts(), as_json)
 
 
 @app.command()
@@ -114,7 +115,7 @@ def replay(
             return not stop.is_set()
 
         finished = trainer.replay(logs or [], items or [], users or [], go_on)
-    status = trainer.status()
+    status = trainer.status() if as_json else trainer.pipeline.counts()
     console.print_facts(status | {name: status[name] - count for name, count in before.items()}, as_json)
     if not finished:
         raise NextwatchError("stopped before the end; the same command goes on from here")
@@ -136,6 +137,51 @@ def recommend(
 
     rows = Recommender.open(model, settings).recommend(users, k, include_watched=include_watched)
     console.print_rows(rows.to_dicts(), as_json)
+
+
+@app.command()
+def status(model: Model, config: ConfigFile = None, sets: Sets = None, as_json: Json = False) -> None:
+    """Show how the trainer of a model is doing, or what it left."""
+    _configure(config, sets)
+    from nextwatch.status import read_status
+    from nextwatch.storage import ModelDirectory
+
+    console.print_status(read_status(ModelDirectory(model)), as_json)
+
+
+@app.command()
+def evaluate(
+    logs: Logs = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE.html", help="Write a report.")] = None,
+    items: Items = None,
+    users: Users = None,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    maps: Maps = None,
+    as_json: Json = False,
+) -> None:
+    """Test, then train, on log files: the online model against slower ones and against trending."""
+    settings = _configure(config, sets, maps)
+    if output and not (output.suffix.lower() in (".html", ".htm") and output.parent.is_dir()):
+        raise ConfigError(f"{output}: the report's name must end in .html, and its folder must exist")
+    from nextwatch.quality.evaluation import evaluate
+    from nextwatch.stream.sources.replay import Replay, find_logs
+
+    files = find_logs(settings, logs or [], items or [], users or [])
+    with Replay(settings, files) as events, console.progress_bar("Evaluating") as advance:
+        results = evaluate(settings, events, advance)
+    if output:
+        from nextwatch.quality.report import write_report
+
+        write_report(results, output)
+    if as_json:
+        console.print_facts(results, True)
+    else:
+        console.print_rows([{"model": name} | figures for name, figures in results["models"].items()], False)
+        for name, rows in results["calibration"].items():
+            if len(rows) > 1:
+                print()
+                console.print_rows([{name: row.pop("group")} | row for row in rows], False)
 
 
 @app.command()

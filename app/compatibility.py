@@ -1,13 +1,22 @@
-"""Which settings a stored model can change."""
+"""Fits stored state to changed settings, or refuses the setting by name."""
 
-from typing import Any
+import fnmatch
+import logging
+from collections.abc import Hashable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nextwatch.config import Config
 from nextwatch.core.errors import ConfigError
+from nextwatch.core.state import State
+from nextwatch.model import Model
+from nextwatch.stream.layout import Layout
+from nextwatch.stream.schema import Schema
 
 # These decide the shape or the meaning of stored arrays.
 FIXED = (
-    "features",
     "history",
     "retrieval.dimension",
     "retrieval.token_dimension",
@@ -16,16 +25,76 @@ FIXED = (
     "ranker.dimension",
     "ranker.layers",
 )
+# A table never shrinks, so its budget cannot fall below what it holds.
+_BUDGETS = {
+    "users": ("pipeline.features.users.",),
+    "items": ("pipeline.features.catalogue.table.", "pipeline.features.counters."),
+    "embeddings": ("towers.items.", "towers.history.", "towers.tokens.", "ranker.embeddings."),
+}
+
+log = logging.getLogger(__name__)
 
 
-def check_compatible(stored: dict[str, Any], config: Config) -> None:
-    given = config.model_dump(mode="json")
+class _Axis(NamedTuple):
+    """An axis that has places for each feature, in the arrays whose names match a pattern."""
+
+    patterns: tuple[str, ...]
+    labels: Sequence[Hashable]
+    absent: float = 0
+    axis: int = -1
+
+
+def fitted(state: State, stored: Config, config: Config) -> State:
+    """A checkpoint that was trained with `stored`, as `config` needs it."""
     for name in FIXED:
-        before, now = stored, given
-        for part in name.split("."):
-            before, now = before[part], now[part]
-        if before != now:
-            raise ConfigError(
-                f"{name} is {now!r}, but this model was trained with {before!r}, and that setting cannot change. "
-                "Set it back, or train in a new directory."
-            )
+        _refuse_change(name, *(reduce(getattr, name.split("."), settings) for settings in (stored, config)))
+    for name in stored.features.keys() & config.features.keys():
+        _refuse_change(f"features.{name}", stored.features[name].model_dump(), config.features[name].model_dump())
+    for name, prefixes in _BUDGETS.items():
+        held = sum(array.nbytes for key, array in state.items() if key.startswith(prefixes))
+        if getattr(config.memory, name) < min(held, getattr(stored.memory, name)):
+            raise ConfigError(f"memory.{name} is less than the {held} bytes that this model already holds")
+    if stored.features == config.features:
+        return state
+    for name in sorted(stored.features.keys() ^ config.features.keys()):
+        log.warning("features.%s is %s the model", name, "added to" if name in config.features else "removed from")
+    state = dict(state)
+    for old, new in zip(_axes(stored), _axes(config), strict=True):
+        places = {label: place for place, label in enumerate(old.labels)}
+        sources = np.array([places.get(label, -1) for label in new.labels])
+        for key in {key for pattern in old.patterns for key in fnmatch.filter(state, pattern)}:
+            state[key] = state[key].take(sources, old.axis)
+            np.moveaxis(state[key], old.axis, 0)[sources < 0] = old.absent
+    return state
+
+
+def _refuse_change(name: str, before: Any, now: Any) -> None:
+    if before != now:
+        raise ConfigError(
+            f"{name} is {now!r}, but this model was trained with {before!r}, and that setting cannot change. "
+            "Set it back, or train in a new directory."
+        )
+
+
+def _axes(config: Config) -> list[_Axis]:
+    """A new input gets weights of zero, so it starts with no effect."""
+    schema = Schema(config)
+    layout = Layout(schema, config.history)
+    model = Model(config, layout)
+    axes = [_Axis(("learner.ranker._memory.1",), model.ranker.embedded_labels)]
+    for owner, table in (("item", "catalogue"), ("user", "users")):
+        tokens = [(a.name, slot) for a in schema.spans if a.owner == owner for slot in range(a.width)]
+        axes.append(_Axis((f"*.{table}.table.tokens",), tokens))
+        axes.append(_Axis((f"*.{table}.table.numbers",), [a.name for a in schema.numbers if a.owner == owner], np.nan))
+    watches = ("learner.towers._batcher._pending", "learner.towers._memory")
+    impressions = ("learner.ranker._batcher._pending", "pipeline.waiting.*")
+    for name, queues, keys, values, inputs in (
+        ("towers", watches, layout.watch_keys, layout.watch_values, model.towers.input_labels),
+        ("ranker", impressions, layout.impression_keys, layout.impression_values, model.ranker.input_labels),
+    ):
+        rows = (*(f"{queue}.2" for queue in queues), f"learner.{name}._memory.2", f"{name}.quantiles._recent")
+        axes.append(_Axis(tuple(f"{queue}.1" for queue in queues), keys))
+        axes.append(_Axis(rows, values, np.nan))
+        axes.append(_Axis((f"{name}.quantiles._knots",), values, axis=0))
+        axes.append(_Axis((f"*{name}.*network.first.weight", f"learner.{name}.optimiser.first_layer"), inputs))
+    return axes

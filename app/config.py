@@ -27,6 +27,16 @@ class ServingSettings(Settings):
     candidates: int = Field(200, ge=1, le=10_000)
 
 
+class MetricsSettings(Settings):
+    host: str = "127.0.0.1"
+    port: int = Field(9464, ge=0, le=65535)
+
+
+class EvaluateSettings(Settings):
+    warm_up: float = Field(0.5, ge=0, lt=1)
+    step: Duration = Field(300, ge=1)
+
+
 class LogSettings(Settings):
     json_lines: bool = False
 
@@ -40,6 +50,8 @@ class Config(BaseSettings, StreamSettings):
     checkpoint: CheckpointSettings = CheckpointSettings()
     publish: PublishSettings = PublishSettings()
     serving: ServingSettings = ServingSettings()
+    metrics: MetricsSettings = MetricsSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
     log: LogSettings = LogSettings()
 
     def __init__(self, **settings: Any) -> None:
@@ -57,6 +69,11 @@ class Config(BaseSettings, StreamSettings):
         for assignment in assignments:
             merged = merge(merged, _parse_assignment(assignment))
         return cls(**merge(merged, settings))
+
+    @classmethod
+    def stored(cls, settings: Mapping[str, Any]) -> "Config":
+        """As it was dumped, whatever the environment says."""
+        return cls(_env_prefix="\0", **settings)
 
 
 def _explain(error: Any) -> str:

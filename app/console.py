@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from rich.console import Console
@@ -24,15 +25,19 @@ def print_facts(facts: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(facts))
     else:
-        _print_aligned(list(_flattened(facts)))
+        _print_aligned(list(facts.items()))
 
 
-def _flattened(facts: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in facts.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, ("; ".join(value) or None) if isinstance(value, list) else value
+def print_status(status: Mapping[str, Any], as_json: bool) -> None:
+    """Each table of figures takes one line, and each alert."""
+    if not as_json:
+        tables = {name: table for name, table in status.items() if isinstance(table, Mapping)}
+        lines = {name: ", ".join(f"{key} {printable(x)}" for key, x in table.items()) for name, table in tables.items()}
+        lines["alerts"] = "; ".join(status["alerts"].values()) or "none"
+        if status["stream_time"] is not None:
+            lines["stream_time"] = datetime.fromtimestamp(status["stream_time"], UTC).isoformat(timespec="seconds")
+        status = {**status, **lines}
+    print_facts(status, as_json)
 
 
 def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:

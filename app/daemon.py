@@ -3,46 +3,87 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
+from datetime import timedelta
 
+import polars as pl
+
+from nextwatch.config import Config
+from nextwatch.core.errors import ConfigError
+from nextwatch.core.schedule import Schedule
+from nextwatch.core.settings import NO_TIME, SECOND, micros
+from nextwatch.metrics import serving_metrics
+from nextwatch.quality.monitor import Monitor
+from nextwatch.status import Status, with_ages
+from nextwatch.stream.ingest.times import TimeReader
 from nextwatch.stream.pipeline import Pipeline
+from nextwatch.stream.schema import ACCEPTED
 from nextwatch.stream.sources.kafka import KafkaSource
-from nextwatch.trainer import Schedule, Trainer
+from nextwatch.trainer import Trainer
 
 IDLE_AFTER = 0.5  # seconds of silence after which waiting samples are learned
 REPORT_EVERY = 10
+STALLED_AFTER = 300
 
 log = logging.getLogger(__name__)
 
 
+def parse_start(text: str | None, config: Config) -> str | int | None:
+    if text in (None, "earliest", "latest"):
+        return text
+    ts: int | None = TimeReader(config.input)(pl.Series("--from", [text]))[0]
+    if ts is None:
+        raise ConfigError(f"--from {text}: write earliest, latest, or a time such as 2026-03-14T10:00:00Z")
+    return ts
+
+
 class Daemon:
-    def __init__(self, trainer: Trainer, topics: Sequence[str], start: str | None = None) -> None:
-        self._trainer = trainer
-        self.source = KafkaSource(trainer.config, topics, trainer.topics, start or "earliest")
-        self._last_event = self._last_tick = time.monotonic()
-        self._reported = 0
+    def __init__(self, trainer: Trainer, topics: Sequence[str], start: str | int | None = None) -> None:
+        self._trainer, config, clock = trainer, trainer.config, trainer.pipeline.clock.now
+        self._files_ended = clock if clock != NO_TIME and not trainer.topics else None
+        if start is not None and trainer.topics:
+            log.info("--from counts only for new topics; the others go on from their stored offsets")
+        # What is read again of the last horizon is still recognised as duplicate.
+        resume = "earliest" if clock == NO_TIME else clock - micros(config.join.horizon)
+        self._source = KafkaSource(config, topics, trainer.topics, resume if start is None else start)
+        self._monitor = Monitor(trainer.model, trainer.pipeline)
+        self._last_event = self._last_tick = self._last_turn = time.monotonic()
+        self._counts = deque([(time.monotonic(), trainer.pipeline.ledger.events_read)], maxlen=6)
+        self._reported, self._address = trainer.pipeline.ledger.events_read, ""
 
     def run(self, stop: threading.Event, until_caught_up: bool = False) -> None:
-        trainer, source, reports = self._trainer, self.source, Schedule(REPORT_EVERY)
-        trainer.on_checkpoint = source.mirror
+        trainer, source, reports = self._trainer, self._source, Schedule(REPORT_EVERY)
+        trainer.on_checkpoint, trainer.on_samples, trainer.on_status = source.mirror, self._monitor.observe, self._add
+        trainer.report()
         try:
-            while not stop.is_set() and not (until_caught_up and source.caught_up):
-                self._turn()
-                trainer.keep_up()
-                reports.run_if_due(self._report)
+            with serving_metrics(trainer.config.metrics, self._latest_status) as self._address:
+                log.info("metrics are at %s/metrics", self._address)
+                while not stop.is_set() and not (until_caught_up and source.caught_up):
+                    self._turn()
+                    trainer.keep_up()
+                    reports.run_if_due(self._report)
             trainer.checkpoint()
         finally:
-            trainer.on_checkpoint = lambda: None
             source.close()
 
     def _turn(self) -> None:
-        events, now = self.source.poll(), time.monotonic()
+        events = self._source.poll()
+        now = self._last_turn = time.monotonic()
         if events is not None:
+            self._report_gap(events)
             self._trainer.take(events, judged=True)
-        if events is not None or not self.source.caught_up:
+        if events is not None or not self._source.caught_up:
             self._last_event = self._last_tick = time.monotonic()
         elif now - self._last_tick >= IDLE_AFTER:
             self._pass_time(now)
+
+    def _report_gap(self, events: pl.DataFrame) -> None:
+        if self._files_ended and len(times := events.filter(_fate=ACCEPTED, _catalogue=False)["ts"]):
+            gap = (times.to_numpy().min() - self._files_ended) // SECOND
+            if gap > self._trainer.config.join.window:
+                log.warning("there is a gap of %s between the end of the files and Kafka", timedelta(seconds=int(gap)))
+            self._files_ended = None
 
     def _pass_time(self, now: float) -> None:
         """Wall time moves the stream's clock only here, when nothing is left to read, and by at most one window."""
@@ -54,11 +95,27 @@ class Daemon:
                 self._trainer.idle(Pipeline.drain)
         self._last_tick = now
 
+    def _add(self, status: Status) -> Status:
+        self._counts.append((time.monotonic(), status["events_read"]))
+        (then, before), (now, after) = self._counts[0], self._counts[-1]
+        trouble = {"kafka": self._source.trouble} if self._source.trouble else {}
+        return status | {
+            "lag": self._source.lag,
+            "events_per_second": round((after - before) / max(now - then, 1), 1),
+            "quality": self._monitor.figures(),
+            "alerts": status["alerts"] | self._monitor.alerts() | trouble,
+            "metrics": self._address,
+        }
+
+    def _latest_status(self) -> Status:
+        """For other threads."""
+        status = with_ages(self._trainer.reported, self._trainer.directory)
+        if (silence := time.monotonic() - self._last_turn) > STALLED_AFTER:
+            status["alerts"] = status["alerts"] | {"stalled": f"the trainer has not moved for {silence:.0f} s"}
+        return status
+
     def _report(self) -> None:
-        counts = self._trainer.pipeline.counts()
-        if counts["events_read"] != self._reported:
-            self._reported = counts["events_read"]
-            log.info(
-                "read %(events_read)d events (%(too_late)d too late, %(rejected)d rejected); lag %(lag)d",
-                counts | {"lag": self.source.lag},
-            )
+        status = self._trainer.reported
+        if status["events_read"] != self._reported:
+            self._reported = status["events_read"]
+            log.info("read %(events_read)d events (%(too_late)d too late, %(rejected)d rejected); lag %(lag)d", status)

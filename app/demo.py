@@ -14,7 +14,7 @@ from nextwatch.console import progress_bar
 from nextwatch.stream.simulator import Site
 from nextwatch.trainer import Trainer
 
-EVENTS, USERS, ITEMS = 200_000, 3000, 1200
+EVENTS, USERS, ITEMS = 150_000, 2500, 1000
 VISITS = (("cooking", 4), ("football", 3), ("football", 7))
 
 
@@ -22,7 +22,7 @@ def run(config: Config) -> Iterator[tuple[str, pl.DataFrame]]:
     """Train, then yield the viewer's recommendations after each visit, with a caption."""
     site = Site(USERS, ITEMS, config.seed)
     with tempfile.TemporaryDirectory() as directory, Trainer(config, directory) as trainer:
-        with progress_bar("Training on a simulated day (the first run also compiles)") as advance:
+        with progress_bar("Training (a first run compiles)") as advance:
             for events in site.events(EVENTS):
                 trainer.feed(events)
                 advance(trainer.pipeline.ledger.events_read, EVENTS)

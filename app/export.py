@@ -1,7 +1,7 @@
 """Writes events and samples to files."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import polars as pl
@@ -10,6 +10,7 @@ import pyarrow.parquet
 
 from nextwatch.config import Config
 from nextwatch.core.errors import ConfigError
+from nextwatch.storage import replacing
 from nextwatch.stream.ingest.json_lines import ISO, to_json
 from nextwatch.stream.ledger import DeadLetterFile
 from nextwatch.stream.pipeline import Pipeline
@@ -17,17 +18,6 @@ from nextwatch.stream.sample_table import SampleTable
 from nextwatch.stream.sources.files import CODECS, JSON, PARQUET, suffix
 from nextwatch.stream.sources.kafka import KafkaSource
 from nextwatch.stream.sources.replay import Replay, find_logs
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to. It takes the place of `path` only if the writing succeeds."""
-    unfinished = path.with_name(f".{path.name}.unfinished")
-    try:
-        yield unfinished
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
 
 
 def write_frames(frames: Iterable[pl.DataFrame], path: Path) -> int:

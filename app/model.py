@@ -3,10 +3,13 @@
 import numpy as np
 
 from nextwatch.config import Config
+from nextwatch.core.jit import Array
+from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import Stateful
 from nextwatch.index_updater.index import ItemIndex
+from nextwatch.models.dense import threads_for
 from nextwatch.models.ranker import Ranker
-from nextwatch.models.ranker_training import Observer, RankerTrainer
+from nextwatch.models.ranker_training import RankerTrainer
 from nextwatch.models.settings import Inputs
 from nextwatch.models.tower_training import TowerTrainer
 from nextwatch.models.towers import Towers
@@ -23,32 +26,62 @@ class Model(Stateful):
     def __init__(self, config: Config, layout: Layout) -> None:
         traces = dict(layout.traces)
         inputs = Inputs(
-            item=list(layout.item.values()),
-            profile=list(layout.profile.values()),
+            item=layout.item,
+            profile=layout.profile,
             history=layout.history,
-            shown=traces.pop("shown"),
-            traces=list(traces.values()),
+            shown=traces.pop("recently_shown"),
+            traces=traces,
             rival=layout.places.rival,
-            watch_values=len(layout.watch_values),
-            impression_values=len(layout.impression_values),
+            watch_values=layout.watch_values,
+            impression_values=layout.impression_values,
         )
         budget = config.memory.embeddings
         self.towers = Towers(inputs, config.retrieval, budget * 7 // 8, config.seed)
         self.ranker = Ranker(inputs, config.ranker, budget // 8, config.seed)
         self.index = ItemIndex(config.retrieval.dimension)
+        self.popularity, self.indexed_at = np.zeros(0, np.float32), NO_TIME  # as the index has it
 
     def refresh_index(self, features: FeatureStore) -> None:
-        keys, popularity = features.items(np.arange(len(features.catalogue)))
-        self.index.refresh(keys[:, 0], self.towers.item_vectors(keys, popularity))
+        keys, self.popularity = features.items(np.arange(len(features.catalogue)))
+        self.index.refresh(keys[:, 0], self.towers.item_vectors(keys, self.popularity))
+        self.indexed_at = features.now
+
+    def allowed(self, features: FeatureStore) -> Array:
+        """Which items of the index are available, and still have their row of the catalogue."""
+        table, size = features.catalogue.table, len(self.index)
+        allowed: Array = ~table["items"]["withdrawn"][:size] & (table.owners[:size] == self.index.keys)
+        return allowed
+
+    def copy(self, config: Config, layout: Layout) -> "Model":
+        copy = Model(config, layout)
+        copy.restore(self.state())
+        copy.popularity, copy.indexed_at = self.popularity, self.indexed_at
+        return copy
+
+    def occupancy(self) -> dict[str, float]:
+        tables = {"item": self.towers.items, "history": self.towers.history, "token": self.towers.tokens}
+        tables["ranker"] = self.ranker.embeddings
+        return {f"{name}_embeddings": embeddings.table.occupancy for name, embeddings in tables.items()}
 
 
 class Learner(Stateful):
     saved = ("towers", "ranker")
 
-    def __init__(self, model: Model, layout: Layout, seed: int, observer: Observer | None = None) -> None:
+    def __init__(self, model: Model, layout: Layout, seed: int) -> None:
         self.towers = TowerTrainer(model.towers, layout.blank_watches(0), seed)
-        self.ranker = RankerTrainer(model.ranker, layout.blank_impressions(0), seed, observer)
+        self.ranker = RankerTrainer(model.ranker, layout.blank_impressions(0), seed)
+        self._sizes = model.towers.settings.batch_size, model.ranker.settings.batch_size
 
     def learn(self, samples: Samples, flush: bool = False) -> None:
-        self.towers.learn(samples.watches, samples.now, flush)
-        self.ranker.learn(samples.impressions, samples.now, flush)
+        with threads_for(self._sizes[0]):
+            self.towers.learn(samples.watches, samples.now, flush)
+        with threads_for(self._sizes[1]):
+            self.ranker.learn(samples.impressions, samples.now, flush)
+
+    def status(self) -> dict[str, dict[str, float]]:
+        parts: dict[str, TowerTrainer | RankerTrainer] = {"retrieval": self.towers, "ranker": self.ranker}
+        return {
+            "steps": {name: part.optimiser.steps for name, part in parts.items()},
+            "skipped_batches": {name: part.optimiser.skipped for name, part in parts.items()},
+            "loss": {name: part.loss for name, part in parts.items()},
+        }

@@ -48,7 +48,7 @@ class Recommender:
                 f"{path} holds no published model; train one with `nextwatch replay` or `nextwatch run`"
             )
         own = config.model_dump(include={"serving"}, exclude_unset=True) if config else {}
-        stored = Config(**merge(snapshot.document["config"], own))
+        stored = Config.stored(merge(snapshot.document["config"], own))
         features = FeatureStore(stored)
         model = Model(stored, features.layout)
         features.restore(unnest("features", snapshot.state))
@@ -133,8 +133,6 @@ class Recommender:
         """For each result, best first: its request, its row in the catalogue and its score."""
         self._prepare()
         features, index = self._features, self._model.index
-        # An index that is held back, as `evaluate` does, knows fewer items than the catalogue.
-        allowed = allowed[: len(index)] & (features.catalogue.table.owners[: len(index)] == index.keys)
         vectors = self._model.towers.user_vectors(features.queries(requests))
         watched = features.watched(requests.head["user"])[:, : 0 if include_watched else None]
         scores, rows = index.search(vectors, k + watched.shape[1], None if allowed.all() else allowed)

@@ -1,46 +1,35 @@
 """The trainer: the pipeline, the models and their directory."""
 
 import contextlib
+import copy
 import dataclasses
-import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-import filelock
 import polars as pl
 
-from nextwatch.compatibility import check_compatible
+from nextwatch.compatibility import fitted
 from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
+from nextwatch.core.schedule import Schedule
+from nextwatch.core.settings import NO_TIME, SECOND
 from nextwatch.core.state import Stateful, nest
 from nextwatch.model import Learner, Model
 from nextwatch.recommender import Recommender
+from nextwatch.status import Status, lock, write_status
 from nextwatch.storage import ModelDirectory
 from nextwatch.stream.ingest.frames import to_raw
 from nextwatch.stream.ingest.normalise import Normaliser
 from nextwatch.stream.ledger import DeadLetterFile
-from nextwatch.stream.pipeline import Pipeline, Samples
+from nextwatch.stream.outage import NO_WATCHES
+from nextwatch.stream.pipeline import FULL, Pipeline, Samples
 from nextwatch.stream.settings import SourceSettings
 from nextwatch.stream.sources.kafka import TopicProgress
 from nextwatch.stream.sources.replay import CHUNK, FileProgress, Progress, Replay, find_logs
 
-log = logging.getLogger(__name__)
-
-
-class Schedule:
-    """Says when a periodic job is due. However slow the job, it gets at most a fifth of the time."""
-
-    def __init__(self, every: float) -> None:
-        self._every, self._due = every, time.monotonic() + every
-
-    def run_if_due(self, job: Callable[[], object]) -> None:
-        start = time.monotonic()
-        if start >= self._due:
-            job()
-            self._due = start + max(self._every, 5 * (time.monotonic() - start) if self._every else 0)
+REPORT_EVERY = 1  # second
 
 
 class Trainer(Stateful):
@@ -56,34 +45,27 @@ class Trainer(Stateful):
         self.learner = Learner(self.model, self.pipeline.features.layout, config.seed)
         self.files: Progress = {}
         self.topics: dict[str, TopicProgress] = {}
-        self.on_checkpoint: Callable[[], None] = lambda: None
+        self.on_samples: Callable[[Samples], None] = lambda samples: None  # before they are learned
+        self.on_checkpoint: Callable[[dict[str, TopicProgress]], None] = lambda topics: None
+        self.on_status: Callable[[Status], Status] = lambda status: status
+        self.reported: Status = {}
         self._feeds: dict[str | None, Normaliser] = {}
         self._checkpoints, self._publications = Schedule(config.checkpoint.every), Schedule(config.publish.every)
-        self._changes, self._indexed, self._published, self._saved = 0, -1, -1, -1
+        self._reports = Schedule(REPORT_EVERY)
+        self._changes, self._indexed, self._published = 0, -1, -1
+        self._saved: tuple[int, dict[str, TopicProgress]] | None = None
         self._sound = True  # false while a step is half done, and for good if one fails
         self._recommender = Recommender(config, self.pipeline.features, self.model, self._refresh_index)
-        self._lock = self._acquire()
+        self._lock = lock(self.directory)
         try:
             self._resume()
         except BaseException:
-            self._lock.release()
+            self._lock.close()
             raise
-
-    def _acquire(self) -> filelock.BaseFileLock:
-        lock = filelock.FileLock(self.directory.lock, timeout=0, thread_local=False)
-        try:
-            self.directory.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise NextwatchError(f"another trainer is using {self.directory.path}") from None
-        except OSError as error:
-            raise NextwatchError(f"cannot use {self.directory.path} as a model directory: {error}") from None
-        return lock
 
     def _resume(self) -> None:
         if snapshot := self.directory.checkpoints.newest():
-            check_compatible(snapshot.document["config"], self.config)
-            self.restore(snapshot.state)
+            self.restore(fitted(snapshot.state, Config.stored(snapshot.document["config"]), self.config))
             self.files = {digest: FileProgress(**file) for digest, file in snapshot.document["files"].items()}
             self.topics = {name: TopicProgress(**topic) for name, topic in snapshot.document["topics"].items()}
 
@@ -133,38 +115,57 @@ class Trainer(Stateful):
         """
         with self._changing():
             for chunk in events.iter_slices(CHUNK):
-                self.learner.learn(self.pipeline.process(chunk))
+                self._learn(self.pipeline.process(chunk))
             if judged:
                 self.pipeline.ledger.check()
 
     def idle(self, step: Callable[[Pipeline], Samples]) -> None:
         """Let a silent stream's time pass, and learn all samples that wait for a batch."""
         with self._changing():
-            self.learner.learn(step(self.pipeline), flush=True)
+            self._learn(step(self.pipeline), flush=True)
+
+    def _learn(self, samples: Samples, flush: bool = False) -> None:
+        self.on_samples(samples)
+        self.learner.learn(samples, flush)
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        if not self._sound or not self._lock.is_locked:
-            raise NextwatchError("this trainer is closed or has failed; open a new one on the same directory")
+        self._check_usable()
         self._sound = False
         yield
         self._sound = True
         self._changes += 1
 
-    def keep_up(self) -> None:
-        """Publish and checkpoint, if their time has come."""
-        self._publications.run_if_due(self.publish)
-        self._checkpoints.run_if_due(self.checkpoint)
+    def _check_usable(self) -> None:
+        if not self._sound or self._lock.closed:
+            raise NextwatchError("this trainer is closed or has failed; open a new one on the same directory")
 
-    def status(self) -> dict[str, Any]:
-        """What became of all events so far, and the size of the model."""
-        features = self.pipeline.features
-        sizes = {"users": len(features.users.table), "items": len(features.catalogue)}
-        steps = {
-            "retrieval_steps": self.learner.towers.optimiser.steps,
-            "ranker_steps": self.learner.ranker.optimiser.steps,
+    def keep_up(self) -> None:
+        """Publish, checkpoint and report, if their time has come."""
+        if self.directory.published.settle():
+            self._publications.run_if_due(lambda: self.publish(wait=False))
+        if self.directory.checkpoints.settle():
+            self._checkpoints.run_if_due(lambda: self.checkpoint(wait=False))
+        self._reports.run_if_due(self.report)
+
+    def status(self) -> Status:
+        """What became of all events so far, and the state of the model."""
+        pipeline, features = self.pipeline, self.pipeline.features
+        alerts = {"no_watches": (pipeline.outage.active, NO_WATCHES), "join_full": (pipeline.full, FULL)}
+        return {
+            **pipeline.counts(),
+            "stream_time": None if pipeline.clock.now == NO_TIME else pipeline.clock.now / SECOND,
+            "users": len(features.users.table),
+            "items": len(features.catalogue),
+            **self.learner.status(),
+            "occupancy": pipeline.occupancy() | self.model.occupancy(),
+            "alerts": {name: message for name, (stands, message) in alerts.items() if stands},
         }
-        return self.pipeline.counts() | sizes | steps
+
+    def report(self) -> None:
+        """Tell `nextwatch status`."""
+        self.reported = self.on_status(self.status())
+        write_status(self.directory, self.reported)
 
     def recommender(self) -> Recommender:
         """Answers from everything learned so far, and follows further feeds. Use it on the thread that feeds."""
@@ -175,31 +176,43 @@ class Trainer(Stateful):
             self.model.refresh_index(self.pipeline.features)
             self._indexed = self._changes
 
-    def publish(self) -> None:
+    def publish(self, wait: bool = True) -> None:
         """Make the present model the one that `Recommender.open` finds."""
+        self._check_usable()
         if self._published != self._changes:
             self._refresh_index()
             state = nest("features", self.pipeline.features.state()) | nest("model", self.model.state())
-            self.directory.published.put({"config": self.config.model_dump(mode="json")}, state, durable=False)
+            self.directory.published.put({"config": self.config.model_dump(mode="json")}, state)
             self._published = self._changes
+        self.directory.published.settle(wait)
 
-    def checkpoint(self) -> None:
-        if self._saved != self._changes:
+    def checkpoint(self, wait: bool = True) -> None:
+        self._check_usable()
+        changes, topics = self._changes, copy.deepcopy(self.topics)
+
+        def saved() -> None:
+            self._saved = changes, topics
+            self.on_checkpoint(topics)
+
+        # Offsets also move without events: past aborted transactions, and when `--from` is first applied.
+        if self._saved != (changes, topics):
             document = {
                 "config": self.config.model_dump(mode="json"),
                 "files": {digest: dataclasses.asdict(file) for digest, file in self.files.items()},
-                "topics": {name: dataclasses.asdict(topic) for name, topic in self.topics.items()},
+                "topics": {name: dataclasses.asdict(topic) for name, topic in topics.items()},
+                "status": self.status(),
             }
-            self.directory.checkpoints.put(document, self.state())
-            self._saved = self._changes
-            self.on_checkpoint()
+            self.directory.checkpoints.put(document, self.state(), saved)
+        self.directory.checkpoints.settle(wait)
 
     def close(self) -> None:
         """Checkpoint and publish. After a step that broke off, the last checkpoint stands instead."""
-        if self._lock.is_locked:
-            try:
+        if not self._lock.closed:
+            with self._lock:
+                self.directory.checkpoints.settle(wait=True)
                 if self._sound:
-                    self.checkpoint()
-                    self.publish()
-            finally:
-                self._lock.release()
+                    self.checkpoint(wait=False)
+                    try:
+                        self.publish()
+                    finally:
+                        self.directory.checkpoints.settle(wait=True)

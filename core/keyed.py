@@ -42,6 +42,10 @@ class KeyedTable(Stateful):
         return int(self.keys.meta["limit"][0])
 
     @property
+    def occupancy(self) -> float:
+        return len(self) / self.limit
+
+    @property
     def owners(self) -> Array:
         """The key of each row in use."""
         return self.keys.owners["key"][: len(self)]

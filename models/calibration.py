@@ -19,27 +19,26 @@ def sigmoid(logits: Array) -> Array:
 class Calibration(Stateful):
     """Learns, from predictions made before training on them, what to add to the two logits."""
 
-    saved = ("shifts", "_histogram", "_totals", "_watches")
+    saved = ("shifts", "_histogram", "_predicted", "_actual", "_traffic")
 
     def __init__(self) -> None:
         self.shifts = np.zeros(2, np.float32)
-        self._histogram = np.zeros(len(_LOGITS))  # of the watch logits
-        self._totals = np.zeros(3)  # watches, seconds and predicted seconds
-        self._watches = 0.0
+        self._histogram, self._predicted = np.zeros(len(_LOGITS)), 0.0  # of the watch logits; seconds
+        self._actual, self._traffic = np.zeros(3), np.zeros(3)  # impressions, watches and seconds: lately, and ever
 
-    def observe(self, logits: Array, exposure: Array, watched: Array, seconds: Array) -> None:
-        """The last three are weighted so that they add up to the whole traffic."""
-        watches = np.count_nonzero(watched)
-        self._watches += watches
-        fade = math.exp(-watches / min(20 + self._watches / 4, MEMORY))
+    def observe(self, logits: Array, exposure: Array, traffic: Array) -> None:
+        """`exposure` is how many impressions each prediction stands for. `traffic` is exact, so it adds no noise."""
+        news, self._traffic = traffic - self._traffic, traffic.copy()
+        fade = math.exp(-news[1] / min(20 + traffic[1] / 4, MEMORY))
         bins = np.rint(np.interp(logits[:, 0], _LOGITS, np.arange(len(_LOGITS)))).astype(np.int64)
         self._histogram = self._histogram * fade + np.bincount(bins, exposure, len(_LOGITS))
-        self._totals = self._totals * fade + (watched.sum(), seconds.sum(), exposure @ np.exp(logits[:, 1]))
-        shown = self._histogram.sum()
-        if shown:
-            target = min(max(self._totals[0], 0.5), shown - min(0.5, shown / 2))
+        self._predicted = self._predicted * fade + float(exposure @ np.exp(logits[:, 1]))
+        self._actual = self._actual * fade + news
+        (shown, watches, seconds), drawn = self._actual, self._histogram.sum()
+        if drawn and shown:
+            target = drawn * min(max(watches, 0.5), shown - min(0.5, shown / 2)) / shown
             for _ in range(3):  # Newton's method, from the last answer
                 chances = sigmoid(_LOGITS + self.shifts[0])
                 slope = self._histogram @ (chances * (1 - chances))
                 self.shifts[0] += min(max((target - self._histogram @ chances) / (slope + 1e-9), -1), 1)
-            self.shifts[1] = math.log(max(self._totals[1], 1e-3) / self._totals[2])
+            self.shifts[1] = math.log(max(seconds, 1e-3) / shown / (self._predicted / drawn))

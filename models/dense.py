@@ -1,8 +1,10 @@
 """The dense layers, and the guarded step that trains them."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,26 +14,46 @@ from torch.optim.adam import adam
 from nextwatch.core.jit import Array
 from nextwatch.core.state import State, Stateful, matching
 
+ROWS_PER_THREAD = 1024
 EXPLOSION = 1000  # A loss so many times the usual one is not learned from.
 CLIP = 5  # A gradient is cut to so many times the usual norm.
 
 
-class Network(nn.Sequential, Stateful):
-    """ReLU layers, then a linear one that starts at zero. All weights are views of the one vector `flat`."""
+def labels(kind: str, names: Iterable[str], width: int) -> list[Hashable]:
+    """Names for a run of inputs, by which their weights are found again when features come and go."""
+    return [(kind, name, place) for name in names for place in range(width)]
 
-    def __init__(self, inputs: int, layers: Sequence[int], outputs: int, seed: int) -> None:
-        widths = [inputs, *layers]
+
+class Network(nn.Module, Stateful):
+    """ReLU layers, then a linear one. All weights are views of the one vector `flat`.
+
+    A `shortcut` adds a linear function of the inputs, held in further units of the first layer.
+    Such a network starts at zero. A tower must not: item rows do, and neither would ever get a gradient.
+    """
+
+    def __init__(self, inputs: int, layers: Sequence[int], outputs: int, seed: int, shortcut: bool = False) -> None:
+        super().__init__()
+        self._width = layers[0]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            hidden = [(nn.Linear(*pair), nn.ReLU(inplace=True)) for pair in itertools.pairwise(widths)]
-            last = nn.Linear(widths[-1], outputs)
-        nn.init.zeros_(last.weight), nn.init.zeros_(last.bias)
-        super().__init__(*itertools.chain(*hidden), last)
+            self.first = nn.Linear(inputs, layers[0] + shortcut * outputs)
+            later = [nn.Linear(*pair) for pair in itertools.pairwise([*layers, outputs])]
+        self.rest = nn.Sequential(*itertools.chain(*((nn.ReLU(), layer) for layer in later)))
+        if shortcut:
+            for part in (*later[-1].parameters(), *(weights[self._width :] for weights in self.first.parameters())):
+                nn.init.zeros_(part)
         self.flat = nn.utils.parameters_to_vector(self.parameters()).detach()
         nn.utils.vector_to_parameters(self.flat, self.parameters())
 
+    def forward(self, inputs: Tensor) -> Tensor:
+        units = self.first(inputs)
+        if units.shape[1] == self._width:
+            return cast(Tensor, self.rest(units))
+        hidden, direct = units.tensor_split([self._width], dim=1)
+        return cast(Tensor, self.rest(hidden) + direct)
+
     def predict(self, inputs: Array) -> Array:
-        with torch.inference_mode():
+        with torch.inference_mode(), threads_for(len(inputs)):
             outputs: Array = self(torch.from_numpy(inputs)).numpy()
         return outputs
 
@@ -46,14 +68,23 @@ class Network(nn.Sequential, Stateful):
 class Optimiser(Stateful):
     """Adam that lets no broken batch reach the weights."""
 
-    saved = ("_moments", "steps", "skipped", "_usual_loss", "_usual_norm")
+    saved = ("steps", "skipped", "_usual_loss", "_usual_norm")
 
-    def __init__(self, network: Network, rate: float, decay: float) -> None:
-        self._network, self._rate, self._decay = network, rate, decay
+    def __init__(self, network: Network, rate: float) -> None:
+        self._network, self._rate = network, rate
         self._parameters = list(network.parameters())
         self._moments = np.zeros((2, len(network.flat)), np.float32)
         self.steps = self.skipped = 0
         self._usual_loss = self._usual_norm = 0.0
+
+    def state(self) -> State:
+        inputs = self._network.first.weight
+        first, others = np.split(self._moments, [inputs.numel()], axis=1)
+        return super().state() | {"first_layer": first.reshape(2, *inputs.shape), "others": others}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._moments[:] = matching(self._moments, np.hstack([state["first_layer"].reshape(2, -1), state["others"]]))
 
     def step(self, loss: Tensor, size: int, inputs: Sequence[Tensor]) -> list[Array] | None:
         """`loss` is summed over `size` samples. Returns its gradients for `inputs`, or None if the batch is skipped."""
@@ -87,8 +118,7 @@ class Optimiser(Stateful):
             beta1=0.9,
             beta2=0.999,
             lr=self._rate,
-            weight_decay=self._decay,
-            decoupled_weight_decay=True,
+            weight_decay=0,
             eps=1e-6,
             maximize=False,
         )
@@ -98,3 +128,14 @@ class Optimiser(Stateful):
 
 def leaf(array: Array) -> Tensor:
     return torch.from_numpy(array).requires_grad_()
+
+
+@contextlib.contextmanager
+def threads_for(rows: int) -> Iterator[None]:
+    """Small products gain nothing from a second thread, and take many times longer if its core is busy."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(min(max(rows // ROWS_PER_THREAD, 1), usual))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)

@@ -1,7 +1,7 @@
 """Embeddings for keys that nobody listed beforehand. The work of a step depends on the batch, not on the table."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +13,11 @@ from nextwatch.core.state import Stateful
 from nextwatch.models.settings import Span
 
 SKETCH = 2**22  # counters for the keys that have no row yet
+FLOOR = 0.01  # A row that has had only faint gradients takes small steps.
 FORGETTING = 0.999  # keeps Adagrad's step from shrinking to nothing in a stream without end
 
 
-def bags(spans: Sequence[Span], summed: bool = False) -> Array:
+def bags(spans: Iterable[Span], summed: bool = False) -> Array:
     """Each span of keys is averaged. The averages stand side by side, or are summed."""
     return np.array([(start, stop, 0 if summed else n) for n, (start, stop) in enumerate(spans)], np.int64)
 
@@ -46,13 +47,10 @@ class EmbeddingTrainer(Stateful):
 
     saved = ("_sketch", "_sightings")
 
-    def __init__(
-        self, embeddings: Embeddings, rate: float, min_count: int, spread: float, seed: int, floor: float
-    ) -> None:
-        self._floor = float(floor)
+    def __init__(self, embeddings: Embeddings, rate: float, min_count: int, spread: float, seed: int) -> None:
         self._table, self._rate, self._min_count = embeddings.table, float(rate), min_count
         self._spread, self._seed = float(spread), seed
-        self._sketch = np.zeros(SKETCH if min_count > 1 else 1, np.uint8)
+        self._sketch = np.zeros(min(SKETCH, 16 << embeddings.table.limit.bit_length()), np.uint8)
         self._sightings = 0
         self._places = np.zeros(0, np.int32)
         self._sums = np.zeros((0, embeddings.dimension), np.float32)
@@ -70,7 +68,7 @@ class EmbeddingTrainer(Stateful):
             self._spread,
             self._seed,
         )
-        if self._sightings > SKETCH // 8:  # before collisions would admit everything
+        if self._sightings > len(self._sketch) // 8:  # before collisions would admit everything
             self._sketch >>= 1
             self._sightings = 0
 
@@ -91,7 +89,6 @@ class EmbeddingTrainer(Stateful):
             self._places,
             self._sums,
             self._rate,
-            self._floor,
         )
 
 
@@ -163,7 +160,7 @@ def _sum_by_row(rows: Array, bags: Array, gradient: Array, places: Array, touche
 
 @vector_kernel
 def _adagrad(
-    table: Keys, weights: Array, squares: Array, touched: Array, places: Array, sums: Array, rate: float, floor: float
+    table: Keys, weights: Array, squares: Array, touched: Array, places: Array, sums: Array, rate: float
 ) -> None:
     width = sums.shape[1]
     for n, row in enumerate(touched):
@@ -171,7 +168,7 @@ def _adagrad(
         for d in range(width):
             square += sums[n, d] * sums[n, d]
         squares[row] = FORGETTING * squares[row] + square / width
-        step = np.float32(rate / math.sqrt(squares[row] + floor))
+        step = np.float32(rate / math.sqrt(squares[row] + FLOOR))
         for d in range(width):
             weights[row, d] -= step * sums[n, d]
             sums[n, d] = 0

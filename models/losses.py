@@ -1,4 +1,4 @@
-"""The two losses. Each is a sum over the batch."""
+"""The losses. Each is a sum over the batch."""
 
 import torch
 from torch import Tensor
@@ -8,8 +8,7 @@ from torch.nn.functional import cross_entropy, softplus
 def sampled_softmax(scores: Tensor, correction: Tensor, targets: Tensor, emphasis: Tensor) -> Tensor:
     """Softmax over sampled candidates that estimates the one over all items.
 
-    `correction` is each candidate's log importance weight: the log of the times it was drawn, less logQ. A target is
-    one of the draws and gets the same correction. Leaving out its repeats would overrate the hottest items.
+    `correction` holds -logQ, for each candidate's chance to be among them. The target is corrected like the others.
     """
     return (cross_entropy(scores + correction, targets, reduction="none") * emphasis).sum()
 
@@ -19,10 +18,10 @@ def watch_loss(logits: Tensor, exposure: Tensor, watched: Tensor) -> Tensor:
     return (exposure * softplus(logits) - watched * logits).sum()
 
 
-def watch_time_loss(logits: Tensor, exposure: Tensor, seconds: Tensor) -> Tensor:
-    """Logistic regression with positives weighted by watch time. It is least at e^z = sum(seconds) / sum(exposure).
+def watch_time_loss(logits: Tensor, negatives: Tensor, seconds: Tensor) -> Tensor:
+    """Logistic regression with positives weighted by watch time. It is least at e^z = sum(seconds) / sum(negatives).
 
-    With every impression as exposure that is the expected watch time. Covington et al. count only unwatched
-    ones, which gives E[T] / (1 - p) at a watch rate of p.
+    Covington et al. take the unwatched impressions as negatives, which gives E[T] / (1 - p) at a watch rate of p.
+    With each watch as one negative it gives E[T] / p exactly, and the ranker multiplies that by its own p.
     """
-    return torch.sum(seconds * softplus(-logits) + exposure * softplus(logits))
+    return torch.sum(seconds * softplus(-logits) + negatives * softplus(logits))

@@ -1,16 +1,19 @@
-"""Normalises numbers by their quantile in the recent stream, and feeds each with its square and square root."""
+"""Normalises numbers by their quantile in the recent stream, and feeds each with its square and square root.
+
+A fourth form is the number's logarithm: it keeps what quantiles lose, how far out an extreme value lies.
+"""
 
 import math
 
 import numpy as np
 
-from nextwatch.core.jit import Array, kernel
+from nextwatch.core.jit import Array, inner, kernel
 from nextwatch.core.state import Stateful
 
 KNOTS = 33
 RESERVOIR = 4096
 REFIT_EVERY = 32768
-POWERS = 3
+FORMS = 4
 
 
 class Quantiles(Stateful):
@@ -35,28 +38,40 @@ class Quantiles(Stateful):
             self._knots[:] = np.nan_to_num(np.take_along_axis(ordered, picks, axis=1))
 
     def __call__(self, values: Array) -> Array:
-        out = np.empty((len(values), POWERS * values.shape[1]), np.float32)
+        out = np.empty((len(values), FORMS * values.shape[1]), np.float32)
         _transform(self._knots, np.ascontiguousarray(values), out)
         return out
 
 
 @kernel
 def _transform(knots: Array, values: Array, out: Array) -> None:
-    """Quantiles are centred on 0. An absent value gets a mix of powers that no present one has."""
-    for i in range(len(values)):
-        for j in range(values.shape[1]):
-            value, below, up_to = values[i, j], np.int32(0), np.int32(0)
+    """All forms are centred on 0. An absent value gets a mix of them that no present one has."""
+    for j in range(values.shape[1]):
+        middle = _size(knots[j, KNOTS // 2])
+        scale = 2 / (abs(_size(knots[j, -3]) - _size(knots[j, 2])) + 0.3)
+        for i in range(len(values)):
+            value, forms = values[i, j], out[i, FORMS * j :]
             if np.isnan(value):
-                out[i, 3 * j], out[i, 3 * j + 1], out[i, 3 * j + 2] = 0, 1, -1
-                continue
-            for k in range(KNOTS):
-                below += knots[j, k] < value
-                up_to += knots[j, k] <= value
-            if up_to > below:  # A tied value takes the middle of its ranks.
-                rank = (below + up_to - 1) / 2
-            elif below == 0 or below == KNOTS:
-                rank = np.float64(below - (below > 0))
+                forms[0], forms[1], forms[2], forms[3] = 0, 1, -1, 0
             else:
-                rank = below - (knots[j, below] - value) / (knots[j, below] - knots[j, below - 1])
-            x = rank / (KNOTS - 1)
-            out[i, 3 * j], out[i, 3 * j + 1], out[i, 3 * j + 2] = 2 * x - 1, 2 * x * x - 2 / 3, 2 * math.sqrt(x) - 4 / 3
+                x = _rank(knots[j], value) / (KNOTS - 1)
+                forms[0], forms[1], forms[2] = 2 * x - 1, 2 * x * x - 2 / 3, 2 * math.sqrt(x) - 4 / 3
+                forms[3] = min(max((_size(value) - middle) * scale, -3), 3)
+
+
+@inner
+def _size(value: float) -> float:
+    return math.log(np.float32(abs(value) + 0.05))
+
+
+@inner
+def _rank(knots: Array, value: float) -> float:
+    below = up_to = np.int32(0)
+    for k in range(KNOTS):
+        below += knots[k] < value
+        up_to += knots[k] <= value
+    if up_to > below:  # A tied value takes the middle of its ranks.
+        return float((below + up_to - 1) / 2)
+    if below == 0 or below == KNOTS:
+        return float(below - (below > 0))
+    return float(below - (knots[below] - value) / (knots[below] - knots[below - 1]))

@@ -18,19 +18,22 @@ class ModelSettings(Settings):
     learning_rate: float = Field(0.001, gt=0)
     embedding_rate: float = Field(0.05, gt=0)
     min_count: int = Field(2, ge=1, le=100)
-    rehearsal: float = Field(2, ge=0, le=100)
+    rehearsal: float = Field(0.25, ge=0, le=100)
     rehearsal_size: int = Field(131072, ge=1)
 
 
 class RetrievalSettings(ModelSettings):
     dimension: Width = 64
     token_dimension: Width = 16
+    rehearse_embeddings: bool = False
     example_age: bool = True
     popularity_prior: bool = True
 
 
 class RankerSettings(ModelSettings):
-    dimension: Width = 16
+    dimension: Width = 8
+    learning_rate: float = Field(0.0004, gt=0)
+    rehearsal: float = Field(2, ge=0, le=100)
     loss: Literal["corrected", "paper"] = "corrected"
 
 
@@ -38,11 +41,15 @@ class RankerSettings(ModelSettings):
 class Inputs:
     """Ranges of a sample's keys. The item comes first, and its id first of all; the history runs newest first."""
 
-    item: list[Span]
-    profile: list[Span]
+    item: dict[str, Span]
+    profile: dict[str, Span]
     history: Span
     shown: Span
-    traces: list[Span]
+    traces: dict[str, Span]
     rival: int  # where a second item begins
-    watch_values: int
-    impression_values: int
+    watch_values: list[str]
+    impression_values: list[str]
+
+    @property
+    def item_width(self) -> int:
+        return max(stop for _, stop in self.item.values())

@@ -13,11 +13,10 @@ from torch import Tensor
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.core.state import Stateful
-from nextwatch.models.dense import Network
+from nextwatch.models.dense import Network, labels, threads_for
 from nextwatch.models.embeddings import Embeddings, Lookup, bags
-from nextwatch.models.quantiles import POWERS, Quantiles
+from nextwatch.models.quantiles import FORMS, Quantiles
 from nextwatch.models.settings import Inputs, RetrievalSettings
-from nextwatch.models.x import X
 
 _AGE_SCALES = np.array([600, 3600, 6 * 3600, 86400, 7 * 86400], np.float32)
 
@@ -36,14 +35,17 @@ class Towers(Stateful):
         self.items = Embeddings(settings.dimension, budget * 7 // 16)
         self.history = Embeddings(settings.dimension, budget * 7 // 16)
         self.tokens = Embeddings(settings.token_dimension, budget // 8)
-        self.quantiles = Quantiles(inputs.watch_values)
+        self.quantiles = Quantiles(len(inputs.watch_values))
         start, stop = inputs.history
-        self._item_bags = bags(inputs.item, summed=True)
-        self._history_bags = bags([(start, stop), (start, start + 1), inputs.shown])
-        self._token_bags = bags([*inputs.profile, *inputs.traces])
-        width = len(self._history_bags) * settings.dimension + len(self._token_bags) * settings.token_dimension
-        width += POWERS * inputs.watch_values + len(_AGE_SCALES)
-        self.network = Network(width, settings.layers, settings.dimension - 1 + len(self._history_bags), seed)
+        self._item_bags = bags(inputs.item.values(), summed=True)
+        pools = {"history": (start, stop), "last_watch": (start, start + 1), "shown": inputs.shown}
+        tokens = inputs.profile | inputs.traces
+        self._history_bags, self._token_bags = bags(pools.values()), bags(tokens.values())
+        self.input_labels = labels("pools", pools, settings.dimension) + labels(
+            "keys", tokens, settings.token_dimension
+        )
+        self.input_labels += labels("values", inputs.watch_values, FORMS) + labels("age", [""], len(_AGE_SCALES))
+        self.network = Network(len(self.input_labels), settings.layers, settings.dimension - 1 + len(pools), seed)
 
     def look_up_items(self, keys: Array) -> Lookup:
         return self.items.pool(keys, self._item_bags)
@@ -59,19 +61,19 @@ class Towers(Stateful):
         # The pooled history also bypasses the layers, through gates: a new item's row then counts from its first step.
         pools = len(self._history_bags)
         out = self.network(torch.cat([history, tokens, numbers], dim=1))
-        gates, learned = out[:, :pools, None] + X("gate", 1.0), out[:, pools:]
+        gates, learned = out[:, :pools, None] + 1, out[:, pools:]
         bypass = (gates * history.view(len(history), pools, -1)).sum(dim=1)
-        return torch.nn.functional.pad(learned + bypass[:, :-1], (0, 1), value=X("bias", 1.0))
+        return torch.nn.functional.pad(learned + bypass[:, :-1], (0, 1), value=1)
 
     def user_vectors(self, queries: Rows) -> Array:
         """For serving, where the example age is zero."""
         history, tokens, numbers = self.look_up_users(queries, np.zeros(queries.size))
-        with torch.inference_mode():
+        with torch.inference_mode(), threads_for(queries.size):
             return self.user_tower(*map(torch.from_numpy, (history.pooled, tokens.pooled, numbers))).numpy()
 
     def item_vectors(self, keys: Array, popularity: Array) -> Array:
         """For serving, where popularity is part of the bias."""
         vectors = self.look_up_items(keys).pooled
         if self.settings.popularity_prior:
-            vectors[:, -1] += np.log(popularity) / X("bias", 1.0)
+            vectors[:, -1] += np.log(popularity)
         return vectors

@@ -14,7 +14,9 @@ from nextwatch.core.state import State, Stateful, record
 from nextwatch.stream.popularity import ARRIVED, HEAT, new_mixture, warm
 from nextwatch.stream.schema import Offsets
 
-_ITEM = record(arrived=np.int64, updated=np.int64, published=np.int64, decided=np.int64, withdrawn=np.bool_, named=np.bool_)
+_ITEM = record(
+    arrived=np.int64, updated=np.int64, published=np.int64, decided=np.int64, withdrawn=np.bool_, named=np.bool_
+)
 
 
 class CatalogueArrays(NamedTuple):

@@ -10,7 +10,8 @@ from nextwatch.core.keyed import KeyedTable, Keys, claim, find
 from nextwatch.core.settings import NO_TIME, SECOND
 from nextwatch.core.state import Stateful, record
 
-HALF_LIFE = 7 * 86400 * SECOND
+HALF_LIFE = 60 * 86400 * SECOND
+MEMORY = 10_000  # impressions; a busy counter forgets sooner than by its half-life
 PRIOR_WATCHES = 3.0  # A lift starts at 1, with the weight of so many watches.
 
 _TALLY = record(
@@ -46,6 +47,7 @@ def count(counters: CounterArrays, key: int, now: int, shown: float, outcome: Us
     row, new = claim(counters.keys, key)
     tally = counters.tallies[row]
     fade = 0.0 if new else 1.0 if tally.at == NO_TIME else math.exp2((tally.at - now) / HALF_LIFE)
+    fade *= 1 - shown / MEMORY
     tally.at = now
     tally.shown = tally.shown * fade + shown
     tally.watched = tally.watched * fade + outcome.watches

@@ -32,8 +32,8 @@ from nextwatch.stream.users import IMPRESSIONS, SEARCHES, WATCHES, UserArrays, r
 SESSION, DAY = 1800 * SECOND, 86400 * SECOND
 SITE = 1  # the key of the counter of all impressions
 _FIRST_GUESS = Usual(0.2, 2.0)
-_SHOWN, _EXPECTED, _EXPECTED_SECONDS, _WATCHED, _WATCHED_SECONDS, _WATCHES, _SECONDS = range(7)
-SUMS_SHAPE = (len(USER_GROUPS), 7)
+_SHOWN, _EXPECTED, _EXPECTED_SECONDS, _WATCHED, _WATCHED_SECONDS, _WATCHES, _SECONDS, _FULL = range(8)
+SUMS_SHAPE = (len(USER_GROUPS), 8)
 
 
 class World(NamedTuple):
@@ -188,7 +188,9 @@ def _describe_encounters(world: World, item: int, channel: np.int32, ts: int, ou
 
 
 @inner
-def _describe_habits(world: World, tokens: Array, duration: float, scene: int, ts: int, usual: Usual, out: Array) -> None:
+def _describe_habits(
+    world: World, tokens: Array, duration: float, scene: int, ts: int, usual: Usual, out: Array
+) -> None:
     """USER_STATS for each of USER_GROUPS."""
     since = NO_TIME  # Watches are compared with impressions only as far back as both trails reach.
     for trail in (WATCHES, IMPRESSIONS):
@@ -214,6 +216,7 @@ def _describe_habits(world: World, tokens: Array, duration: float, scene: int, t
                     world.sums[group, _WATCHED_SECONDS] += compared * step.share * step.seconds
                     world.sums[group, _WATCHES] += 1
                     world.sums[group, _SECONDS] += step.seconds
+                    world.sums[group, _FULL] += math.log1p(step.duration) ** 2 if step.duration > 0 else step.seconds
                 elif members[group] and compared:
                     world.sums[group, _SHOWN] += 1
                     world.sums[group, _EXPECTED] += step.share
@@ -227,6 +230,7 @@ def _describe_habits(world: World, tokens: Array, duration: float, scene: int, t
         stats[0], stats[3] = sums[_SHOWN], sums[_WATCHES]
         stats[1], stats[2] = lifts(actual, expected, usual)
         stats[4] = sums[_SECONDS] / sums[_WATCHES] if sums[_WATCHES] else np.nan
+        stats[5] = (sums[_SECONDS] + 10) / (sums[_FULL] + 15)
 
 
 @inner

@@ -93,8 +93,8 @@ class Join(Stateful):
         return {name: int(self._cursor[name][0]) for name in ("conflicts", "unmatched")}
 
     @property
-    def full(self) -> bool:
-        return len(self._entries) >= self._rules.limit
+    def occupancy(self) -> float:
+        return len(self._entries) / self._rules.limit
 
     @property
     def oldest(self) -> int:

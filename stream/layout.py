@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nextwatch.core.errors import ConfigError
 from nextwatch.core.rows import Rows, blank_rows
 from nextwatch.core.state import record
 from nextwatch.stream.schema import Offsets, Schema
@@ -16,8 +17,15 @@ from nextwatch.stream.schema import Offsets, Schema
 Spans = dict[str, tuple[int, int]]
 
 RECENT_SHOWN, RECENT_TOPICS, RECENT_SEARCHES = 16, 8, 16
-TRACES = {"shown": RECENT_SHOWN, "topics": RECENT_TOPICS, "channels": RECENT_TOPICS, "searches": RECENT_SEARCHES}
-TRACES |= {"last_scene": 1}
+TRACES = {
+    "recently_shown": RECENT_SHOWN,
+    "watched_topics": RECENT_TOPICS,
+    "watched_channels": RECENT_TOPICS,
+    "search_tokens": RECENT_SEARCHES,
+    "last_scene": 1,
+}
+COLUMNS = ("history", "weight", "emphasis", "late", "earlier_seconds", "earlier_emphasis")  # of the samples file
+LENGTHS = ("known_watches", "known_impressions")
 
 RECENCY = ("seconds_since_watch", "seconds_since_impression")
 PAIR = (
@@ -35,13 +43,12 @@ PAIR = (
     "unwatched_run",
 )
 USER_GROUPS = ("user", "user_scene", "user_topic", "user_channel", "user_session", "user_day", "user_duration")
-USER_STATS = ("impressions", "watch_lift", "time_lift", "watches", "seconds_per_watch")
+USER_STATS = ("impressions", "watch_lift", "time_lift", "watches", "seconds_per_watch", "completion")
 COUNTERS = ("item", "item_scene", "channel", "topic", "duration_scene")
 COUNTER_STATS = ("impressions", "watch_lift", "time_lift")
 
 IMPRESSION_SAMPLE = record(
     number=np.int64,  # rises in order of arrival; a correction has the number of the sample it corrects
-    kept=np.int64,  # likewise, but counts only samples that were kept or drawn for calibration
     event=np.int64,  # the impression's place in the whole stream
     ts=np.int64,
     at=np.int64,  # the stream's clock when it was released
@@ -52,6 +59,7 @@ IMPRESSION_SAMPLE = record(
     weight=np.float32,  # 0 for a sample that is only for calibration
     audit=np.float32,
     damping=np.float32,
+    traffic=(np.float64, 3),  # all impressions, watches and seconds of the stream so far, sampled or not
     watched=np.bool_,
     earlier_watched=np.bool_,
     late=np.bool_,
@@ -66,7 +74,6 @@ WATCH_SAMPLE = record(
     item_age=np.float32,  # seconds since the item was published, or else first seen
     emphasis=np.float32,
     popularity=np.float32,  # the item's chance just before this watch
-    frequency=np.float32,  # and just after
     rival_popularity=np.float32,
     catalogue=np.float32,  # the number of items that the rival was drawn from
 )
@@ -87,6 +94,10 @@ def _spans(start: int, widths: dict[str, int]) -> Spans:
     return {name: (int(end) - width, int(end)) for (name, width), end in zip(widths.items(), ends, strict=True)}
 
 
+def _labels(part: str, spans: Spans) -> list[tuple[str, str, int]]:
+    return [(part, name, slot) for name, (start, stop) in spans.items() for slot in range(stop - start)]
+
+
 class Layout:
     def __init__(self, schema: Schema, history: int) -> None:
         offsets = schema.offsets
@@ -103,7 +114,12 @@ class Layout:
         self.impression_values = [a.name for a in schema.numbers] + [*RECENCY, *PAIR]
         self.impression_values += [f"{group}_{stat}" for group in USER_GROUPS for stat in USER_STATS]
         self.impression_values += [f"{counter}_{stat}" for counter in COUNTERS for stat in COUNTER_STATS]
-        self.watch_values = [a.name for a in schema.numbers if a.owner != "item"] + [*RECENCY, "watches", "impressions"]
+        self.watch_values = [a.name for a in schema.numbers if a.owner != "item"] + [*RECENCY, *LENGTHS]
+        self.impression_keys = _labels("", self.item | self.profile | {"history": self.history})
+        self.watch_keys = self.impression_keys + _labels("", self.traces) + _labels("rival", self.item)
+        computed = {*COLUMNS, *TRACES, *LENGTHS, *self.impression_values[len(schema.numbers) :]}
+        if taken := computed & schema.kinds.keys():
+            raise ConfigError(f"features.{min(taken)}: nextwatch computes a feature of that name; rename it with --map")
 
     def blank_impressions(self, size: int) -> Rows:
         return blank_rows(size, IMPRESSION_SAMPLE, self.places.traces, len(self.impression_values))

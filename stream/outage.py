@@ -13,6 +13,7 @@ from nextwatch.core.state import Stateful, record
 from nextwatch.stream.facts import CLOSED, CORRECTED, PLAYED, SHOWN
 from nextwatch.stream.settings import JoinSettings
 
+NO_WATCHES = "impressions arrive but watches do not, so the ranker is paused; check what produces the watches"
 MISSING_WATCHES = 30  # A silence in which fewer were due may be chance.
 MIN_IMPRESSIONS = 200
 _MEMORY = 20  # watches
@@ -50,7 +51,7 @@ class Outage(Stateful):
         was_active = self.active
         _mark(self._state, facts, events, self._patience)
         if self.active and not was_active:
-            log.error("impressions arrive but watches do not, so the ranker is paused; check what produces the watches")
+            log.error(NO_WATCHES)
         elif was_active and not self.active:
             log.info("watches arrive again, and the ranker goes on")
 
@@ -64,9 +65,8 @@ def _mark(states: Array, facts: Array, events: Array, patience: int) -> None:
             _hear(state, now)
         elif fact.kind == SHOWN:
             state.run, state.latest = state.run + 1, fact.sample
-        elif fact.kind == CLOSED and not (state.active or fact.stated) and now - state.heard > patience:
-            if state.run > max(MISSING_WATCHES * state.usual_run, MIN_IMPRESSIONS):
-                state.active, state.first = True, fact.sample
+        elif fact.kind == CLOSED and not (state.active or fact.stated) and _is_silent(state, now, patience):
+            state.active, state.first = True, fact.sample
         if state.active:
             state.last = state.latest
         in_outage = fact.kind in (SHOWN, CLOSED, CORRECTED) and state.first <= fact.sample <= state.last
@@ -79,3 +79,8 @@ def _hear(state: Record, now: int) -> None:
     run = min(state.run, MISSING_WATCHES * max(state.usual_run, 1))
     state.usual_run += (run - state.usual_run) / _MEMORY
     state.heard, state.run, state.active = now, 0, False
+
+
+@inner
+def _is_silent(state: Record, now: int, patience: int) -> bool:
+    return bool(now - state.heard > patience and state.run > max(MISSING_WATCHES * state.usual_run, MIN_IMPRESSIONS))

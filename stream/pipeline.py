@@ -8,7 +8,6 @@ import numpy as np
 import polars as pl
 
 from nextwatch.core.jit import Array
-from nextwatch.stream.outage import Outage
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import micros
 from nextwatch.core.state import Stateful
@@ -18,6 +17,7 @@ from nextwatch.stream.encode import Encoder
 from nextwatch.stream.features import FeatureStore
 from nextwatch.stream.join import Join
 from nextwatch.stream.ledger import Ledger
+from nextwatch.stream.outage import Outage
 from nextwatch.stream.sampler import Sampler
 from nextwatch.stream.schema import DRAIN, TICK
 from nextwatch.stream.settings import StreamSettings
@@ -58,7 +58,16 @@ class Pipeline(Stateful):
 
     @property
     def full(self) -> bool:
-        return self._join.full or self.waiting.full
+        return self.occupancy()["join"] >= 1
+
+    def occupancy(self) -> dict[str, float]:
+        """The share of its budget that each table takes."""
+        return {
+            "join": min(max(self._join.occupancy, self.waiting.occupancy), 1),
+            "users": self.features.users.occupancy,
+            "items": self.features.catalogue.table.occupancy,
+            "counters": self.features.counters.table.occupancy,
+        }
 
     @property
     def oldest_impression(self) -> int:

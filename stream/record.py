@@ -121,7 +121,6 @@ def _watched(world: World, fact: Record, events: Rows, out: Output, n: int, seed
     else:
         sample.popularity = popularity.chance(mixture, heat, items)
     popularity.warm(mixture, heat, popularity.WATCHED, np.float64(sample.emphasis))
-    sample.frequency = popularity.chance(mixture, heat, items)
 
 
 @inner
@@ -135,11 +134,16 @@ def _fill(step: Record, fact: Record, ts: int, playback: int, tokens: Array, num
 def _count_outcome(world: World, fact: Record, now: int) -> None:
     shown, outcome = 1.0, Usual(np.float64(fact.watched), _depth(fact.seconds))
     if fact.kind == CORRECTED:
-        shown, outcome = 0.0, Usual(outcome.watches - fact.earlier_watched, outcome.seconds - _depth(fact.earlier_seconds))
+        shown, outcome = (
+            0.0,
+            Usual(outcome.watches - fact.earlier_watched, outcome.seconds - _depth(fact.earlier_seconds)),
+        )
     shown, outcome = shown * fact.damping, Usual(outcome.watches * fact.damping, outcome.seconds * fact.damping)
     usual, item = usual_in(world.counters, fact.scene), find(world.catalogue.keys, fact.item)
     if item >= 0:
-        for key in counter_keys(fact.item, world.catalogue.tokens[item], world.catalogue.numbers[item, DURATION], fact.scene):
+        for key in counter_keys(
+            fact.item, world.catalogue.tokens[item], world.catalogue.numbers[item, DURATION], fact.scene
+        ):
             count(world.counters, key, now, shown, outcome, usual)
     for key in (SITE, scene_key(fact.scene)):
         count(world.counters, key, now, shown, outcome, usual)

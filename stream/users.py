@@ -72,6 +72,10 @@ class Users(Stateful):
         columns = self.table["people"], self.table["tokens"], self.table["numbers"]
         return UserArrays(self.table.keys, *columns, self._steps, self._older, self._pool, self.depths)
 
+    @property
+    def occupancy(self) -> float:
+        return min(max(self.table.occupancy, int(self._pool["used"][0]) / self._page_limit), 1)
+
     def scratch(self) -> Array:
         """Room for `recent` to put each trail in."""
         return np.zeros((3, self.depths.max() + SLACK + PAGE), STEP)

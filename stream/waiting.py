@@ -10,18 +10,19 @@ from nextwatch.stream.layout import Layout
 
 
 class WaitingRoom(Stateful):
-    saved = ("_open", "_kept")
+    saved = ("_open", "_kept", "_traffic")
 
     def __init__(self, layout: Layout, budget: int) -> None:
         self._open, self._kept = Queue(*layout.blank_impressions(0)), Queue(*layout.blank_impressions(0))
         self._limit = max(1, budget // self._kept.row_bytes)
+        self._traffic = np.zeros(3)
 
     def __len__(self) -> int:
         return len(self._open)
 
     @property
-    def full(self) -> bool:
-        return len(self._kept) >= self._limit
+    def occupancy(self) -> float:
+        return len(self._kept) / self._limit
 
     @property
     def oldest_event(self) -> int | None:
@@ -50,9 +51,21 @@ class WaitingRoom(Stateful):
         order = np.argsort(released)
         samples = kept.take(np.concatenate([np.arange(first_new, kept.size), rows[in_reach]])[order])
         _label(samples.head, facts.take(released[order]), events.head["now"])
+        samples.head["traffic"] = self._count_traffic(facts, released[order])
         self._kept.drop(int(_search(kept.head, np.array([oldest]))[0]))
         self._kept.drop(len(self._kept) - self._limit)
         return samples
+
+    def _count_traffic(self, facts: Array, places: Array) -> Array:
+        """The totals as they stood after the facts at these places."""
+        counted = np.flatnonzero(((facts["kind"] == CLOSED) | (facts["kind"] == CORRECTED)) & ~facts["unheard"])
+        late = facts["kind"][counted] == CORRECTED
+        news = [
+            facts[name][counted] - 1.0 * late * facts[f"earlier_{name}"][counted] for name in ("watched", "seconds")
+        ]
+        totals: Array = np.vstack([self._traffic, np.transpose([~late, *news])]).cumsum(axis=0)
+        self._traffic = totals[-1].copy()
+        return totals.take(np.searchsorted(counted, places, "right"), axis=0)
 
     def _merge_repeats(self, repeats: Array, events: Rows) -> None:
         """A number that an impression reports twice takes the larger value."""
@@ -63,7 +76,6 @@ class WaitingRoom(Stateful):
     def _keep(self, samples: Rows, facts: Array) -> None:
         for name in ("weight", "audit", "damping", "unheard"):
             samples.head[name] = facts[name]
-        samples.head["kept"] = self._kept.next + np.arange(samples.size)
         self._kept.push(*samples)
 
 

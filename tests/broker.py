@@ -38,15 +38,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def new_broker(port=None, settings=None):
-    """A broker that is not yet started. `settings` are server properties."""
+def new_broker(port=None, settings=None, secure_port=None):
+    """A broker that is not yet started. `settings` are server properties. On `secure_port` it speaks SASL over TLS."""
     if shutil.which("docker") and subprocess.run(["docker", "info"], capture_output=True).returncode == 0:
-        return DockerBroker(port, settings)
-    return JavaBroker(port, settings)
+        return DockerBroker(port, settings, secure_port)
+    return JavaBroker(port, settings, secure_port)
 
 
 class Broker:
-    def __init__(self, port, settings):
+    def __init__(self, port, settings, secure_port):
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.settings = {
@@ -61,14 +61,18 @@ class Broker:
             "transaction.state.log.min.isr": 1,
             "transaction.state.log.num.partitions": 1,
             "group.initial.rebalance.delay.ms": 0,
+            "log.cleaner.backoff.ms": 500,
+            "log.cleaner.dedupe.buffer.size": 2**22,
         }
-        self._extra = settings or {}
+        self.settings |= settings or {}
+        self._secure_port = secure_port
 
     def _listen(self, host, controller_port):
         self.settings["listeners"] = f"PLAINTEXT://{host}:{self.port},CONTROLLER://127.0.0.1:{controller_port}"
         self.settings["controller.quorum.voters"] = f"1@127.0.0.1:{controller_port}"
-        for name, value in self._extra.items():
-            self.settings[name] = f"{self.settings[name]},{value}" if name.endswith("listeners") else value
+        if self._secure_port:
+            self.settings["listeners"] += f",SASL_SSL://{host}:{self._secure_port}"
+            self.settings["advertised.listeners"] += f",SASL_SSL://127.0.0.1:{self._secure_port}"
 
     def __enter__(self):
         try:
@@ -94,8 +98,8 @@ class Broker:
 
 
 class JavaBroker(Broker):
-    def __init__(self, port=None, settings=None):
-        super().__init__(port, settings)
+    def __init__(self, port, settings, secure_port):
+        super().__init__(port, settings, secure_port)
         self._java = ["java", "-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{_jars()}/*"]
         self._folder = Path(tempfile.mkdtemp(prefix="kafka-"))
         self._properties, self._process = self._folder / "server.properties", None
@@ -136,15 +140,18 @@ class JavaBroker(Broker):
 
 
 class DockerBroker(Broker):
-    def __init__(self, port=None, settings=None):
+    def __init__(self, port, settings, secure_port):
         from testcontainers.core.container import DockerContainer
 
-        super().__init__(port, settings)
+        super().__init__(port, settings, secure_port)
         self._listen("0.0.0.0", 29093)
         self._container, self._made = DockerContainer(f"apache/kafka:{VERSION}"), False
-        self._container.with_bind_ports(self.port, ("127.0.0.1", self.port))
+        for number in filter(None, (self.port, secure_port)):
+            self._container.with_bind_ports(number, ("127.0.0.1", number))
         for name, value in self.settings.items():
-            self._container.with_env(f"KAFKA_{name.upper().replace('.', '_')}", str(value))
+            self._container.with_env(
+                f"KAFKA_{name.upper().replace('_', '__').replace('-', '___').replace('.', '_')}", str(value)
+            )
 
     def start(self):
         (self._container.get_wrapped_container() if self._made else self._container).start()

@@ -2,7 +2,6 @@ import os
 import uuid
 
 import pytest
-from kafka.admin import NewTopic
 
 from tests.broker import Unavailable, new_broker
 
@@ -25,7 +24,10 @@ def new_topic(broker):
     def create(partitions=4, name=None, **settings):
         name = name or f"events-{uuid.uuid4().hex[:8]}"
         with broker.admin() as admin:
-            admin.create_topics([NewTopic(name, partitions, 1, topic_configs=settings)], wait_for_metadata=True)
+            admin.create_topics(
+                {name: {"num_partitions": partitions, "replication_factor": 1, "configs": settings}},
+                wait_for_metadata=True,
+            )
         return name
 
     return create

@@ -1,5 +1,6 @@
 import contextlib
 import io
+import itertools
 import json
 import logging
 import signal
@@ -11,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 import polars as pl
+from kafka import KafkaProducer
 
 from nextwatch import Config, cli
 from nextwatch.stream.ingest.frames import to_raw
@@ -84,7 +86,7 @@ def sample(events, *assignments, cuts=(), restarts=()):
 
     def chunks():
         edges = sorted({0, *cuts, len(events)})
-        for start, stop in zip(edges, edges[1:], strict=False):
+        for start, stop in itertools.pairwise(edges):
             if start in restarts:
                 restored = new_pipeline()
                 restored.restore(copied(pipeline.state()))
@@ -93,6 +95,16 @@ def sample(events, *assignments, cuts=(), restarts=()):
 
     pipeline = new_pipeline()
     return Sampled(pl.concat(SampleTable(pipeline).frames(chunks())), pipeline.counts(), letters)
+
+
+def send(broker, topic, events, partition=None, **options):
+    """Each event is a dictionary, or the message itself."""
+    with KafkaProducer(bootstrap_servers=broker.address, linger_ms=20, **options) as producer:
+        for sent in events:
+            key, message = (sent["user_id"] or "", json.dumps(sent).encode()) if isinstance(sent, dict) else ("", sent)
+            last = producer.send(topic, message, key.encode(), partition=partition)
+        producer.flush()
+        last.get()
 
 
 class Result(NamedTuple):

@@ -1,15 +1,24 @@
 """Makes Kafka clients from the settings."""
 
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import kafka.errors
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer
+from pydantic import TypeAdapter, ValidationError
 
 from nextwatch.core.errors import ConfigError
 from nextwatch.stream.settings import KafkaSettings
 
 # Each event is taken exactly once only while these stay as they are.
-_RESERVED = {"enable_auto_commit", "auto_offset_reset", "group_id", "key_deserializer", "value_deserializer"}
+_RESERVED = {
+    "enable_auto_commit",
+    "auto_offset_reset",
+    "group_id",
+    "isolation_level",
+    "key_deserializer",
+    "value_deserializer",
+}
 
 
 def connect(client: Any, settings: KafkaSettings, defaults: dict[str, Any]) -> Any:
@@ -21,9 +30,49 @@ def connect(client: Any, settings: KafkaSettings, defaults: dict[str, Any]) -> A
         if name in _RESERVED or name not in known:
             why = "nextwatch must set this itself" if name in known else "kafka-python has no such option"
             raise ConfigError(f"kafka.options.{name}: {why}")
-    options = {name: value for name, value in settings.options.items() if name in client.DEFAULT_CONFIG}
+    options = {
+        name: _typed(name, value, known[name])
+        for name, value in settings.options.items()
+        if name in client.DEFAULT_CONFIG
+    }
     brokers = [broker.strip() for entry in settings.brokers for broker in entry.split(",")]
     try:
         return client(**{"bootstrap_servers": brokers, "client_id": "nextwatch"} | defaults | options)
     except (kafka.errors.KafkaConfigurationError, ValueError, OSError) as error:
         raise ConfigError(f"kafka: {error}") from None
+
+
+def _typed(name: str, value: Any, default: Any) -> Any:
+    """The environment gives only text, and `--set` takes a password of digits for a number."""
+    if name.endswith(("password", "username")):
+        return str(value)
+    if not isinstance(default, bool | int | float):
+        return value
+    try:
+        return TypeAdapter(type(default)).validate_python(value)
+    except ValidationError as error:
+        raise ConfigError(f"kafka.options.{name}: {error.errors()[0]['msg']}") from None
+
+
+class Topic(NamedTuple):
+    id: str | None
+    partitions: list[int]  # none if it does not exist
+
+
+def describe_topics(consumer: Any, topics: Collection[str], timeout_ms: int) -> dict[str, Topic]:
+    """Ask the broker. This uses kafka-python's insides: its public calls can wait for ever, and hide a topic's id."""
+    cluster, manager = consumer._cluster, consumer._manager
+    cluster.config["allow_auto_create_topics"] = False  # The consumer's option of this name never gets here.
+    for topic in topics:
+        try:
+            cluster.add_topic(topic)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+    for _ in range(2):  # The first answer may be to a request that was under way.
+        consumer._net.run(manager.wait_for, manager.call_soon(cluster.refresh_metadata), timeout_ms)
+        if all(map(cluster.partitions_for_topic, topics)):
+            break
+    ids = {topic: cluster.topic_id(topic) for topic in topics}
+    return {
+        topic: Topic(id and str(id), sorted(cluster.partitions_for_topic(topic) or ())) for topic, id in ids.items()
+    }

@@ -20,9 +20,10 @@ from nextwatch.core.settings import micros
 from nextwatch.stream.clock import STEPS_PER_WINDOW
 from nextwatch.stream.ingest.normalise import Normaliser
 from nextwatch.stream.settings import SourceSettings, StreamSettings
-from nextwatch.stream.sources.client import connect
+from nextwatch.stream.sources.client import Topic, connect, describe_topics
 from nextwatch.stream.sources.merge import Lane, Merger
 from nextwatch.stream.sources.ordering import in_order, stack
+from nextwatch.stream.sources.seeking import offsets_at
 
 POLL_RECORDS = 16384
 BUFFERED = 262144  # Partitions that run ahead are paused when they hold their share of so many events.
@@ -67,6 +68,7 @@ class KafkaSource:
         self._progress, self._start = progress, start
         self._merger = Merger(micros(settings.join.window) // STEPS_PER_WINDOW)
         self._consumer: Any = None
+        self._topics: dict[str, Topic] = {}
         self._fetched: dict[TopicPartition, int] = {}
         self._ends: dict[TopicPartition, int] = {}
         self._surveyed = self._complained = -np.inf
@@ -106,10 +108,14 @@ class KafkaSource:
         except _Absent as absence:
             raise NextwatchError(str(absence)) from None
 
-    def mirror(self) -> None:
-        """Copy the progress to the consumer group."""
-        if self._consumer is not None and self._fetched and self.trouble is None:
-            offsets = {partition: OffsetAndMetadata(self._offset(partition), "", -1) for partition in self._fetched}
+    def mirror(self, progress: dict[str, TopicProgress]) -> None:
+        """Copy a checkpoint's progress to the consumer group."""
+        offsets = {
+            TopicPartition(topic, int(partition)): OffsetAndMetadata(offset, "", -1)
+            for topic in progress.keys() & self._readers.keys()
+            for partition, offset in progress[topic].offsets.items()
+        }
+        if self._consumer is not None and offsets and self.trouble is None:
             try:
                 self._consumer.commit(offsets, timeout_ms=WAIT_MS)
             except kafka.errors.KafkaError as error:
@@ -137,7 +143,7 @@ class KafkaSource:
             self._consumer = self._consumer or connect(
                 KafkaConsumer, self._settings.kafka, _consumer_options(self._settings)
             )
-            partitions = [partition for topic in self._readers for partition in self._partitions(topic)]
+            partitions = self._partitions()
             ends = self._consumer.end_offsets(partitions, WAIT_MS)
             if new := [partition for partition in partitions if partition not in self._fetched]:
                 self._assign(new, ends)
@@ -148,30 +154,20 @@ class KafkaSource:
         self._ends, self._surveyed, self.trouble = ends, time.monotonic(), None
         self._merger.mark()
 
-    def _partitions(self, topic: str) -> list[TopicPartition]:
-        cluster = self._consumer._cluster  # Its public methods can wait without end, and hide a topic's id.
-        cluster.add_topic(topic)
-        deadline = time.monotonic() + WAIT_MS / 1000
-        while not (numbers := cluster.partitions_for_topic(topic)):
-            update = cluster.request_update()
-            while not update.is_done and time.monotonic() < deadline:
-                time.sleep(0.02)
-            if not update.succeeded():
-                raise update.exception or kafka.errors.KafkaTimeoutError()
-            if time.monotonic() > deadline - 0.5 and not cluster.partitions_for_topic(topic):
+    def _partitions(self) -> list[TopicPartition]:
+        self._topics = describe_topics(self._consumer, self._readers, WAIT_MS)
+        for topic, (identity, numbers) in self._topics.items():
+            if not numbers:
                 raise _Absent(f"the topic {topic!r} does not exist, or may not be read with these credentials")
-        known, present = self._progress.get(topic), cluster.topic_id(topic)
-        if known and known.id and present and known.id != str(present):
-            self._lost(f"the topic {topic!r} has been deleted and made again, so its stored offsets mean nothing")
-            self._forget(topic)
-        return [TopicPartition(topic, number) for number in sorted(numbers)]
-
-    def _forget(self, topic: str) -> None:
-        self._progress[topic] = TopicProgress(str(self._consumer._cluster.topic_id(topic)))
-        self.close()
-        self._merger.lanes.clear()
-        self._fetched, self._ends = {}, {}
-        raise _Absent(f"starting {topic!r} afresh")
+            known = self._progress.get(topic)
+            if known and known.id and identity and known.id != identity:
+                self._lost(f"the topic {topic!r} has been deleted and made again, so its stored offsets mean nothing")
+                self._progress[topic] = TopicProgress(identity)
+                self.close()
+                self._merger.lanes.clear()
+                self._fetched, self._ends = {}, {}
+                raise _Absent(f"starting {topic!r} afresh")
+        return [TopicPartition(topic, number) for topic, found in self._topics.items() for number in found.partitions]
 
     def _assign(self, new: list[TopicPartition], ends: dict[TopicPartition, int]) -> None:
         starts = self._consumer.beginning_offsets(new, WAIT_MS)
@@ -182,11 +178,9 @@ class KafkaSource:
         if fresh and self._start == "latest":
             starts |= {partition: ends[partition] for partition in fresh}
         elif fresh and isinstance(self._start, int):
-            found = self._consumer.offsets_for_times(dict.fromkeys(fresh, max(self._start // 1000, 0)), WAIT_MS)
-            starts |= {partition: at.offset if (at := found[partition]) else ends[partition] for partition in fresh}
+            starts |= offsets_at(self._consumer, self._decode, {p: starts[p] for p in fresh}, ends, self._start)
         for partition in new:
-            topic_id = self._consumer._cluster.topic_id(partition.topic)
-            progress = self._progress.setdefault(partition.topic, TopicProgress(topic_id and str(topic_id)))
+            progress = self._progress.setdefault(partition.topic, TopicProgress(self._topics[partition.topic].id))
             self._fetched[partition] = progress.offsets.setdefault(str(partition.partition), starts[partition])
             self._merger.lanes[partition] = Lane()
         self._consumer.assign(list(self._fetched))
@@ -265,9 +259,7 @@ def _consumer_options(settings: StreamSettings) -> dict[str, Any]:
         "enable_auto_commit": False,
         "auto_offset_reset": "none",
         "isolation_level": "read_committed",
-        "allow_auto_create_topics": False,
         "fetch_max_wait_ms": 100,
-        "metadata_max_age_ms": 5000,
         "reconnect_backoff_max_ms": 2000,
         "bootstrap_timeout_ms": WAIT_MS,
     }

@@ -35,7 +35,9 @@ def run(*arguments):
 
 def samples_of(*arguments):
     counts = run(*arguments).json
-    assert counts["events_read"] == sum(counts[fate] for fate in ("accepted", "duplicate", "filtered", "too_late", "rejected"))
+    assert counts["events_read"] == sum(
+        counts[fate] for fate in ("accepted", "duplicate", "filtered", "too_late", "rejected")
+    )
     return pl.read_parquet("out.parquet")
 
 
@@ -104,7 +106,12 @@ def test_all_kinds_of_frame_give_the_same_events():
 
 def test_a_pandas_column_may_mix_kinds_of_id():
     frame = pd.DataFrame({"ts": [START] * 4, "user_id": [42, "a7", 42.0, None], "item_id": [1.0, 2.0, 3.0, np.nan]})
-    assert clean(frame, configured()).select("user_id", "item_id").rows() == [("42", "1"), ("a7", "2"), ("42", "3"), (None, None)]
+    assert clean(frame, configured()).select("user_id", "item_id").rows() == [
+        ("42", "1"),
+        ("a7", "2"),
+        ("42", "3"),
+        (None, None),
+    ]
 
 
 def test_json_ids_keep_every_digit_whatever_their_type():
@@ -171,7 +178,10 @@ def test_maps_are_sql_over_columns_and_paths():
 
 
 def test_sources_have_their_own_names_filters_and_lists():
-    pages = [{"at": START, "uid": 1, "videos": ["a", "b"], "env": "prod"}, {"at": START, "uid": 2, "videos": ["a"], "env": "test"}]
+    pages = [
+        {"at": START, "uid": 1, "videos": ["a", "b"], "env": "prod"},
+        {"at": START, "uid": 2, "videos": ["a"], "env": "test"},
+    ]
     json_lines("pages.jsonl", pages)
     saved("plays.csv", f"when,viewer,video,ms\n{START + 9},1,b,9000\n")
     saved("videos.csv", f"id,owner,ts\nb,new,{START - 10**6}\nb,old,{START - 10**7}\n")
@@ -192,13 +202,21 @@ def test_sources_have_their_own_names_filters_and_lists():
         map = {item_id = "id", channel = "owner"}
         """,
     )
-    assert samples_of("-c", "my.toml").select("item_id", "watch_seconds", "channel").rows() == [("a", 0, None), ("b", 9, "new")]
+    assert samples_of("-c", "my.toml").select("item_id", "watch_seconds", "channel").rows() == [
+        ("a", 0, None),
+        ("b", 9, "new"),
+    ]
     counts = run("-c", "my.toml").json
     assert (counts["events_read"], counts["filtered"], counts["too_late"]) == (6, 1, 0)
 
 
 def test_tables_of_items_and_users_need_no_times():
-    tables = "--items", saved("items.csv", 'item_id,tags,type\n007,"spy,film",movie\n'), "--users", saved("users.csv", "user_id,age\n42,31\n")
+    tables = (
+        "--items",
+        saved("items.csv", 'item_id,tags,type\n007,"spy,film",movie\n'),
+        "--users",
+        saved("users.csv", "user_id,age\n42,31\n"),
+    )
     samples = samples_of(saved("log.csv", CLEAN), *tables)
     assert samples.select("tags", "age").rows() == [(["spy", "film"], 31), ([], 31), (["spy", "film"], None)]
 
@@ -248,7 +266,9 @@ def test_the_dead_letter_file_stays_within_its_size_and_keeps_the_newest():
 
 
 def test_arrow_dictionaries_and_large_ids_are_read():
-    table = pa.table({"ts": [START], "user_id": pa.array([2**64 - 1], pa.uint64()), "item_id": pa.array(["a"]).dictionary_encode()})
+    table = pa.table(
+        {"ts": [START], "user_id": pa.array([2**64 - 1], pa.uint64()), "item_id": pa.array(["a"]).dictionary_encode()}
+    )
     assert clean(table, configured()).select("user_id", "item_id").row(0) == (str(2**64 - 1), "a")
 
 

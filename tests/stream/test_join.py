@@ -14,7 +14,13 @@ def test_progress_reports_become_one_watch_and_one_step_of_history():
 
 
 def test_a_total_that_restarts_after_a_pause_is_a_second_playback():
-    events = [shown(0), watch(25, watch_seconds=25), *time_passes(30, 90), watch(95, watch_seconds=5), shown(99, item="b")]
+    events = [
+        shown(0),
+        watch(25, watch_seconds=25),
+        *time_passes(30, 90),
+        watch(95, watch_seconds=5),
+        shown(99, item="b"),
+    ]
     assert sample(events).samples.select("watch_seconds", "history").rows() == [(30, []), (0, ["a", "a"])]
 
 
@@ -64,7 +70,11 @@ def test_a_watch_event_is_no_conflict():
 
 
 def test_watched_false_wins_over_seconds_and_seconds_alone_mean_watched():
-    rows = [shown(0, watched=False, watch_seconds=3), shown(1, item="b", watch_seconds=3), shown(2, item="c", watch_seconds=0)]
+    rows = [
+        shown(0, watched=False, watch_seconds=3),
+        shown(1, item="b", watch_seconds=3),
+        shown(2, item="c", watch_seconds=0),
+    ]
     assert outcomes(rows) == [("a", False, 0, False), ("b", True, 3, False), ("c", False, 0, False)]
 
 
@@ -83,7 +93,12 @@ def test_no_outcome_leaks_into_the_features_of_its_own_instant():
 
 
 def test_attributes_are_those_of_the_moment_of_the_impression():
-    events = [event("item", 0, None, channel="old", language="sv"), shown(1), event("item", 2, None, channel="new"), shown(3)]
+    events = [
+        event("item", 0, None, channel="old", language="sv"),
+        shown(1),
+        event("item", 2, None, channel="new"),
+        shown(3),
+    ]
     assert sample(events).samples.select("channel", "language").rows() == [("old", "sv"), ("new", "sv")]
 
 

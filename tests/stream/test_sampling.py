@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tests.helpers import KEEP_ALL, START, configured, clean, event, sample, shown, time_passes, watch
 from nextwatch.stream.pipeline import Pipeline
+from tests.helpers import KEEP_ALL, START, clean, configured, event, sample, shown, time_passes, watch
 
 SIZE = 200_000
 
@@ -75,7 +75,9 @@ def test_the_cap_on_a_user_holds_in_both_models_and_opens_again():
 
 
 def test_only_a_bot_is_damped_by_default():
-    bot = traffic()[:20000].with_columns(pl.col("ts") + 1, user_id=pl.lit(-1, pl.Int64), item_id=pl.lit(7, pl.Int64), watched=True)
+    bot = traffic()[:20000].with_columns(
+        pl.col("ts") + 1, user_id=pl.lit(-1, pl.Int64), item_id=pl.lit(7, pl.Int64), watched=True
+    )
     events = pl.concat([traffic()[:20000], bot]).sort("ts")
     samples = sample(events, KEEP_ALL).samples
     assert samples.filter(pl.col("user_id") != "-1")["emphasis"].unique().to_list() == [1]
@@ -93,7 +95,12 @@ WEIGHTS = "sampling.scene_weights={home=2.0}", "sampling.action_weights={order=5
         [shown(0, scene="home", watched=True, watch_seconds=9, actions=["like", "order"])],
         [shown(0, scene="home"), watch(9, watch_seconds=9), event("action", 10, action="order")],
         [shown(0, scene="home"), event("action", 5, action="order"), watch(9, watch_seconds=9)],
-        [shown(0, scene="home"), watch(9, watch_seconds=9), *time_passes(10, 500), event("action", 501, action="order")],
+        [
+            shown(0, scene="home"),
+            watch(9, watch_seconds=9),
+            *time_passes(10, 500),
+            event("action", 501, action="order"),
+        ],
     ],
     ids=["column", "event", "before the watch", "after the window"],
 )
@@ -107,8 +114,14 @@ def test_scenes_and_actions_give_emphasis_in_both_models_and_leave_the_weight(ev
 def test_a_late_row_inherits_the_weight_of_its_sample():
     rows = traffic()[:30000].with_columns(request_id=pl.int_range(pl.len()))
     impressions = rows.drop("watched", "watch_seconds").with_columns(type=pl.lit("impression"))
-    watches = rows.filter("watched").drop("watched").with_columns(pl.col("ts") + pl.col("item_id") % 2 * 400_000, type=pl.lit("watch"))
-    samples = sample(pl.concat([impressions, watches], how="diagonal").sort("ts", maintain_order=True), "sampling.negative_ratio=10").samples
+    watches = (
+        rows.filter("watched")
+        .drop("watched")
+        .with_columns(pl.col("ts") + pl.col("item_id") % 2 * 400_000, type=pl.lit("watch"))
+    )
+    samples = sample(
+        pl.concat([impressions, watches], how="diagonal").sort("ts", maintain_order=True), "sampling.negative_ratio=10"
+    ).samples
     late = samples.filter("late").join(samples.filter(~pl.col("late")), on="request_id")
     assert len(late) == samples["late"].sum() > 100
     assert (late["weight"] == late["weight_right"]).all() and late["weight"].mean() > 2

@@ -1,0 +1,103 @@
+"""The daemon's rolling quality. It judges a bounded sample of the traffic, and changes nothing that is learned."""
+
+import logging
+import time
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import polars as pl
+from river import drift, stats, utils
+
+from nextwatch.core.schedule import Schedule
+from nextwatch.core.settings import NO_TIME, SECOND
+from nextwatch.model import Model
+from nextwatch.quality import measures
+from nextwatch.quality.judging import Wagers, distinct_watches, rank_watches
+from nextwatch.stream.pipeline import Pipeline, Samples
+
+WATCHES, IMPRESSIONS = 200, 1000  # in one round of measuring
+ROUNDS = 20  # in a rolling figure
+IMPRESSIONS_PER_SECOND = 20
+ALERT_FOR = 600  # seconds
+_NOISE = 0.03  # ADWIN's bounds suit noise of about 1, and a round's recall or AUC has about this much.
+
+log = logging.getLogger(__name__)
+
+
+class Monitor:
+    def __init__(self, model: Model, pipeline: Pipeline) -> None:
+        self._model, self._pipeline = model, pipeline
+        self._searches = Schedule(0, share=0.05)
+        self._ranks: list[pl.DataFrame] = []
+        self._covered: set[int] = set()
+        self._wagers, self._closed = Wagers(1, pipeline.features), 0
+        self._allowance, self._now = 0.0, NO_TIME
+        self._means: dict[str, Any] = defaultdict(lambda: utils.Rolling(stats.Mean, window_size=ROUNDS))
+        self._detectors: dict[str, Any] = {name: drift.ADWIN(clock=1) for name in ("recall", "auc")}  # type: ignore[no-untyped-call]
+        self._drifted: dict[str, float] = {}
+        self.drifts = 0
+
+    def figures(self) -> dict[str, float]:
+        means = {name: mean.get() for name, mean in self._means.items()}
+        for name in ("pcoc", "watch_pcoc"):
+            predicted, actual = means.pop(f"{name} predicted", 0), means.pop(f"{name} actual", 0)
+            means |= {name: predicted / actual} if actual else {}
+        return means
+
+    def alerts(self) -> dict[str, str]:
+        names = [name for name, at in self._drifted.items() if time.monotonic() - at < ALERT_FOR]
+        return {"drift": f"{' and '.join(names)} has fallen"} if names else {}
+
+    def observe(self, samples: Samples) -> None:
+        """Call before the model learns from `samples`."""
+        if samples.watches.size and len(self._model.index):
+            self._searches.run_if_due(lambda: self._judge_watches(samples))
+        earned = IMPRESSIONS_PER_SECOND * (samples.now - self._now) / SECOND
+        self._allowance, self._now = min(self._allowance + earned, IMPRESSIONS), samples.now
+        rows = np.arange(min(samples.shown.size, int(self._allowance)))
+        self._allowance -= len(rows)
+        self._wagers.place(samples, rows, [self._model])
+        self._wagers.settle(samples.facts)
+        self._judge_impressions()
+
+    def _judge_watches(self, samples: Samples) -> None:
+        features = self._pipeline.features
+        ranks, covered = rank_watches(self._model, features, distinct_watches(samples, WATCHES))
+        self._ranks.append(ranks)
+        self._covered.update(covered.tolist())
+        if sum(map(len, self._ranks)) >= WATCHES:
+            coverage = len(self._covered) / len(features.catalogue)
+            self._note(measures.retrieval(pl.concat(self._ranks)) | {"coverage": coverage})
+            self._ranks, self._covered = [], set()
+
+    def _judge_impressions(self) -> None:
+        """AUC is taken when the windows close. What rests on watch time waits for the late watches."""
+        queue = self._wagers.queue
+        numbers, impressions, _ = queue.live()
+        while impressions["closed"][self._closed + IMPRESSIONS - 1 :].any():
+            self._note(
+                {"auc": measures.ranking(self._wagers.table(0, self._closed, self._closed + IMPRESSIONS))["auc"]}
+            )
+            self._closed += IMPRESSIONS
+        for _ in range(np.searchsorted(numbers, self._pipeline.oldest_impression) // IMPRESSIONS):
+            table = self._wagers.table(0, 0, IMPRESSIONS)
+            figures = measures.ranking(table)
+            self._note({name: figures[name] for name in ("xauc", "per_user_loss")})
+            for name, pair in {"pcoc": ("expected", "seconds"), "watch_pcoc": ("chance", "watched")}.items():
+                predicted, actual = table.select(pl.col(pair).sum()).row(0)
+                self._note({f"{name} predicted": predicted, f"{name} actual": actual})
+            queue.drop(IMPRESSIONS)
+            self._closed = max(self._closed - IMPRESSIONS, 0)
+
+    def _note(self, figures: measures.Figures) -> None:
+        for name, value in figures.items():
+            if value is None:
+                continue
+            self._means[name].update(value)
+            if (detector := self._detectors.get(name)) is not None:
+                usual = detector.estimation * _NOISE
+                detector.update(value / _NOISE)
+                if detector.drift_detected and detector.estimation * _NOISE < usual:
+                    self.drifts, self._drifted[name] = self.drifts + 1, time.monotonic()
+                    log.warning("drift: %s has fallen from %.3f to %.3f", name, usual, value)

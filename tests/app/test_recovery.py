@@ -1,0 +1,196 @@
+import random
+import resource
+import shutil
+import time
+from pathlib import Path
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+from nextwatch import ConfigError, NextwatchError, Recommender, Trainer, storage
+from nextwatch.storage import ModelDirectory
+from tests.helpers import (
+    SMALL,
+    as_flags,
+    assert_same_state,
+    background,
+    configured,
+    copied,
+    nextwatch,
+    simulated,
+    wait_for,
+)
+
+
+@pytest.fixture(scope="module")
+def events():
+    return simulated(12_000)
+
+
+@pytest.fixture(params=["inline", "forked"])
+def either_writer(request, monkeypatch):
+    monkeypatch.setattr(storage, "FORK_ABOVE", 0 if request.param == "forked" else 2**40)
+
+
+def train(events, *rules):
+    with Trainer(configured(*SMALL, *rules), "model") as trainer:
+        trainer.feed(events)
+    return trainer
+
+
+def checkpoints():
+    return sorted(Path("model/checkpoints").iterdir())
+
+
+def events_read():
+    return nextwatch("status", "-m", "model", "--json").json["events_read"]
+
+
+def test_a_replay_that_is_killed_ends_with_the_same_weights_bit_for_bit():
+    simulated(300_000, users=3000, items=1000).write_parquet("log.parquet")
+    dice, shelf, flags = random.Random(0), ModelDirectory("model").checkpoints, as_flags(*SMALL, "checkpoint.every=0")
+    nextwatch("replay", "log.parquet", "-m", "undisturbed", *flags)
+    for _ in range(3):
+        before = shelf.numbers()
+        with background("replay", "log.parquet", "-m", "model", *flags):
+            wait_for(lambda before=before: shelf.numbers() != before)
+            time.sleep(dice.random() / 2)
+        assert 0 < events_read() < 300_000
+    nextwatch("replay", "log.parquet", "-m", "model", *flags)
+    assert_same_state(shelf.newest().state, ModelDirectory("undisturbed").checkpoints.newest().state)
+
+
+def test_a_checkpoint_holds_its_own_moment_though_training_goes_on(events, either_writer):
+    with Trainer(configured(*SMALL), "model") as trainer:
+        trainer.feed(events[:6000])
+        moment = copied(trainer.state())
+        trainer.checkpoint(wait=False)
+        trainer.feed(events[6000:])
+        trainer.directory.checkpoints.settle(wait=True)
+        assert_same_state(trainer.directory.checkpoints.newest().state, moment)
+
+
+def test_old_checkpoints_are_pruned(events):
+    for part in events.iter_slices(2400):
+        train(part)
+    assert [path.name for path in checkpoints()] == ["000000004.safetensors", "000000005.safetensors"]
+
+
+DAMAGE = {
+    "torn": lambda data: data[: len(data) // 2],
+    "empty": lambda data: b"",
+    "a flipped bit": lambda data: data[:-999] + bytes([data[-999] ^ 1]) + data[-998:],
+    "a wrong offset": lambda data: data.replace(b'events_read\\": 9000', b'events_read\\": 9001'),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_falls_back_loudly_and_does_not_push_out_the_good_one(events, damage, caplog):
+    train(events[:6000]), train(events[6000:9000])
+    good, newest = checkpoints()
+    newest.write_bytes(DAMAGE[damage](newest.read_bytes()))
+    assert train(events[6000:7000]).status()["events_read"] == 7000
+    assert "is damaged" in caplog.text and good.exists()
+
+
+def test_with_every_checkpoint_damaged_the_trainer_does_not_start_afresh(events):
+    train(events)
+    checkpoints()[0].write_bytes(b"junk")
+    with pytest.raises(NextwatchError, match="every snapshot"):
+        train(events)
+
+
+def test_a_disk_that_takes_no_more_gives_a_clear_error_and_keeps_the_last_state(events, either_writer):
+    train(events[:6000])
+    before, limits = checkpoints(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
+    try:
+        with pytest.raises(NextwatchError, match=r"cannot write to .*What was saved before is intact"):
+            train(events[6000:])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert checkpoints() == before and events_read() == 6000
+    assert train(events[6000:]).status()["events_read"] == 12_000
+
+
+def test_a_second_trainer_is_refused(events):
+    with Trainer(configured(), "model"), pytest.raises(NextwatchError, match="another trainer"):
+        train(events)
+
+
+def test_a_newer_format_is_refused(events, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "FORMAT", storage.FORMAT + 1)
+        train(events)
+    for opening in (lambda: train(events), lambda: Recommender.open("model")):
+        with pytest.raises(NextwatchError, match="upgrade nextwatch"):
+            opening()
+
+
+def test_a_model_of_format_1_opens_and_trains_on():
+    shutil.unpack_archive(Path(__file__).parent / "format-1.tar.xz", filter="data")
+    expected, config = pl.read_csv("model/answers.csv"), ("-c", "model/settings.toml")
+    assert_frame_equal(
+        Recommender.open("model").recommend(["u1", "u2", "new"], 5), expected, check_dtypes=False, rel_tol=1e-3
+    )
+    shutil.rmtree("model/published")
+    assert nextwatch("replay", "model/before.parquet", "-m", "model", *config, "--json").json["events_read"] == 0
+    assert_frame_equal(
+        Recommender.open("model").recommend(["u1", "u2", "new"], 5), expected, check_dtypes=False, rel_tol=1e-3
+    )
+    assert nextwatch("replay", "model/after.parquet", "-m", "model", *config, "--json").json["accepted"] > 450
+
+
+@pytest.mark.parametrize("rule", ["history=5", "retrieval.dimension=8", "ranker.layers=[8]", "memory.embeddings=1000"])
+def test_a_setting_that_cannot_change_is_refused_by_name(events, rule):
+    train(events[:6000])
+    with pytest.raises(ConfigError, match=f"^{rule.split('=')[0]} is "):
+        train(events[6000:], rule)
+    assert events_read() == 6000
+
+
+def test_other_settings_apply_to_a_stored_model(events):
+    train(events[:6000], "retrieval.min_count=1")
+    steps = train(events[:0]).status()["steps"]["ranker"]
+    trainer = train(
+        events[6000:], "join.window=1s", "ranker.batch_size=8", "memory.users=100MB", "ranker.rehearsal_size=50"
+    )
+    assert trainer.status()["open_windows"] < 20 and trainer.status()["steps"]["ranker"] > steps + 1000
+
+
+FEATURES = [
+    f'features.{owner}_{kind}_x={{kind="{kind}", owner="{owner}"}}'
+    for kind in ("category", "list", "number")
+    for owner in ("item", "user", "context")
+]
+
+
+def with_features(events):
+    names = [rule.split(".")[1].split("=")[0] for rule in FEATURES]
+    return events.with_columns(**dict.fromkeys(names, pl.int_range(pl.len()) % 3))
+
+
+def answers(trainer):
+    return trainer.recommender().recommend(["u1", "u2", "u3"], 20, context={"scene": "home"})
+
+
+def test_new_features_start_with_no_effect_and_removing_them_restores_everything(events):
+    events, kept = with_features(events), FEATURES[6:]
+    before = train(events[:8000], *kept)
+    wider = train(events[:0], *FEATURES, 'features.a_first={kind="number", owner="item"}')
+    assert_frame_equal(answers(wider), answers(before), rel_tol=1e-4)
+    assert_same_state(train(events[:0], *kept).state(), before.state())
+
+
+def test_training_goes_on_after_features_come_and_go(events):
+    events = with_features(events)
+    train(events[:4000], *FEATURES[:5])
+    trainer = train(events[4000:], *FEATURES[3:])
+    assert trainer.status()["accepted"] > 11_500 and sum(trainer.status()["skipped_batches"].values()) == 0
+    slots = [
+        trainer.recommender().score([{"user_id": "u1", "item_id": "jazz-2", "context_number_x": n}]) for n in (0, 2)
+    ]
+    assert slots[0]["watch_probability"][0] != slots[1]["watch_probability"][0]
+    with pytest.raises(ConfigError, match=r"^features\.user_list_x is "):
+        train(events[:0], 'features.user_list_x={kind="number", owner="user"}')

@@ -1,0 +1,124 @@
+import numpy as np
+import polars as pl
+import pytest
+import torch
+
+from benchmarks import example_age
+from nextwatch import Trainer
+from nextwatch.models.losses import sampled_softmax
+from tests.helpers import SMALL, START, configured, event, time_passes
+
+
+def trained(events, *rules):
+    trainer = Trainer(configured(*SMALL, *rules), "model")
+    trainer.feed(events if isinstance(events, list) else events.with_columns(ts=START + pl.int_range(pl.len())))
+    return trainer
+
+
+def chances(found):
+    found = found.sort(pl.col("item_id").cast(int))
+    return torch.softmax(torch.tensor(found["score"].to_list()), 0).numpy()
+
+
+def share_of(found, wanted):
+    return found["item_id"].cast(int).is_in(list(wanted)).mean()
+
+
+def test_the_correction_reweighs_each_candidate():
+    scores, weights = torch.tensor([[1.0, 2.0, 0.0]]), torch.tensor([2.0, 1.0, 5.0])
+    loss = sampled_softmax(scores, weights.log(), torch.tensor([0]), torch.tensor([3.0]))
+    assert loss.item() == pytest.approx(-3 * np.log(2 * np.e / (2 * np.e + np.e**2 + 5)))
+
+
+@pytest.mark.parametrize("prior", ["true", "false"])
+def test_the_sampled_softmax_recovers_each_groups_distribution_hot_items_included(prior):
+    dice, size = np.random.default_rng(0), 120_000
+    tail = 1 / np.arange(1, 300)
+    truth = {"se": np.r_[0.5, 0.5 * tail / tail.sum()], "us": np.r_[0.05, 0.95 * tail[::-1] / tail.sum()]}
+    swedish = dice.random(size) < 0.5
+    items = np.where(swedish, *(dice.choice(300, size, p=truth[geo]) for geo in truth))
+    events = pl.DataFrame({"user_id": np.arange(size), "item_id": items, "geo": np.where(swedish, "se", "us")})
+    recommender = trained(events, f"retrieval.popularity_prior={prior}").recommender()
+    for geo, expected in truth.items():
+        found = chances(recommender.retrieve(["new"], 300, context={"geo": geo}))
+        hot = expected > 0.04
+        assert found[hot] == pytest.approx(expected[hot], rel=0.25)
+        assert np.abs(found - expected).sum() / 2 < 0.1
+
+
+def test_example_age_follows_an_upload_that_spikes_and_fades():
+    aged = example_age.error(example_age.predicted_shares(**example_age.PAPER))
+    ageless = example_age.error(example_age.predicted_shares(**example_age.PAPER, example_age=False))
+    assert aged < ageless / 2
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    [("gender", ["f", "m"]), ("device", ["tv", "phone"]), ("age", [15, 60]), ("plan", ["free", "paid"])],
+)
+def test_the_user_tower_learns_from_each_attribute(field, values):
+    dice = np.random.default_rng(0)
+    groups = dice.integers(2, size=20_000)
+    events = pl.DataFrame(
+        {"item_id": 20 * groups + dice.integers(20, size=len(groups)), field: np.take(values, groups)}
+    )
+    trainer = trained(events.with_row_index("user_id"), 'features.plan={kind="category", owner="user"}')
+    for group, value in enumerate(values):
+        found = trainer.recommender().retrieve(["new"], 10, context={field: value})
+        assert share_of(found, range(20 * group, 20 * group + 20)) == 1
+
+
+def test_searches_steer_retrieval_in_chinese_too():
+    dice, queries, events = np.random.default_rng(0), ["精彩足球比赛", "jazz piano"], []
+    for user in range(24_000):
+        group = user % 2
+        events.append(event("search", 2 * user, user, None, query=queries[group]))
+        events.append(event("watch", 2 * user + 1, user, 20 * group + int(dice.integers(20))))
+    events += [event("search", 48_000, -1, None, query="足球"), event("search", 48_000, -2, None, query="Jazz!")]
+    recommender = trained(events).recommender()
+    assert share_of(recommender.retrieve([-1], 10), range(20)) == 1
+    assert share_of(recommender.retrieve([-2], 10), range(20, 40)) == 1
+
+
+def two_channels(size=20_000):
+    dice = np.random.default_rng(0)
+    users = dice.integers(2000, size=size)
+    return pl.DataFrame(
+        {"user_id": users, "item_id": users % 2 + 2 * dice.integers(100, size=size), "channel": users % 2}
+    )
+
+
+def test_a_history_steers_retrieval():
+    found = trained(two_channels().drop("channel")).recommender().retrieve([0], 20)
+    assert share_of(found, range(0, 200, 2)) == 1
+
+
+def test_a_new_item_is_its_cluster_until_it_graduates_warm():
+    trainer = trained(two_channels(), "retrieval.min_count=3", "retrieval.max_wait=100")
+    trainer.feed([event("item", 20_000, None, f"new-{channel}", channel=channel) for channel in (0, 1)])
+    found = trainer.recommender().retrieve([0], 202, include_watched=True)["item_id"].to_list()
+    assert found.index("new-0") <= 100 < found.index("new-1")
+
+    features, towers = trainer.pipeline.features, trainer.towers
+    keys, _ = features.items(np.array([200]))
+    for watches in range(1, 4):
+        cluster = towers.look_up_items(keys * (np.arange(keys.shape[1]) > 0)).pooled
+        trainer.feed(
+            [
+                event("watch", 20_000 + 200 * watches, 2 * watches, "new-0"),
+                *time_passes(20_000 + 200 * watches, 20_190 + 200 * watches),
+            ]
+        )
+        assert (towers.items.table.find(keys[:, 0])[0] >= 0) == (watches == 3)
+    assert 0 < np.linalg.norm(towers.look_up_items(keys).pooled - cluster) < np.linalg.norm(cluster) / 2
+
+
+def test_stale_items_and_users_make_room_and_leave_nothing_behind():
+    size = 40_000
+    events = pl.DataFrame({"user_id": np.arange(size) // 4, "item_id": np.arange(size) // 5})
+    trainer = trained(events, "memory.users=400000", "memory.items=200000", "memory.embeddings=200000")
+    status, recommender = trainer.status(), trainer.recommender()
+    assert status["users"] < 500 and status["items"] < 700 and status["occupancy"]["item_embeddings"] == 1
+    assert recommender.history(0) == [] and recommender.history(9999) == ["7999"]
+    assert recommender.history(9900) == ["7920"]
+    assert recommender.retrieve(["new"], 1000)["item_id"].cast(int).min() > 6000
