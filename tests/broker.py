@@ -53,6 +53,7 @@ class Broker:
             "process.roles": "broker,controller",
             "node.id": 1,
             "controller.listener.names": "CONTROLLER",
+            "listener.security.protocol.map": "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL",
             "advertised.listeners": f"PLAINTEXT://{self.address}",
             "num.partitions": 4,
             "offsets.topic.replication.factor": 1,
