@@ -36,6 +36,6 @@ $(BIN)/uv:
 	@touch $@
 
 # numba does not notice when a function that a cached loop calls in another file has changed.
-.venv/compiled: .venv/installed $(filter core/% stream/%,$(SOURCES))
+.venv/compiled: .venv/installed $(filter core/% stream/% models/%,$(SOURCES))
 	@find build -name '*.nb[ci]' -delete
 	@touch $@

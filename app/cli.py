@@ -140,6 +140,51 @@ def recommend(
 
 
 @app.command()
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(help="Any but loopback needs serving.token, or --no-token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Answer anyone who can reach the port.")] = False,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    as_json: Json = False,
+) -> None:
+    """Answer over HTTP, following the trainer."""
+    settings = _configure(config, [*(["log.json_lines=true"] if as_json else []), *(sets or [])])
+    from nextwatch.server.main import serve
+
+    serve(model, settings, host, port, no_token)
+
+
+@app.command()
+def rollback(
+    model: Model,
+    to: Annotated[int | None, typer.Option(metavar="VERSION", help="Default: one step back.")] = None,
+    trainer: Annotated[bool, typer.Option("--trainer", help="Take the trainer back to those weights too.")] = False,
+    release: Annotated[bool, typer.Option("--release", help="Let servers follow the trainer again.")] = False,
+    listing: Annotated[bool, typer.Option("--list", help="Only show the weights that are kept.")] = False,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    as_json: Json = False,
+) -> None:
+    """Pin servers to earlier weights. Histories and withdrawals stay live."""
+    _configure(config, sets)
+    from nextwatch.publishing.kept import kept_weights, roll_back
+    from nextwatch.storage import ModelDirectory
+
+    directory = ModelDirectory(model)
+    if not directory.checkpoints.folder.is_dir() and not directory.weights.folder.is_dir():
+        raise NextwatchError(f"{directory.path} holds no model")
+    if listing:
+        console.print_rows([kept.facts() for kept in kept_weights(directory)], as_json)
+        return
+    facts = roll_back(directory, to, trainer).facts() if trainer or to is not None or not release else {}
+    if release:
+        directory.pin.clear()
+    console.print_facts(facts | {"pinned": directory.pin.get()}, as_json)
+
+
+@app.command()
 def status(model: Model, config: ConfigFile = None, sets: Sets = None, as_json: Json = False) -> None:
     """Show how the trainer of a model is doing, or what it left."""
     _configure(config, sets)

@@ -12,8 +12,7 @@ from nextwatch.config import Config
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.state import State
 from nextwatch.model import Model
-from nextwatch.stream.layout import Layout
-from nextwatch.stream.schema import Schema
+from nextwatch.stream.features import FeatureStore
 
 # These decide the shape or the meaning of stored arrays.
 FIXED = (
@@ -78,9 +77,8 @@ def _refuse_change(name: str, before: Any, now: Any) -> None:
 
 def _axes(config: Config) -> list[_Axis]:
     """A new input gets weights of zero, so it starts with no effect."""
-    schema = Schema(config)
-    layout = Layout(schema, config.history)
-    model = Model(config, layout)
+    features = FeatureStore(config)
+    schema, layout, model = features.schema, features.layout, Model(config, features)
     axes = [_Axis(("learner.ranker._memory.1",), model.ranker.embedded_labels)]
     for owner, table in (("item", "catalogue"), ("user", "users")):
         tokens = [(a.name, slot) for a in schema.spans if a.owner == owner for slot in range(a.width)]

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.settings import Duration, Settings
+from nextwatch.index_updater.settings import IndexSettings
 from nextwatch.models.settings import RankerSettings, RetrievalSettings
 from nextwatch.stream.settings import StreamSettings
 
@@ -20,11 +21,12 @@ class CheckpointSettings(Settings):
 
 
 class PublishSettings(Settings):
-    every: Duration = 1
+    every: Duration = 0.5
 
 
 class ServingSettings(Settings):
     candidates: int = Field(200, ge=1, le=10_000)
+    token: SecretStr | None = Field(None, exclude=True, min_length=1)
 
 
 class MetricsSettings(Settings):
@@ -47,6 +49,7 @@ class Config(BaseSettings, StreamSettings):
     threads: int | None = Field(None, ge=1)
     retrieval: RetrievalSettings = RetrievalSettings()
     ranker: RankerSettings = RankerSettings()
+    index: IndexSettings = IndexSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     publish: PublishSettings = PublishSettings()
     serving: ServingSettings = ServingSettings()

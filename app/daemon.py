@@ -55,6 +55,7 @@ class Daemon:
     def run(self, stop: threading.Event, until_caught_up: bool = False) -> None:
         trainer, source, reports = self._trainer, self._source, Schedule(REPORT_EVERY)
         trainer.on_checkpoint, trainer.on_samples, trainer.on_status = source.mirror, self._monitor.observe, self._add
+        trainer.go_live()
         trainer.report()
         try:
             with serving_metrics(trainer.config.metrics, self._latest_status) as self._address:
@@ -73,6 +74,7 @@ class Daemon:
         if events is not None:
             self._report_gap(events)
             self._trainer.take(events, judged=True)
+            self._trainer.publisher.hold(self._monitor.collapse(self._trainer.publisher.held))
         if events is not None or not self._source.caught_up:
             self._last_event = self._last_tick = time.monotonic()
         elif now - self._last_tick >= IDLE_AFTER:

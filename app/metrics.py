@@ -16,7 +16,7 @@ from nextwatch.core.errors import ConfigError
 from nextwatch.status import Status
 from nextwatch.stream.schema import FATES
 
-ALERTS = ("kafka", "stalled", "no_watches", "join_full", "drift")
+ALERTS = ("kafka", "stalled", "no_watches", "join_full", "drift", "held_back")
 UNHEALTHY = {"kafka", "stalled"}
 _GAUGES = {
     "lag": ("lag_messages", "Messages at the broker that have not been learned from."),
@@ -25,6 +25,8 @@ _GAUGES = {
     "checkpoint_age": ("checkpoint_age_seconds", "Time since the newest checkpoint."),
     "publish_age": ("publish_age_seconds", "Time since the newest published version."),
     "open_windows": ("open_windows", "Impressions that wait for their outcome."),
+    "version": ("version", "The newest published version."),
+    "pinned": ("pinned_version", "The weights that `rollback` has pinned servers to."),
     "users": ("users", "Users with state."),
     "items": ("items", "Items in the catalogue."),
 }
@@ -33,6 +35,7 @@ _TABLES = {
     "skipped_batches": (CounterMetricFamily, "model", "Batches skipped for a NaN or an exploding loss."),
     "loss": (GaugeMetricFamily, "model", "Mean loss of the latest batch."),
     "occupancy": (GaugeMetricFamily, "table", "Share of the memory budget in use. At 1, stale rows are evicted."),
+    "index": (GaugeMetricFamily, "measure", "Sampled recall@100 of the index, and the share of it that a query reads."),
     "quality": (GaugeMetricFamily, "measure", "Rolling test-then-train quality."),
 }
 

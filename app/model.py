@@ -1,12 +1,8 @@
 """What serving needs of training, and the learner that makes it."""
 
-import numpy as np
-
 from nextwatch.config import Config
-from nextwatch.core.jit import Array
-from nextwatch.core.settings import NO_TIME
-from nextwatch.core.state import Stateful
-from nextwatch.index_updater.index import ItemIndex
+from nextwatch.core.state import State, Stateful, nest, unnest
+from nextwatch.indexer import Indexer
 from nextwatch.models.dense import threads_for
 from nextwatch.models.ranker import Ranker
 from nextwatch.models.ranker_training import RankerTrainer
@@ -21,9 +17,10 @@ from nextwatch.stream.pipeline import Samples
 class Model(Stateful):
     """The towers, the ranker, and an index of the item vectors of those same towers."""
 
-    saved = ("towers", "ranker", "index")
+    saved = ("towers", "ranker", "indexer")
 
-    def __init__(self, config: Config, layout: Layout) -> None:
+    def __init__(self, config: Config, features: FeatureStore) -> None:
+        layout = features.layout
         traces = dict(layout.traces)
         inputs = Inputs(
             item=layout.item,
@@ -38,25 +35,14 @@ class Model(Stateful):
         budget = config.memory.embeddings
         self.towers = Towers(inputs, config.retrieval, budget * 7 // 8, config.seed)
         self.ranker = Ranker(inputs, config.ranker, budget // 8, config.seed)
-        self.index = ItemIndex(config.retrieval.dimension)
-        self.popularity, self.indexed_at = np.zeros(0, np.float32), NO_TIME  # as the index has it
+        self.indexer = Indexer(self.towers, features, config.index)
 
-    def refresh_index(self, features: FeatureStore) -> None:
-        keys, self.popularity = features.items(np.arange(len(features.catalogue)))
-        self.index.refresh(keys[:, 0], self.towers.item_vectors(keys, self.popularity))
-        self.indexed_at = features.now
+    def delta(self, learned: bool = True) -> State:
+        """If nothing was `learned`, the dense layers need not be sent again."""
+        return super().delta() if learned else nest("indexer", self.indexer.delta())
 
-    def allowed(self, features: FeatureStore) -> Array:
-        """Which items of the index are available, and still have their row of the catalogue."""
-        table, size = features.catalogue.table, len(self.index)
-        allowed: Array = ~table["items"]["withdrawn"][:size] & (table.owners[:size] == self.index.keys)
-        return allowed
-
-    def copy(self, config: Config, layout: Layout) -> "Model":
-        copy = Model(config, layout)
-        copy.restore(self.state())
-        copy.popularity, copy.indexed_at = self.popularity, self.indexed_at
-        return copy
+    def patch(self, delta: State) -> None:
+        return super().patch(delta) if "ranker.base" in delta else self.indexer.patch(unnest("indexer", delta))
 
     def occupancy(self) -> dict[str, float]:
         tables = {"item": self.towers.items, "history": self.towers.history, "token": self.towers.tokens}
@@ -77,6 +63,10 @@ class Learner(Stateful):
             self.towers.learn(samples.watches, samples.now, flush)
         with threads_for(self._sizes[1]):
             self.ranker.learn(samples.impressions, samples.now, flush)
+
+    @property
+    def batches(self) -> int:
+        return sum(part.optimiser.steps + part.optimiser.skipped for part in (self.towers, self.ranker))
 
     def status(self) -> dict[str, dict[str, float]]:
         parts: dict[str, TowerTrainer | RankerTrainer] = {"retrieval": self.towers, "ranker": self.ranker}

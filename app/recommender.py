@@ -1,69 +1,84 @@
 """Answers from a model: retrieve, leave out what is not eligible, rank."""
 
-from collections.abc import Callable, Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from nextwatch.config import Config, merge
-from nextwatch.core.errors import InputError, NextwatchError
+from nextwatch.config import Config
+from nextwatch.core.errors import InputError
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
-from nextwatch.core.state import unnest
-from nextwatch.model import Model
+from nextwatch.publishing.follower import Follower, Served
 from nextwatch.storage import ModelDirectory
-from nextwatch.stream.features import FeatureStore
 from nextwatch.stream.ingest.frames import to_raw
 from nextwatch.stream.requests import RequestReader
 
 MAX_K = 10_000
 _PAIRS_AT_ONCE = 16384  # bounds the memory of a large batch
+_FEW_EXCLUDED = 500  # More than this are masked, and not fetched only to be dropped.
+_SIMILAR_CANDIDATES = 500
 
 Filter = Mapping[str, Any]
 
 
-class Recommender:
-    """Get one from `Recommender.open` or `Trainer.recommender`. It never changes the model."""
+class _Wishes(NamedTuple):
+    """What a request says besides its users."""
 
-    def __init__(
-        self, config: Config, features: FeatureStore, model: Model, prepare: Callable[[], None] = lambda: None
-    ) -> None:
+    allowed: Array | None  # a mask of the catalogue
+    excluded: Array  # rows of the catalogue
+    history: Array | None  # keys, newest first
+    include_watched: bool
+
+
+class _Candidates(NamedTuple):
+    """Parallel arrays, best first for each request."""
+
+    asked: Array  # the request
+    rows: Array  # of the catalogue
+    scores: Array
+
+
+class Recommender:
+    """Get one from `Recommender.open` or `Trainer.recommender`. It never changes the model.
+
+    Threads may share an opened one. Each call answers from one version, and so do all calls in `with its.lock`.
+    """
+
+    def __init__(self, served: Served, prepare: Callable[[], None] = lambda: None) -> None:
         """`prepare` is called before each search, to bring the index up to date."""
-        self._config, self._features, self._model, self._prepare = config, features, model, prepare
-        self._requests = RequestReader(config, features.schema)
-        self._directory: ModelDirectory | None = None
-        self._own: Config | None = None
-        self.version = 0
+        self._served, self._prepare = served, prepare
+        self._requests = RequestReader(served.config, served.features.schema)
+        self.lock, self._refreshing = threading.RLock(), threading.Lock()
 
     @classmethod
     def open(cls, path: str | Path, config: Config | None = None) -> "Recommender":
         """The newest version published in a model directory. Of `config`, only what it sets of `serving` counts."""
-        directory = ModelDirectory(path)
-        snapshot = directory.published.newest()
-        if snapshot is None:
-            raise NextwatchError(
-                f"{path} holds no published model; train one with `nextwatch replay` or `nextwatch run`"
-            )
         own = config.model_dump(include={"serving"}, exclude_unset=True) if config else {}
-        stored = Config.stored(merge(snapshot.document["config"], own))
-        features = FeatureStore(stored)
-        model = Model(stored, features.layout)
-        features.restore(unnest("features", snapshot.state))
-        model.restore(unnest("model", snapshot.state))
-        recommender = cls(stored, features, model)
-        recommender._directory, recommender._own, recommender.version = directory, config, snapshot.number
-        return recommender
+        return cls(Follower(ModelDirectory(path), own))
 
-    def refresh(self) -> bool:
-        """Catch up with the trainer. Returns whether there was a newer version."""
-        if self._directory is None or self._directory.published.numbers()[:1] in ([], [self.version]):
-            return False
-        before = self.version
-        self.__dict__ = self.open(self._directory.path, self._own).__dict__
-        return self.version != before
+    @property
+    def version(self) -> int:
+        return self._served.version
+
+    @property
+    def pinned(self) -> int | None:
+        """The version of the earlier weights in use, after a rollback or while the trainer's are held back."""
+        return self._served.weights
+
+    def refresh(self, briefly: bool = False) -> bool:
+        """Catch up with the trainer. Returns whether anything changed. `briefly` leaves a long job for later calls."""
+        with self._refreshing:
+            before, version = self._served, self.version
+            served = before.caught_up(self.lock, briefly)
+            if served is not before:
+                with self.lock:
+                    self._served, self._requests = served, RequestReader(served.config, served.features.schema)
+            return served is not before or served.version != version
 
     def retrieve(
         self,
@@ -73,17 +88,20 @@ class Recommender:
         context: Filter | None = None,
         only: Filter | None = None,
         exclude: Iterable[Any] = (),
+        history: Iterable[Any] | None = None,
         include_watched: bool = False,
     ) -> pl.DataFrame:
         """`user_id`, `item_id` and `score`: each user's best `k` by the towers and the index alone."""
-        ids, requests = self._requests.users(users, context)
-        asked, rows, scores = self._search(requests, _checked(k), self._allowed(only, exclude), include_watched)
-        return pl.DataFrame([ids.gather(asked), self._features.catalogue.ids(rows), pl.Series("score", scores)])
+        with self.lock:
+            ids, requests = self._requests.users(users, context)
+            wishes = self._wishes(only, exclude, history, include_watched)
+            return pl.concat(self._table(ids, found) for found in self._search(requests, _checked(k), wishes))
 
     def score(self, pairs: Any) -> pl.DataFrame:
         """`pairs`, with `watch_probability` and `expected_watch_seconds` added."""
         raw = to_raw(pairs)
-        return raw.frame.with_columns(self._rank(self._requests.pairs(raw)))
+        with self.lock:
+            return raw.frame.with_columns(_columns(self._rank(self._requests.pairs(raw))))
 
     def recommend(
         self,
@@ -93,63 +111,100 @@ class Recommender:
         context: Filter | None = None,
         only: Filter | None = None,
         exclude: Iterable[Any] = (),
+        history: Iterable[Any] | None = None,
         include_watched: bool = False,
     ) -> pl.DataFrame:
         """Retrieve candidates, then keep each user's best `k` by expected watch time."""
-        ids, requests = self._requests.users(users, context)
-        candidates = max(_checked(k), self._config.serving.candidates)
-        allowed, catalogue = self._allowed(only, exclude), self._features.catalogue
-        step, parts = max(_PAIRS_AT_ONCE // candidates, 1), []
-        for start in range(0, max(requests.size, 1), step):
-            some = requests.between(start, start + step)
-            asked, rows, scores = self._search(some, candidates, allowed, include_watched)
-            pairs = some.take(asked)
-            pairs.head["item"] = catalogue.table.owners[rows]
-            chances, seconds = self._rank(pairs)
-            order = np.lexsort((-seconds.fill_null(0).to_numpy(), asked))
-            best = order[_places(asked) < k]
-            names = [ids.gather(start + asked[best]), catalogue.ids(rows[best])]
-            parts.append(pl.DataFrame([*names, pl.Series("score", scores[best]), chances[best], seconds[best]]))
-        return pl.concat(parts)
+        with self.lock:
+            ids, requests = self._requests.users(users, context)
+            wishes, parts = self._wishes(only, exclude, history, include_watched), []
+            for found in self._search(requests, max(_checked(k), self._served.config.serving.candidates), wishes):
+                pairs = requests.take(found.asked)
+                pairs.head["item"] = self._served.features.catalogue.table.owners[found.rows]
+                predictions = self._rank(pairs, wishes.history)
+                best = np.lexsort((-np.nan_to_num(predictions[1]), found.asked))[_places(found.asked) < k]
+                chosen = _Candidates(*(column[best] for column in found))
+                parts.append(self._table(ids, chosen, *_columns(predictions[:, best])))
+            return pl.concat(parts)
+
+    def similar(self, item: Any, k: int = 10) -> pl.DataFrame:
+        """`item_id` and `similarity`, the cosine of the item vectors. Empty if nothing is known of the item."""
+        with self.lock:
+            self._prepare()
+            catalogue, indexer = self._served.features.catalogue, self._served.model.indexer
+            own = catalogue.table.find(hash_text(self._requests.ids("item_id", [item])))
+            query = indexer.vectors(own[own >= 0])
+            query = query[query[:, :-1].any(axis=1)]
+            query[:, :-1], query[:, -1] = 100 * _directions(query), 1  # so long that popularity has little say
+            rows = indexer.index.search(query, _checked(k) + _SIMILAR_CANDIDATES).rows.ravel()
+            rows = rows[(rows >= 0) & (rows != own[0])]
+            cosines = (_directions(indexer.vectors(rows)) @ _directions(query).T).ravel()
+            best = np.argsort(-cosines, kind="stable")[:k]
+            return pl.DataFrame([catalogue.ids(rows[best]), pl.Series("similarity", cosines[best])])
 
     def history(self, user: Any) -> list[str]:
         """What the user has recently watched, oldest first."""
-        rows = self._features.catalogue.table.find(self._features.watched(self._requests.users([user])[1].head["user"]))
-        return self._features.catalogue.ids(rows[rows >= 0][::-1]).to_list()
+        with self.lock:
+            features = self._served.features
+            rows = features.catalogue.table.find(features.watched(self._requests.users([user])[1].head["user"]))
+            return features.catalogue.ids(rows[rows >= 0][::-1]).to_list()
 
-    def _allowed(self, only: Filter | None, exclude: Iterable[Any]) -> Array:
-        """Which rows of the catalogue may be recommended."""
-        table = self._features.catalogue.table
-        allowed: Array = ~table["items"]["withdrawn"][: len(table)]
+    def user_ids(self, users: Iterable[Any]) -> list[str]:
+        """As results spell them: 42, 42.0 and "42" are one id."""
+        return self._requests.ids("user_id", users).to_list()
+
+    def _wishes(
+        self, only: Filter | None, exclude: Iterable[Any], history: Iterable[Any] | None, include_watched: bool
+    ) -> _Wishes:
+        table = self._served.features.catalogue.table
+        keys = None if history is None else self._requests.item_keys(history)[::-1].copy()
+        unwanted = [self._requests.item_keys(exclude), *([] if keys is None or include_watched else [keys])]
+        excluded = table.find(np.concatenate(unwanted))
+        excluded = excluded[excluded >= 0]
+        if not only and len(excluded) <= _FEW_EXCLUDED:
+            return _Wishes(None, excluded, keys, include_watched)
+        allowed = np.ones(len(table), bool)
+        allowed[excluded] = False
         for field, wanted in (only or {}).items():
-            (start, stop), keys = self._requests.item_filter(field, wanted)
-            allowed &= np.isin(table["tokens"][: len(table), start:stop], keys).any(axis=1)
-        if len(excluded := self._requests.ids("item_id", exclude)):
-            rows = table.find(hash_text(excluded))
-            allowed[rows[rows >= 0]] = False
-        return allowed
+            (start, stop), wanted_keys = self._requests.item_filter(field, wanted)
+            allowed &= np.isin(table["tokens"][: len(table), start:stop], wanted_keys).any(axis=1)
+        return _Wishes(allowed, excluded[:0], keys, include_watched)
 
-    def _search(self, requests: Rows, k: int, allowed: Array, include_watched: bool) -> tuple[Array, Array, Array]:
-        """For each result, best first: its request, its row in the catalogue and its score."""
+    def _search(self, requests: Rows, k: int, wishes: _Wishes) -> Iterator[_Candidates]:
+        """For a few requests at a time."""
         self._prepare()
-        features, index = self._features, self._model.index
-        vectors = self._model.towers.user_vectors(features.queries(requests))
-        watched = features.watched(requests.head["user"])[:, : 0 if include_watched else None]
-        scores, rows = index.search(vectors, k + watched.shape[1], None if allowed.all() else allowed)
-        seen = features.catalogue.table.find(watched)
-        # One number for each pair of request and row, so that all requests are looked up at once.
-        offsets = np.arange(requests.size)[:, None] * (len(features.catalogue) + 1)
-        unseen = (rows >= 0) & ~np.isin(rows + offsets, (seen + offsets)[seen >= 0], assume_unique=False)
-        kept = unseen & (unseen.cumsum(axis=1) <= k)
-        return kept.nonzero()[0], rows[kept], scores[kept]
+        features, model, step = self._served.features, self._served.model, max(_PAIRS_AT_ONCE // k, 1)
+        for start in range(0, max(requests.size, 1), step):
+            some = requests.between(start, start + step)
+            vectors = model.towers.user_vectors(features.queries(some, wishes.history))
+            watched = features.watched(some.head["user"])[:, : 0 if wishes.include_watched else None]
+            scores, rows = model.indexer.search(vectors, k + watched.shape[1] + len(wishes.excluded), wishes.allowed)
+            seen = features.catalogue.table.find(watched)
+            # One number for each pair of request and row, so that all requests are looked up at once.
+            offsets = np.arange(some.size)[:, None] * len(features.catalogue)
+            eligible = (
+                (rows >= 0) & ~_among(rows + offsets, (seen + offsets)[seen >= 0]) & ~_among(rows, wishes.excluded)
+            )
+            kept = eligible & (eligible.cumsum(axis=1) <= k)
+            yield _Candidates(start + kept.nonzero()[0], rows[kept], scores[kept])
 
-    def _rank(self, pairs: Rows) -> list[pl.Series]:
-        ranker, predictions = self._model.ranker, np.full((2, pairs.size), np.nan, np.float32)
+    def _rank(self, pairs: Rows, history: Array | None = None) -> Array:
+        ranker, predictions = self._served.model.ranker, np.full((2, pairs.size), np.nan, np.float32)
         for start in range(0, pairs.size if ranker.samples else 0, _PAIRS_AT_ONCE):
             stop = start + _PAIRS_AT_ONCE
-            predictions[:, start:stop] = ranker.predict(self._features.pairs(pairs.between(start, stop)))
-        names = ("watch_probability", "expected_watch_seconds")
-        return [pl.Series(name, column, nan_to_null=True) for name, column in zip(names, predictions, strict=True)]
+            predictions[:, start:stop] = ranker.predict(
+                self._served.features.pairs(pairs.between(start, stop), history)
+            )
+        return predictions
+
+    def _table(self, users: pl.Series, found: _Candidates, *more: pl.Series) -> pl.DataFrame:
+        items = self._served.features.catalogue.ids(found.rows)
+        return pl.DataFrame([users.gather(found.asked), items, pl.Series("score", found.scores), *more])
+
+
+def _columns(predictions: Array) -> list[pl.Series]:
+    names = ("watch_probability", "expected_watch_seconds")
+    return [pl.Series(name, column, nan_to_null=True) for name, column in zip(names, predictions, strict=True)]
 
 
 def _checked(k: int) -> int:
@@ -162,3 +217,16 @@ def _places(groups: Array) -> Array:
     """Each element's place within its run of a sorted array."""
     places: Array = np.arange(len(groups)) - np.searchsorted(groups, groups)
     return places
+
+
+def _among(numbers: Array, others: Array) -> Array:
+    """`np.isin`, which would make a table as large as the catalogue."""
+    ordered = np.append(np.sort(others), np.iinfo(np.int64).max)
+    found: Array = ordered[np.searchsorted(ordered, numbers)] == numbers
+    return found
+
+
+def _directions(vectors: Array) -> Array:
+    """Of item vectors, without their bias."""
+    directions: Array = vectors[:, :-1] / np.linalg.norm(vectors[:, :-1], axis=1, keepdims=True).clip(min=1e-12)
+    return directions

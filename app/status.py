@@ -64,6 +64,10 @@ def with_ages(status: Status, directory: ModelDirectory) -> Status:
     times = {
         "watermark_delay": rest["stream_time"],
         "checkpoint_age": directory.checkpoints.written_at(),
-        "publish_age": directory.published.written_at(),
+        "publish_age": rest.pop("published_at"),
     }
-    return rest | {name: None if at is None else round(now - at, 3) for name, at in times.items()}
+    return (
+        rest
+        | {"pinned": directory.pin.get()}
+        | {name: None if at is None else round(now - at, 3) for name, at in times.items()}
+    )

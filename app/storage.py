@@ -1,49 +1,33 @@
-"""The model directory: numbered snapshots, each one file that appears whole or not at all.
-
-A snapshot is a safetensors file of raw bytes. Its metadata holds the format, each array's type, shape and checksum,
-and a JSON document. Nothing in it is executable.
-"""
+"""The model directory: folders of numbered snapshots, each one file that appears whole or not at all."""
 
 import contextlib
-import json
 import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import crc32c
-import numpy as np
-import safetensors
-import safetensors.numpy
-
+from nextwatch import snapshot
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.forked import Forked
 from nextwatch.core.state import State
+from nextwatch.snapshot import Damaged, Document, Snapshot
 
-FORMAT = 1
 FORK_ABOVE = 64 * 2**20  # Less than this is written before a fork would pay.
 
 log = logging.getLogger(__name__)
 
 
-class Snapshot(NamedTuple):
-    number: int
-    document: dict[str, Any]
-    state: State
-
-
-class _Damaged(Exception):
-    pass
-
-
 class Shelf:
-    """A folder of snapshots, of which the newest few are kept."""
+    """A folder of snapshots. With `keep`, only the newest so many stay.
 
-    def __init__(self, folder: Path, keep: int = 2, durable: bool = True) -> None:
-        self.folder, self._keep, self._durable = folder, keep, durable
-        self._writing: tuple[Forked, Callable[[], None]] | None = None
+    A `fleeting` one is for many small files that a power cut may take: they are written at once, and not synced.
+    """
+
+    def __init__(self, folder: Path, keep: int | None = None, fleeting: bool = False) -> None:
+        self.folder, self._keep, self._fleeting = folder, keep, fleeting
+        self._writing: tuple[Forked, int, Callable[[], None]] | None = None
         self._damaged: set[int] = set()
+        self._tidy = False
 
     def numbers(self) -> list[int]:
         """Newest first."""
@@ -60,30 +44,39 @@ class Shelf:
                 return self.path(number).stat().st_mtime
         return None
 
-    def put(self, document: dict[str, Any], state: State, then: Callable[[], None] = lambda: None) -> None:
+    def put(
+        self, document: Document, state: State, number: int | None = None, then: Callable[[], None] = lambda: None
+    ) -> None:
         """Store `state` as it is now, and call `then`. A large one is written meanwhile, and placed by `settle`."""
         self.settle(wait=True)
+        number = number or max(self.numbers(), default=0) + 1
         with self._writing_safely():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            for leftover in (*self.folder.glob("unfinished*"), *self.folder.glob(".tmp*")):
-                leftover.unlink(missing_ok=True)
+            if not self._tidy:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                for leftover in (*self.folder.glob("unfinished*"), *self.folder.glob(".tmp*")):
+                    leftover.unlink(missing_ok=True)
+                self._tidy = True
             unfinished = self._unfinished
-            if sum(array.nbytes for array in state.values()) > FORK_ABOVE:
-                self._writing = Forked(lambda: self._write(unfinished, document, state)), then
+            if snapshot.size_of(state) > FORK_ABOVE and not self._fleeting:
+                self._writing = Forked(lambda: self._write(unfinished, document, state)), number, then
                 return
             self._write(unfinished, document, state)
-            self._place()
+            self._place(number)
         then()
 
     def settle(self, wait: bool = False) -> bool:
         """Place the snapshot that was being written, if it is done. Returns whether none is under way."""
         if self._writing and (wait or self._writing[0].done):
-            (writer, then), self._writing = self._writing, None
+            (writer, number, then), self._writing = self._writing, None
             with self._writing_safely():
                 writer.finish()
-                self._place()
+                self._place(number)
             then()
         return self._writing is None
+
+    def remove(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self.path(number).unlink(missing_ok=True)
 
     @property
     def _unfinished(self) -> Path:
@@ -94,66 +87,45 @@ class Shelf:
     def _writing_safely(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, safetensors.SafetensorError) as error:
+        except OSError as error:
             with contextlib.suppress(OSError):
                 self._unfinished.unlink()
             raise NextwatchError(f"cannot write to {self.folder}: {error}. What was saved before is intact.") from None
 
-    def _write(self, path: Path, document: dict[str, Any], state: State) -> None:
-        blobs = {name: np.ascontiguousarray(array).reshape(-1).view(np.uint8) for name, array in state.items()}
-        arrays = {
-            name: (np.lib.format.dtype_to_descr(array.dtype), array.shape, crc32c.crc32c(blobs[name]))
-            for name, array in state.items()
-        }
-        contents = json.dumps({"document": document, "arrays": arrays})
-        metadata = {"format": str(FORMAT), "contents": contents, "checksum": str(crc32c.crc32c(contents.encode()))}
-        safetensors.numpy.save_file(blobs, path, metadata)
-        path.chmod(self.folder.stat().st_mode & 0o666)  # Whoever may read the folder may serve from it.
-        if self._durable:
+    def _write(self, path: Path, document: Document, state: State) -> None:
+        snapshot.write(path, document, state)
+        if not self._fleeting:
             _sync(path)
 
-    def _place(self) -> None:
-        numbers = self.numbers()
-        self._unfinished.replace(self.path(max(numbers, default=0) + 1))
-        if self._durable:
+    def _place(self, number: int) -> None:
+        self._unfinished.replace(self.path(number))
+        if not self._fleeting:
             _sync(self.folder)
-        for old in {*numbers} - {*[number for number in numbers if number not in self._damaged][: self._keep - 1]}:
-            self.path(old).unlink(missing_ok=True)
+        if self._keep:
+            self.remove([*self._damaged, *[old for old in self.numbers() if old not in self._damaged][self._keep :]])
+
+    def read(self, number: int, with_state: bool = True) -> Snapshot | None:
+        """None if it is not there."""
+        try:
+            return snapshot.read(self.path(number), with_state)
+        except FileNotFoundError:
+            return None
 
     def newest(self, with_state: bool = True) -> Snapshot | None:
         """The newest snapshot that is whole; None if there is none at all."""
         self._damaged.clear()
         while numbers := [number for number in self.numbers() if number not in self._damaged]:
             try:
-                return self._read(numbers[0], with_state)
-            except FileNotFoundError:
+                if found := self.read(numbers[0], with_state):
+                    return found
                 if self.path(numbers[0]).is_symlink():
                     self._damaged.add(numbers[0])  # Otherwise it was pruned a moment ago, and a newer one is there.
-            except (_Damaged, safetensors.SafetensorError, KeyError, ValueError) as error:
-                log.error("%s is damaged (%s); falling back to the one before", self.path(numbers[0]), error)
+            except Damaged as error:
+                log.error("%s; falling back to the one before", error)
                 self._damaged.add(numbers[0])
         if self._damaged:
             raise NextwatchError(f"every snapshot in {self.folder} is damaged; restore one from a backup")
         return None
-
-    def _read(self, number: int, with_state: bool) -> Snapshot:
-        self.path(number).open().close()  # safetensors reports a file that it may not read as missing.
-        with safetensors.safe_open(self.path(number), "numpy") as file:
-            metadata = file.metadata() or {}
-            if int(metadata["format"]) > FORMAT:
-                raise NextwatchError(
-                    f"{self.path(number)} has format {metadata['format']}, and this nextwatch reads up to {FORMAT}; "
-                    "upgrade nextwatch"
-                )
-            if str(crc32c.crc32c(metadata["contents"].encode())) != metadata["checksum"]:
-                raise _Damaged("the checksum of its table of contents is wrong")
-            contents, state = json.loads(metadata["contents"]), {}
-            for name, (description, shape, checksum) in contents["arrays"].items() if with_state else ():
-                blob = file.get_tensor(name)
-                if crc32c.crc32c(blob) != checksum:
-                    raise _Damaged(f"the checksum of {name} is wrong")
-                state[name] = blob.view(np.lib.format.descr_to_dtype(description)).reshape(shape)
-        return Snapshot(number, contents["document"], state)
 
 
 def _sync(path: Path) -> None:
@@ -175,11 +147,38 @@ def replacing(path: Path) -> Iterator[Path]:
         unfinished.unlink(missing_ok=True)
 
 
+class Mark:
+    """A file that names one version, or is absent."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def get(self) -> int | None:
+        try:
+            return int(self._path.read_text())
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            raise NextwatchError(f"{self._path} does not hold the number of a version; delete it") from None
+
+    def set(self, version: int) -> None:
+        with replacing(self._path) as unfinished:
+            unfinished.write_text(f"{version}\n")
+            _sync(unfinished)
+
+    def clear(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+
 class ModelDirectory:
     def __init__(self, path: str | Path, keep: int = 2) -> None:
         self.path = Path(path).absolute()
         self.checkpoints = Shelf(self.path / "checkpoints", keep)
-        self.published = Shelf(self.path / "published", durable=False)
+        self.published = Shelf(self.path / "published", 2)
+        self.deltas = Shelf(self.path / "published" / "deltas", fleeting=True)
+        self.weights = Shelf(self.path / "weights")
+        self.pin = Mark(self.path / "pin")  # the weights that servers must use
+        self.rewind = Mark(self.path / "rewind")  # the weights that the trainer is to go back to
         self.dead_letters = self.path / "dead-letters.jsonl"
         self.status = self.path / "status.json"
         self.lock = self.path / "trainer.lock"

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import dataclasses
+import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -15,9 +17,12 @@ from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.schedule import Schedule
 from nextwatch.core.settings import NO_TIME, SECOND
-from nextwatch.core.state import Stateful, nest
+from nextwatch.core.state import State, Stateful, nest, unnest
 from nextwatch.model import Learner, Model
+from nextwatch.publishing.follower import Served
+from nextwatch.publishing.publisher import Publisher
 from nextwatch.recommender import Recommender
+from nextwatch.snapshot import Document
 from nextwatch.status import Status, lock, write_status
 from nextwatch.storage import ModelDirectory
 from nextwatch.stream.ingest.frames import to_raw
@@ -29,7 +34,12 @@ from nextwatch.stream.settings import SourceSettings
 from nextwatch.stream.sources.kafka import TopicProgress
 from nextwatch.stream.sources.replay import CHUNK, FileProgress, Progress, Replay, find_logs
 
-REPORT_EVERY = 1  # second
+REPORT_EVERY, INDEX_EVERY, TUNE_EVERY = 1, 1, 5  # seconds
+# The share of the time that publishing, or the index, may take: working off files, and on a live stream.
+BATCH_SHARE, LIVE_SHARE = 0.05, 0.5
+_SAMPLES = ("._memory.", "._batcher.", "._traffic")  # the parts of the models' state that belong to the stream
+
+log = logging.getLogger(__name__)
 
 
 class Trainer(Stateful):
@@ -40,7 +50,7 @@ class Trainer(Stateful):
     def __init__(self, config: Config, directory: str | Path) -> None:
         self.config, self.directory = config, ModelDirectory(directory, config.checkpoint.keep)
         self.pipeline = Pipeline(config, DeadLetterFile(self.directory.dead_letters, config.input))
-        self.model = Model(config, self.pipeline.features.layout)
+        self.model = Model(config, self.pipeline.features)
         self.towers, self.ranker = self.model.towers, self.model.ranker
         self.learner = Learner(self.model, self.pipeline.features.layout, config.seed)
         self.files: Progress = {}
@@ -50,15 +60,22 @@ class Trainer(Stateful):
         self.on_status: Callable[[Status], Status] = lambda status: status
         self.reported: Status = {}
         self._feeds: dict[str | None, Normaliser] = {}
-        self._checkpoints, self._publications = Schedule(config.checkpoint.every), Schedule(config.publish.every)
-        self._reports = Schedule(REPORT_EVERY)
-        self._changes, self._indexed, self._published = 0, -1, -1
+        self._checkpoints, self._reports = Schedule(config.checkpoint.every), Schedule(REPORT_EVERY)
+        self._publications, self._indexing = (
+            Schedule(config.publish.every, BATCH_SHARE),
+            Schedule(INDEX_EVERY, BATCH_SHARE),
+        )
+        self._tuning, self._live = Schedule(TUNE_EVERY, BATCH_SHARE), False
+        self._changes, self._published, self._published_batches, self._tuned = 0, -1, -1, -1
+        self._published_at = self.directory.published.written_at()
         self._saved: tuple[int, dict[str, TopicProgress]] | None = None
         self._sound = True  # false while a step is half done, and for good if one fails
-        self._recommender = Recommender(config, self.pipeline.features, self.model, self._refresh_index)
+        self._recommender = Recommender(Served(config, self.pipeline.features, self.model), self._refresh_index)
         self._lock = lock(self.directory)
         try:
+            self.publisher = Publisher(config, self.directory, self.pipeline.features, self.model, self._weights)
             self._resume()
+            self._rewind_if_asked()
         except BaseException:
             self._lock.close()
             raise
@@ -68,6 +85,36 @@ class Trainer(Stateful):
             self.restore(fitted(snapshot.state, Config.stored(snapshot.document["config"]), self.config))
             self.files = {digest: FileProgress(**file) for digest, file in snapshot.document["files"].items()}
             self.topics = {name: TopicProgress(**topic) for name, topic in snapshot.document["topics"].items()}
+            self.publisher.held = snapshot.document["held"]
+
+    def _weights(self) -> tuple[Document, State]:
+        state = self.model.state() | nest("learner", self.learner.state())
+        weights = {name: array for name, array in state.items() if not any(part in name for part in _SAMPLES[:2])}
+        return {"events": self.pipeline.ledger.events_read}, weights
+
+    def _rewind_if_asked(self) -> None:
+        """Take kept weights, and empty the rehearsal memories, which may hold what spoilt the present ones."""
+        if (version := self.directory.rewind.get()) is None:
+            return
+        if (kept := self.directory.weights.read(version)) is None:
+            raise NextwatchError(f"the weights of version {version} are gone; run `nextwatch rollback` again")
+        weights = fitted(kept.state, Config.stored(kept.document["config"]), self.config)
+        stream = {
+            name: array[:0] if "._memory." in name and array.ndim else array.copy()
+            for name, array in (self.model.state() | nest("learner", self.learner.state())).items()
+            if any(part in name for part in _SAMPLES)
+        }
+        with self._changing():
+            for name, part in (("towers", self.towers), ("ranker", self.ranker), ("learner", self.learner)):
+                part.restore(unnest(name, weights | stream))
+        self.publisher.begin_anew()
+        self.checkpoint()
+        self.directory.rewind.clear()
+        log.warning("the trainer has gone back to the weights of version %d", version)
+
+    def go_live(self) -> None:
+        """From here on, freshness counts for more than throughput, and a quick stop for more than a tidy one."""
+        self._live, self._publications.share, self._indexing.share = True, LIVE_SHARE, LIVE_SHARE
 
     def __enter__(self) -> "Trainer":
         return self
@@ -141,9 +188,12 @@ class Trainer(Stateful):
             raise NextwatchError("this trainer is closed or has failed; open a new one on the same directory")
 
     def keep_up(self) -> None:
-        """Publish, checkpoint and report, if their time has come."""
-        if self.directory.published.settle():
-            self._publications.run_if_due(lambda: self.publish(wait=False))
+        """Do the periodic jobs whose time has come."""
+        self._rewind_if_asked()
+        self.publisher.settle()
+        self._publications.run_if_due(lambda: self.publish(wait=False))
+        if self._live or len(self.pipeline.features.catalogue) > self.config.index.exact_up_to:
+            self._indexing.run_if_due(lambda: self._refresh_index(briefly=True))
         if self.directory.checkpoints.settle():
             self._checkpoints.run_if_due(lambda: self.checkpoint(wait=False))
         self._reports.run_if_due(self.report)
@@ -152,6 +202,8 @@ class Trainer(Stateful):
         """What became of all events so far, and the state of the model."""
         pipeline, features = self.pipeline, self.pipeline.features
         alerts = {"no_watches": (pipeline.outage.active, NO_WATCHES), "join_full": (pipeline.full, FULL)}
+        alerts["held_back"] = bool(self.publisher.held), f"{self.publisher.held}, so servers stay with earlier weights"
+        tuner = self.model.indexer.tuner
         return {
             **pipeline.counts(),
             "stream_time": None if pipeline.clock.now == NO_TIME else pipeline.clock.now / SECOND,
@@ -159,6 +211,9 @@ class Trainer(Stateful):
             "items": len(features.catalogue),
             **self.learner.status(),
             "occupancy": pipeline.occupancy() | self.model.occupancy(),
+            "index": {"recall": tuner.recall, "effort": tuner.effort},
+            "version": self.publisher.version,
+            "published_at": self._published_at,
             "alerts": {name: message for name, (stands, message) in alerts.items() if stands},
         }
 
@@ -171,20 +226,29 @@ class Trainer(Stateful):
         """Answers from everything learned so far, and follows further feeds. Use it on the thread that feeds."""
         return self._recommender
 
-    def _refresh_index(self) -> None:
-        if self._indexed != self._changes:
-            self.model.refresh_index(self.pipeline.features)
-            self._indexed = self._changes
+    def _refresh_index(self, briefly: bool = False) -> None:
+        indexer = self.model.indexer
+        indexer.refresh(briefly)
+        if indexer.tuner.settle():
+            self._published = -1
+        if self._tuned != self._changes:
+            self._tuning.run_if_due(self._tune)
 
-    def publish(self, wait: bool = True) -> None:
-        """Make the present model the one that `Recommender.open` finds."""
+    def _tune(self) -> None:
+        self._tuned = self._changes
+        self.model.indexer.tuner.tune()
+
+    def publish(self, wait: bool = True, whole: bool = False) -> None:
+        """Make the present model the one that `Recommender.open` finds. `whole` writes it as one snapshot."""
         self._check_usable()
-        if self._published != self._changes:
-            self._refresh_index()
-            state = nest("features", self.pipeline.features.state()) | nest("model", self.model.state())
-            self.directory.published.put({"config": self.config.model_dump(mode="json")}, state)
-            self._published = self._changes
-        self.directory.published.settle(wait)
+        if self._published != self._changes or whole:
+            self.publisher.publish(self.learner.batches != self._published_batches, whole)
+            self._published, self._published_batches, self._published_at = (
+                self._changes,
+                self.learner.batches,
+                time.time(),
+            )
+        self.publisher.settle(wait)
 
     def checkpoint(self, wait: bool = True) -> None:
         self._check_usable()
@@ -200,9 +264,10 @@ class Trainer(Stateful):
                 "config": self.config.model_dump(mode="json"),
                 "files": {digest: dataclasses.asdict(file) for digest, file in self.files.items()},
                 "topics": {name: dataclasses.asdict(topic) for name, topic in topics.items()},
+                "held": self.publisher.held,
                 "status": self.status(),
             }
-            self.directory.checkpoints.put(document, self.state(), saved)
+            self.directory.checkpoints.put(document, self.state(), then=saved)
         self.directory.checkpoints.settle(wait)
 
     def close(self) -> None:
@@ -213,6 +278,17 @@ class Trainer(Stateful):
                 if self._sound:
                     self.checkpoint(wait=False)
                     try:
-                        self.publish()
+                        self._publish_last()
                     finally:
                         self.directory.checkpoints.settle(wait=True)
+
+    def _publish_last(self) -> None:
+        indexer = self.model.indexer
+        if not self._live and len(self.pipeline.features.catalogue) > self.config.index.exact_up_to:
+            indexer.refresh()
+            indexer.tuner.settle(wait=True)
+            indexer.tuner.tune()
+            indexer.tuner.settle(wait=True)
+        self.publish(wait=False, whole=not self._live)
+        self.publisher.keep()
+        self.publisher.settle(wait=True)

@@ -20,7 +20,7 @@ from tests.broker import new_broker
 
 RATE, USERS, START = 2000, 5000, 1_767_225_600_000
 COMMAND = [sys.executable, "-m", "nextwatch", "run", "--topic", "events", "--set", "metrics.port=0"]
-# Every sample is kept, so that the models' own counts can be checked, and nothing is late however long the broker is away.
+# Every sample is kept, so that the models' own counts can be checked. The broker's absence makes nothing late.
 RULES = [
     "checkpoint.every=0.3",
     "sampling.negative_ratio=inf",

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nextwatch.core.changes import Changes, gather, new_log, note, note_everything, note_rows
 from nextwatch.core.jit import Array, inner, kernel
-from nextwatch.core.rows import regrown
+from nextwatch.core.rows import regrown, scatter
 from nextwatch.core.state import State, Stateful, matching, record
 
 _SLOT = record(key=np.int64, row=np.int64)
@@ -20,6 +21,7 @@ class Keys(NamedTuple):
     slots: Array  # open addressing with linear probing, at most half full
     owners: Array
     meta: Array
+    log: Array  # of the rows that are touched
 
 
 class KeyedTable(Stateful):
@@ -27,7 +29,9 @@ class KeyedTable(Stateful):
 
     def __init__(self, budget: int, **columns: Array) -> None:
         self.columns = {name: column[:0].copy() for name, column in columns.items()}
-        self.keys = Keys(np.zeros(2, _SLOT), np.zeros(0, _OWNER), np.zeros(1, _META))
+        self.log = new_log()
+        self.keys = Keys(np.zeros(2, _SLOT), np.zeros(0, _OWNER), np.zeros(1, _META), self.log)
+        self._unpublished = Changes(self.log)
         payload = sum(column.itemsize * int(np.prod(column.shape[1:])) for column in columns.values())
         self.keys.meta["limit"] = max(_EVICTION_SAMPLE, budget // (payload + _OWNER.itemsize + 3 * _SLOT.itemsize))
 
@@ -66,7 +70,7 @@ class KeyedTable(Stateful):
         count = len(self)
         self.columns = {name: regrown(columns[name], capacity, 0, count) for name in self.columns}
         slots = np.zeros(1 << (2 * capacity + 1).bit_length(), _SLOT)
-        self.keys = Keys(slots, regrown(owners, capacity, 0, count), self.keys.meta)
+        self.keys = Keys(slots, regrown(owners, capacity, 0, count), self.keys.meta, self.log)
         _reindex(self.keys)
 
     def state(self) -> State:
@@ -78,7 +82,23 @@ class KeyedTable(Stateful):
         self.keys.meta[:] = matching(self.keys.meta, state["meta"])
         self.keys.meta["limit"] = max(limit, len(self))
         columns = {name: matching(column, state[name]) for name, column in self.columns.items()}
-        self._resize(len(self), state["owners"], columns)
+        self._resize(min(len(self) * 9 // 8, self.limit), state["owners"], columns)
+        note_everything(self.log)
+
+    def delta(self) -> State:
+        rows = self._unpublished.take(len(self))
+        arrays = self.columns | {"owners": self.keys.owners}
+        return {name: gather(array, rows) for name, array in arrays.items()} | {"rows": rows, "meta": self.keys.meta}
+
+    def patch(self, delta: State) -> None:
+        rows, meta = delta["rows"], delta["meta"]
+        self.keys.meta["limit"] = meta["limit"]
+        self.reserve(int(meta["count"][0]) - len(self))
+        _hand_over(self.keys, rows, delta["owners"])
+        self.keys.meta[:] = meta
+        for name, column in self.columns.items():
+            scatter(column, rows, delta[name])
+        note_rows(self.log, rows)
 
 
 @inner
@@ -98,6 +118,8 @@ def find(keys: Keys, key: int) -> int:
 
 @inner
 def touch(keys: Keys, row: int) -> None:
+    """Whatever changes a row must touch it, or claim it."""
+    note(keys.log, row)
     keys.meta[0].tick += 1
     keys.owners[row].used = keys.meta[0].tick
 
@@ -116,9 +138,7 @@ def claim(keys: Keys, key: int) -> tuple[int, bool]:
             row = stale_row(keys)
             _unlink(keys.slots, keys.owners[row].key)
             meta.evicted += 1
-        slot = keys.slots[_slot_of(keys.slots, key)]
-        slot.key, slot.row = key, row
-        keys.owners[row].key = key
+        _link(keys, key, row)
     touch(keys, row)
     return row, new
 
@@ -133,6 +153,13 @@ def stale_row(keys: Keys) -> int:
             stalest = meta.hand
         meta.hand = (meta.hand + 1) % meta.count
     return stalest  # type: ignore[no-any-return]
+
+
+@inner
+def _link(keys: Keys, key: int, row: int) -> None:
+    slot = keys.slots[_slot_of(keys.slots, key)]
+    slot.key, slot.row = key, row
+    keys.owners[row].key = key
 
 
 @inner
@@ -158,5 +185,15 @@ def _find_all(keys: Keys, wanted: Array, rows: Array) -> None:
 @kernel
 def _reindex(keys: Keys) -> None:
     for row in range(keys.meta[0].count):
-        slot = keys.slots[_slot_of(keys.slots, keys.owners[row].key)]
-        slot.key, slot.row = keys.owners[row].key, row
+        _link(keys, keys.owners[row].key, row)
+
+
+@kernel
+def _hand_over(keys: Keys, rows: Array, owners: Array) -> None:
+    """All old owners leave first: one of them may be the new owner of another row."""
+    for i, row in enumerate(rows):
+        if row < keys.meta[0].count and keys.owners[row].key != owners[i].key:
+            _unlink(keys.slots, keys.owners[row].key)
+    for i, row in enumerate(rows):
+        _link(keys, owners[i].key, row)
+        keys.owners[row].used = owners[i].used

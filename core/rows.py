@@ -44,6 +44,12 @@ def assign(target: Array, source: Array) -> None:
     target[:] = source
 
 
+def scatter(target: Array, rows: Array, source: Array) -> None:
+    """`target[rows] = source`, likewise."""
+    whole = np.dtype((np.void, target.itemsize))
+    target.view(whole)[rows] = matching(target, source).view(whole)
+
+
 BASE, FIRST, NEXT = range(3)
 
 

@@ -8,10 +8,10 @@ class Schedule:
     """Runs a job every so many seconds, or more rarely if it would take more than its `share` of the time."""
 
     def __init__(self, every: float, share: float = 0.2) -> None:
-        self._every, self._share, self._due = every, share, time.monotonic() + every
+        self._every, self.share, self._due = every, share, time.monotonic() + every
 
     def run_if_due(self, job: Callable[[], object]) -> None:
         start = time.monotonic()
         if start >= self._due:
             job()
-            self._due = start + max(self._every, (time.monotonic() - start) / self._share)
+            self._due = start + max(self._every, (time.monotonic() - start) / self.share)

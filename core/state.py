@@ -17,18 +17,30 @@ class Stateful:
 
     def state(self) -> State:
         """Views, not copies: they hold only until the part next changes."""
+        return self._collect("state")
+
+    def restore(self, state: State) -> None:
+        self._hand_out("restore", state)
+
+    def delta(self) -> State:
+        """What a server's copy needs in order to catch up from the previous call."""
+        return self._collect("delta") if self.saved else self.state()
+
+    def patch(self, delta: State) -> None:
+        return self._hand_out("patch", delta) if self.saved else self.restore(delta)
+
+    def _collect(self, how: str) -> State:
         state: State = {}
         for name in self.saved:
             value = getattr(self, name)
-            state |= nest(name, value.state()) if isinstance(value, Stateful) else {name: np.asarray(value)}
+            state |= nest(name, getattr(value, how)()) if isinstance(value, Stateful) else {name: np.asarray(value)}
         return state
 
-    def restore(self, state: State) -> None:
-        """Take over `state`; call it on a part that is newly built."""
+    def _hand_out(self, how: str, state: State) -> None:
         for name in self.saved:
             value = getattr(self, name)
             if isinstance(value, Stateful):
-                value.restore(unnest(name, state))
+                getattr(value, how)(unnest(name, state))
             elif isinstance(value, np.ndarray):
                 setattr(self, name, matching(value, state[name]).copy())
             else:

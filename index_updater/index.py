@@ -1,43 +1,138 @@
-"""A FAISS index of item vectors, searched by inner product."""
+"""Item vectors by row. Search is exact until the index is given a partition, and goes on while one is built."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
 import faiss
 import numpy as np
 
+from nextwatch.core.changes import Changes, new_log, note_rows
 from nextwatch.core.jit import Array
+from nextwatch.core.rows import regrown
 from nextwatch.core.state import State, Stateful
+from nextwatch.index_updater.cells import Cells
+from nextwatch.index_updater.partition import Partition
+from nextwatch.index_updater.search import GONE, Found, exact
+
+DEPTH = 100  # `probes` is tuned for so many results
+FEW = 20_000  # A filter that leaves no more than this is searched exactly.
+_ROWS_AT_ONCE = 32768
 
 
 class ItemIndex(Stateful):
-    """Exact search. Item `n` of the index is `keys[n]`."""
+    """Its state is its partition. The vectors are for the owner to put in again."""
 
     def __init__(self, dimension: int) -> None:
-        self._index = faiss.IndexFlatIP(dimension)
-        self.keys = np.zeros(0, np.int64)
+        self._vectors, self._size = np.zeros((0, dimension), np.float32), 0
+        self.cells: Cells | None = None
+        self.probes = 1
+        self._log = new_log()
+        self._building: tuple[Future[Cells], Changes] | None = None
+        self._told: Partition | None = None
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return self._size
 
-    def refresh(self, keys: Array, vectors: Array) -> None:
-        """Make these the items of the index."""
-        self._index.reset()
-        self._index.add(vectors)
-        self.keys = keys.copy()
+    @property
+    def vectors(self) -> Array:
+        return self._vectors[: self._size]
 
-    def search(self, queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
-        """The scores and numbers of the best `k` items for each query, among those that the mask allows."""
-        k = min(k, len(self) if allowed is None else int(allowed.sum()))
-        if not k or not len(queries):
-            return np.zeros((len(queries), k), np.float32), np.zeros((len(queries), k), np.int64)
-        options = None
-        if allowed is not None:
-            bits = np.packbits(allowed, bitorder="little")
-            selector = faiss.IDSelectorBitmap(len(bits), faiss.swig_ptr(bits))
-            options = faiss.SearchParameters(sel=selector)
-        scores, numbers = self._index.search(queries, k, params=options)
-        return scores, numbers
+    @property
+    def building(self) -> bool:
+        return self._building is not None
+
+    def put(self, rows: Array, vectors: Array) -> None:
+        """Add or replace. `rows` are distinct."""
+        self._write(rows, vectors)
+        if self.cells:
+            self.cells.put(rows, vectors)
+
+    def remove(self, rows: Array) -> None:
+        self._write(rows, self._gone())
+        if self.cells:
+            self.cells.remove(rows)
+
+    def _gone(self) -> Array:
+        return np.append(np.zeros(self._vectors.shape[1] - 1), GONE)
+
+    def _write(self, rows: Array, vectors: Array) -> None:
+        size = max(self._size, int(rows.max(initial=-1)) + 1)
+        if size > len(self._vectors):
+            self._vectors = regrown(self._vectors, size * 3 // 2, 0, self._size)
+        self._vectors[self._size : size] = self._gone()
+        self._vectors[rows], self._size = vectors, size
+        note_rows(self._log, rows)
+
+    def search(self, queries: Array, k: int, allowed: Array | None = None) -> Found:
+        """The best `k` for each query, among the rows that the mask allows. It finds fewer only if there are fewer."""
+        count = self._size if allowed is None else int(np.count_nonzero(allowed))
+        k = min(k, count)
+        if not (self.cells and k and len(queries)) or (allowed is not None and count <= FEW):
+            return self._exact(queries, k, allowed)
+        probes = int(self.probes * max(k / DEPTH, 1) ** 0.5 * self._size / count)
+        found = self.cells.search(queries, k, probes, allowed)
+        if len(short := np.flatnonzero(found.rows[:, -1] < 0)):
+            found.scores[short], found.rows[short] = self._exact(queries[short], k, allowed)
+        return found
+
+    def _exact(self, queries: Array, k: int, allowed: Array | None) -> Found:
+        if allowed is None:
+            return exact(queries, self.vectors, k)
+        among = np.flatnonzero(allowed[: self._size])
+        scores, rows = exact(queries, self._vectors.take(among, axis=0), k)
+        return Found(scores, np.append(among, -1)[rows])
+
+    def rebuild(self, partition: Callable[[Array], Partition]) -> None:
+        """In the background, get a partition of the vectors and fill its cells. `settle` puts them to use."""
+        worker = ThreadPoolExecutor(1, "index")
+        self._building = worker.submit(_build, self.vectors, partition), Changes(self._log)
+        worker.shutdown(wait=False)
+
+    def settle(self, wait: bool = False) -> bool:
+        """Returns whether new cells came into use."""
+        if not (self._building and (wait or self._building[0].done())):
+            return False
+        (built, meanwhile), self._building = self._building, None
+        self.cells = built.result()
+        changed = meanwhile.take(self._size)
+        self.cells.remove(changed)
+        _fill(self.cells, self._vectors, changed)
+        return True
 
     def state(self) -> State:
-        return {"keys": self.keys, "vectors": self._index.reconstruct_n(0, len(self))}
+        if not self.cells:
+            return {}
+        return {"probes": np.asarray(self.probes), "cell_of": self.cells.cell_of, **self.cells.partition._asdict()}
 
     def restore(self, state: State) -> None:
-        self.refresh(state["keys"], state["vectors"])
+        if state:
+            self.probes = int(state["probes"])
+            self.cells = Cells(Partition(state["centroids"], state["anchors"]), state["cell_of"])
+
+    def delta(self) -> State:
+        told, self._told = self._told, self.cells.partition if self.cells else None
+        news = self._told._asdict() if self._told and self._told is not told else {}
+        return news | {"probes": np.asarray(self.probes)}
+
+    def patch(self, delta: State) -> None:
+        self.probes = int(delta["probes"])
+        if "centroids" in delta:
+            self.rebuild(lambda _: Partition(delta["centroids"], delta["anchors"]))
+
+
+def _build(vectors: Array, partition: Callable[[Array], Partition]) -> Cells:
+    """The vectors may change under it. Those that do are put in again when it is done."""
+    faiss.omp_set_num_threads(1)  # for this thread alone
+    cells = Cells(partition(vectors))
+    _fill(cells, vectors, np.arange(len(vectors)))
+    return cells
+
+
+def _fill(cells: Cells, vectors: Array, rows: Array) -> None:
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        if not threading.main_thread().is_alive():  # The process is waiting to exit.
+            raise CancelledError
+        some = rows[start : start + _ROWS_AT_ONCE]
+        some = some[vectors[some, -1] > GONE / 2]
+        cells.put(some, vectors[some])

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from nextwatch.core.jit import Array, inner, kernel
-from nextwatch.core.state import Stateful
+from nextwatch.core.state import State, Stateful
 
 KNOTS = 33
 RESERVOIR = 4096
@@ -36,6 +36,12 @@ class Quantiles(Stateful):
             last = np.maximum((~np.isnan(ordered)).sum(axis=1, keepdims=True) - 1, 0)
             picks = (last * np.linspace(0, 1, KNOTS)).round().astype(np.int64)
             self._knots[:] = np.nan_to_num(np.take_along_axis(ordered, picks, axis=1))
+
+    def delta(self) -> State:
+        return {"_knots": self._knots}
+
+    def patch(self, delta: State) -> None:
+        self._knots[:] = delta["_knots"]
 
     def __call__(self, values: Array) -> Array:
         out = np.empty((len(values), FORMS * values.shape[1]), np.float32)

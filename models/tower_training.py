@@ -39,11 +39,15 @@ class TowerTrainer(Stateful):
 
     def learn(self, watches: Rows, now: int, flush: bool = False) -> None:
         size = self._settings.batch_size
-        for batch, due in self._batcher.batches(watches, now, flush):
+        for rows, due in self._batcher.batches(watches, now, flush):
+            batch = rows.take(np.flatnonzero(~rows.head["forget"]))
+            self._memory.push(*batch)
+            self._forget(rows.head["user"][rows.head["forget"]])
+            if not batch.size:
+                continue
             random = np.random.default_rng([self._seed, self._batches])
             self._batches += 1
             self._admit(batch, random)
-            self._memory.push(*batch)
             self._memory.drop(len(self._memory) - max(self._settings.rehearsal_size, size))
             memory = Rows(*self._memory.live())
             self._credit += self._settings.rehearsal * batch.size
@@ -52,6 +56,13 @@ class TowerTrainer(Stateful):
                 stop = memory.size - int(max(memory.size - size, 0) * random.random())
                 self._step(memory, stop, min(size, stop), due, self._settings.rehearse_embeddings)
             self.loss = self._step(memory, memory.size, batch.size, due, embeddings=True)
+
+    def _forget(self, users: Array) -> None:
+        """Their watches stay to be rehearsed, but as those of a stranger."""
+        if len(users):
+            head, keys, values = self._memory.live()
+            theirs, inputs = np.isin(head["user"], users), self._towers.inputs
+            head["user"][theirs], keys[theirs, inputs.item_width : inputs.rival], values[theirs] = 0, 0, np.nan
 
     def _admit(self, batch: Rows, random: np.random.Generator) -> None:
         inputs = self._towers.inputs
@@ -93,8 +104,8 @@ class TowerTrainer(Stateful):
         keys = np.vstack([rivals.keys[:, inputs.rival :], watches.keys[:, : inputs.item_width]])
         _, firsts, columns = np.unique(keys[:, 0], return_index=True, return_inverse=True)
         targets, emphasis = columns[rivals.size :], head["emphasis"]
-        popularity = np.bincount(columns, np.concatenate([rivals.head["rival_popularity"], head["popularity"]]))
-        popularity /= np.bincount(columns)
+        chances = np.concatenate([rivals.head["rival_popularity"], head["popularity"]])
+        popularity = np.bincount(columns, chances) / np.bincount(columns)
         # Popularity counts emphasis, but a watch is one draw whatever its emphasis.
         draws, stress = (np.bincount(targets, weights, len(firsts)) for weights in (None, emphasis))
         stress = np.where(draws, stress / np.maximum(draws, 1), emphasis.mean())

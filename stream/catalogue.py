@@ -54,8 +54,7 @@ class Catalogue(Stateful):
     def name(self, keys: Array, ids: pl.Series) -> None:
         """Keep the id of each of these items that is new."""
         rows, named = self.table.find(keys), self.table["items"]["named"]
-        if len(self._names) < len(named):
-            self._names = regrown(self._names, len(named), 0, len(self._names))
+        self._make_room()
         known = np.flatnonzero(rows >= 0)
         new = known[~named[rows[known]]]
         if len(new):
@@ -65,15 +64,36 @@ class Catalogue(Stateful):
     def ids(self, rows: Array) -> pl.Series:
         return pl.Series("item_id", self._names[rows].tolist(), pl.String)
 
+    def _make_room(self) -> None:
+        if len(self._names) < len(self.table["items"]):
+            self._names = regrown(self._names, len(self.table["items"]), 0, len(self._names))
+
     def state(self) -> State:
-        _, offsets, text = pa.array(self._names[: len(self)], pa.large_string()).buffers()
-        names: State = {"offsets": np.frombuffer(offsets, np.int64), "text": np.frombuffer(text, np.uint8)}
-        return super().state() | names
+        return super().state() | _packed(self._names[: len(self)])
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        buffers = pa.py_buffer(state["offsets"]), pa.py_buffer(state["text"])
-        self._names = pa.LargeStringArray.from_buffers(len(self), *buffers).to_numpy(zero_copy_only=False)
+        self._names = _unpacked(state, len(self))
+
+    def delta(self) -> State:
+        delta = super().delta()
+        return delta | _packed(self._names[delta["table.rows"]])
+
+    def patch(self, delta: State) -> None:
+        super().patch(delta)
+        self._make_room()
+        self._names[delta["table.rows"]] = _unpacked(delta, len(delta["table.rows"]))
+
+
+def _packed(names: Array) -> State:
+    _, offsets, text = pa.array(names, pa.large_string()).buffers()
+    return {"offsets": np.frombuffer(offsets, np.int64), "text": np.frombuffer(text, np.uint8)}
+
+
+def _unpacked(state: State, count: int) -> Array:
+    buffers = pa.py_buffer(state["offsets"]), pa.py_buffer(state["text"])
+    names: Array = pa.LargeStringArray.from_buffers(count, *buffers).to_numpy(zero_copy_only=False)
+    return names
 
 
 @inner

@@ -1,4 +1,7 @@
-"""Live counters of how the impressions of an item, a channel or a scene turn out, against what is usual."""
+"""Live counters of how the impressions of an item, a channel or a scene turn out, against what is usual.
+
+Watch time is counted as dwell, the square of log(1 + seconds), so that no single long watch swamps a counter.
+"""
 
 import math
 from typing import NamedTuple
@@ -15,7 +18,7 @@ MEMORY = 10_000  # impressions; a busy counter forgets sooner than by its half-l
 PRIOR_WATCHES = 3.0  # A lift starts at 1, with the weight of so many watches.
 
 _TALLY = record(
-    at=np.int64, shown=np.float64, watched=np.float64, seconds=np.float64, usual=np.float64, usual_seconds=np.float64
+    at=np.int64, shown=np.float64, watched=np.float64, dwell=np.float64, usual=np.float64, usual_dwell=np.float64
 )
 
 
@@ -28,7 +31,7 @@ class Usual(NamedTuple):
     """What an impression yields on average."""
 
     watches: float
-    seconds: float
+    dwell: float
 
 
 class Counters(Stateful):
@@ -43,6 +46,11 @@ class Counters(Stateful):
 
 
 @inner
+def dwell_of(seconds: float) -> float:
+    return math.log1p(np.float64(seconds)) ** 2
+
+
+@inner
 def count(counters: CounterArrays, key: int, now: int, shown: float, outcome: Usual, usual: Usual) -> None:
     row, new = claim(counters.keys, key)
     tally = counters.tallies[row]
@@ -51,9 +59,9 @@ def count(counters: CounterArrays, key: int, now: int, shown: float, outcome: Us
     tally.at = now
     tally.shown = tally.shown * fade + shown
     tally.watched = tally.watched * fade + outcome.watches
-    tally.seconds = tally.seconds * fade + outcome.seconds
+    tally.dwell = tally.dwell * fade + outcome.dwell
     tally.usual = tally.usual * fade + shown * usual.watches
-    tally.usual_seconds = tally.usual_seconds * fade + shown * usual.seconds
+    tally.usual_dwell = tally.usual_dwell * fade + shown * usual.dwell
 
 
 @inner
@@ -64,16 +72,16 @@ def average(counters: CounterArrays, key: int, prior: Usual) -> Usual:
         return prior
     tally, weight = counters.tallies[row], PRIOR_WATCHES / prior.watches
     total = tally.shown + weight
-    return Usual((tally.watched + weight * prior.watches) / total, (tally.seconds + weight * prior.seconds) / total)
+    return Usual((tally.watched + weight * prior.watches) / total, (tally.dwell + weight * prior.dwell) / total)
 
 
 @inner
 def lifts(actual: Usual, expected: Usual, usual: Usual) -> Usual:
-    """How many times more was watched than expected, in watches and in seconds."""
-    prior_seconds = PRIOR_WATCHES * usual.seconds / usual.watches
+    """How many times more was watched than expected, in watches and in dwell."""
+    prior_dwell = PRIOR_WATCHES * usual.dwell / usual.watches
     return Usual(
         (actual.watches + PRIOR_WATCHES) / (expected.watches + PRIOR_WATCHES),
-        (actual.seconds + prior_seconds) / (expected.seconds + prior_seconds),
+        (actual.dwell + prior_dwell) / (expected.dwell + prior_dwell),
     )
 
 
@@ -84,4 +92,4 @@ def read(counters: CounterArrays, key: int, usual: Usual) -> tuple[float, Usual]
     if row < 0:
         return 0.0, Usual(1.0, 1.0)
     tally = counters.tallies[row]
-    return tally.shown, lifts(Usual(tally.watched, tally.seconds), Usual(tally.usual, tally.usual_seconds), usual)
+    return tally.shown, lifts(Usual(tally.watched, tally.dwell), Usual(tally.usual, tally.usual_dwell), usual)

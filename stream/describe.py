@@ -10,10 +10,11 @@ import numpy as np
 
 from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, inner
+from nextwatch.core.keyed import find
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME, SECOND
 from nextwatch.stream.catalogue import CatalogueArrays
-from nextwatch.stream.counters import CounterArrays, Usual, average, lifts, read
+from nextwatch.stream.counters import CounterArrays, Usual, average, dwell_of, lifts, read
 from nextwatch.stream.layout import (
     COUNTER_STATS,
     COUNTERS,
@@ -32,7 +33,7 @@ from nextwatch.stream.users import IMPRESSIONS, SEARCHES, WATCHES, UserArrays, r
 SESSION, DAY = 1800 * SECOND, 86400 * SECOND
 SITE = 1  # the key of the counter of all impressions
 _FIRST_GUESS = Usual(0.2, 2.0)
-_SHOWN, _EXPECTED, _EXPECTED_SECONDS, _WATCHED, _WATCHED_SECONDS, _WATCHES, _SECONDS, _FULL = range(8)
+_SHOWN, _EXPECTED, _EXPECTED_DWELL, _WATCHED, _WATCHED_DWELL, _WATCHES, _DWELL, _FULL = range(8)
 SUMS_SHAPE = (len(USER_GROUPS), 8)
 
 
@@ -74,6 +75,20 @@ def recall(world: World, user: int, before: int, playback: int) -> None:
     for trail in range(3):
         depth = world.users.depths[trail]
         world.lengths[trail] = recent(world.users, user, trail, before, playback, depth, world.trails[trail])
+
+
+@inner
+def suppose_watched(world: World, items: Array, now: int) -> None:
+    """In place of the watches that `recall` found, put a usual watch of each of these items, just now."""
+    usual, catalogue = average(world.counters, SITE, _FIRST_GUESS), world.catalogue
+    world.lengths[WATCHES] = min(len(items), world.users.depths[WATCHES])
+    for n in range(world.lengths[WATCHES]):
+        step, row = world.trails[WATCHES, n], find(catalogue.keys, items[n])
+        step.ts, step.key, step.share, step.dwell = now, items[n], 0, usual.dwell / usual.watches
+        step.scene, step.channel, step.topic, step.duration = 0, 0, 0, np.nan
+        if row >= 0:
+            step.channel, step.topic = catalogue.tokens[row, CHANNEL], catalogue.tokens[row, FIRST_TAG]
+            step.duration = catalogue.numbers[row, DURATION]
 
 
 @inner
@@ -162,14 +177,14 @@ def describe_pair(world: World, user: int, item: int, said: Rows, i: int, ts: in
         counts[n * len(COUNTER_STATS) + 1], counts[n * len(COUNTER_STATS) + 2] = lift
     pair[7] = ts % DAY / (DAY / 24)
     pair[8] = usual.watches * counts[1] * habits[1]
-    pair[9] = usual.seconds * counts[2] * habits[2] / pair[8]
-    pair[10] = world.trails[WATCHES, 0].seconds if world.lengths[WATCHES] else np.nan
+    pair[9] = usual.dwell * counts[2] * habits[2] / pair[8]
+    pair[10] = world.trails[WATCHES, 0].dwell if world.lengths[WATCHES] else np.nan
     pair[11] = 0
     for step in world.trails[IMPRESSIONS, : world.lengths[IMPRESSIONS]]:
         if world.lengths[WATCHES] and step.key == world.trails[WATCHES, 0].key:
             break
         pair[11] += step.share
-    return Usual(min(usual.watches * counts[1], 1.0), usual.seconds * counts[2])
+    return Usual(min(usual.watches * counts[1], 1.0), usual.dwell * counts[2])
 
 
 @inner
@@ -213,24 +228,24 @@ def _describe_habits(
             for group in range(len(USER_GROUPS)):
                 if members[group] and trail == WATCHES:
                     world.sums[group, _WATCHED] += compared * step.share
-                    world.sums[group, _WATCHED_SECONDS] += compared * step.share * step.seconds
+                    world.sums[group, _WATCHED_DWELL] += compared * step.share * step.dwell
                     world.sums[group, _WATCHES] += 1
-                    world.sums[group, _SECONDS] += step.seconds
-                    world.sums[group, _FULL] += math.log1p(step.duration) ** 2 if step.duration > 0 else step.seconds
+                    world.sums[group, _DWELL] += step.dwell
+                    world.sums[group, _FULL] += dwell_of(step.duration) if step.duration > 0 else step.dwell
                 elif members[group] and compared:
                     world.sums[group, _SHOWN] += 1
                     world.sums[group, _EXPECTED] += step.share
-                    world.sums[group, _EXPECTED_SECONDS] += step.seconds
+                    world.sums[group, _EXPECTED_DWELL] += step.dwell
     for group in range(len(USER_GROUPS)):
         sums, stats = world.sums[group], out[group * len(USER_STATS) :]
         actual, expected = (
-            Usual(sums[_WATCHED], sums[_WATCHED_SECONDS]),
-            Usual(sums[_EXPECTED], sums[_EXPECTED_SECONDS]),
+            Usual(sums[_WATCHED], sums[_WATCHED_DWELL]),
+            Usual(sums[_EXPECTED], sums[_EXPECTED_DWELL]),
         )
         stats[0], stats[3] = sums[_SHOWN], sums[_WATCHES]
         stats[1], stats[2] = lifts(actual, expected, usual)
-        stats[4] = sums[_SECONDS] / sums[_WATCHES] if sums[_WATCHES] else np.nan
-        stats[5] = (sums[_SECONDS] + 10) / (sums[_FULL] + 15)
+        stats[4] = sums[_DWELL] / sums[_WATCHES] if sums[_WATCHES] else np.nan
+        stats[5] = (sums[_DWELL] + 10) / (sums[_FULL] + 15)
 
 
 @inner

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nextwatch.core.jit import Array, kernel
+from nextwatch.core.jit import Array, inner, kernel
 from nextwatch.core.keyed import find
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
@@ -10,15 +10,24 @@ from nextwatch.core.state import Stateful
 from nextwatch.stream import popularity
 from nextwatch.stream.catalogue import Catalogue
 from nextwatch.stream.counters import Counters
-from nextwatch.stream.describe import SUMS_SHAPE, World, describe_item, describe_pair, describe_query, recall
+from nextwatch.stream.describe import (
+    SUMS_SHAPE,
+    World,
+    describe_item,
+    describe_pair,
+    describe_query,
+    recall,
+    suppose_watched,
+)
 from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, NOTED, PLAYED, SHOWN
 from nextwatch.stream.layout import COUNTERS, Layout
 from nextwatch.stream.record import Output, record_facts
-from nextwatch.stream.schema import Schema
+from nextwatch.stream.schema import YES, Schema
 from nextwatch.stream.settings import StreamSettings
 from nextwatch.stream.users import WATCHES, Users, recent
 
 _EVER = -NO_TIME
+_OWN = np.zeros(1, np.int64)  # in place of a history: no item has this key
 
 
 class FeatureStore(Stateful):
@@ -36,9 +45,10 @@ class FeatureStore(Stateful):
     def record(self, facts: Array, events: Rows) -> tuple[Rows, Rows]:
         """Take in the facts. Returns the features of the new impressions, and the samples for retrieval."""
         kinds = np.bincount(facts["kind"], minlength=NOTED + 1).tolist()
+        forgotten = int(np.count_nonzero(events.head["forget"] == YES))
         out = Output(
             self.layout.blank_impressions(kinds[SHOWN]),
-            self.layout.blank_watches(kinds[PLAYED] + kinds[BOOSTED]),
+            self.layout.blank_watches(kinds[PLAYED] + kinds[BOOSTED] + forgotten),
             self.schema.blank_events(1),
             np.zeros((popularity.SCALES, popularity.SIGNALS)),
         )
@@ -46,18 +56,22 @@ class FeatureStore(Stateful):
         tallies = (len(COUNTERS) + 2) * (kinds[CLOSED] + kinds[CORRECTED])
         record_facts(self._world(events.size, steps, tallies), facts, events, out, self._seed)
         self.now = int(events.head["now"][-1])
-        return out.impressions, out.watches.take(np.flatnonzero(out.watches.head["emphasis"]))
+        head = out.watches.head
+        return out.impressions, out.watches.take(np.flatnonzero((head["emphasis"] != 0) | head["forget"]))
 
-    def queries(self, requests: Rows) -> Rows:
-        """The user tower's input for each request: an event that names a user, and perhaps a context."""
+    def queries(self, requests: Rows, history: Array | None = None) -> Rows:
+        """The user tower's input for each request: an event that names a user, and perhaps a context.
+
+        `history` holds the keys of items, newest first, that stand in for each user's own watches.
+        """
         out = self.layout.blank_watches(requests.size)
-        _queries(self._world(), requests, self.now, out)
+        _queries(self._world(), requests, _OWN if history is None else history, self.now, out)
         return out
 
-    def pairs(self, requests: Rows) -> Rows:
+    def pairs(self, requests: Rows, history: Array | None = None) -> Rows:
         """The ranker's input for each request, as if it were an impression shown now."""
         out = self.layout.blank_impressions(requests.size)
-        _pairs(self._world(), requests, self.now, out)
+        _pairs(self._world(), requests, _OWN if history is None else history, self.now, out)
         return out
 
     def items(self, rows: Array) -> tuple[Array, Array]:
@@ -79,20 +93,27 @@ class FeatureStore(Stateful):
         return World(*parts, self.layout.places, self.schema.leads, self.schema.number_salts, *scratch)
 
 
+@inner
+def _recall_all(world: World, user: int, history: Array, now: int) -> None:
+    recall(world, user, np.int64(_EVER), np.int32(0))  # type: ignore[arg-type]
+    if not len(history) or history[0]:
+        suppose_watched(world, history, now)
+
+
 @kernel
-def _queries(world: World, requests: Rows, now: int, out: Rows) -> None:
+def _queries(world: World, requests: Rows, history: Array, now: int, out: Rows) -> None:
     for i, request in enumerate(requests.head):
         user = find(world.users.keys, request.user)
-        recall(world, user, np.int64(_EVER), np.int32(0))  # type: ignore[arg-type]
+        _recall_all(world, user, history, now)
         describe_query(world, user, requests, i, now, out.keys[i], out.values[i])
 
 
 @kernel
-def _pairs(world: World, requests: Rows, now: int, out: Rows) -> None:
+def _pairs(world: World, requests: Rows, history: Array, now: int, out: Rows) -> None:
     for i, request in enumerate(requests.head):
         user, item = find(world.users.keys, request.user), find(world.catalogue.keys, request.item)
         if i == 0 or request.user != requests.head[i - 1].user:
-            recall(world, user, np.int64(_EVER), np.int32(0))  # type: ignore[arg-type]
+            _recall_all(world, user, history, now)
         describe_pair(world, user, item, requests, i, now, out.keys[i], out.values[i])
 
 

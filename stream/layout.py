@@ -35,17 +35,17 @@ PAIR = (
     "days_since_upload",
     "same_language",
     "scene_watch_rate",
-    "scene_seconds",
+    "scene_dwell",
     "hour_of_day",
     "likely_watches",
-    "likely_seconds_per_watch",
-    "last_seconds",
+    "likely_dwell_per_watch",
+    "last_dwell",
     "unwatched_run",
 )
 USER_GROUPS = ("user", "user_scene", "user_topic", "user_channel", "user_session", "user_day", "user_duration")
-USER_STATS = ("impressions", "watch_lift", "time_lift", "watches", "seconds_per_watch", "completion")
+USER_STATS = ("impressions", "watch_lift", "dwell_lift", "watches", "dwell_per_watch", "completion")
 COUNTERS = ("item", "item_scene", "channel", "topic", "duration_scene")
-COUNTER_STATS = ("impressions", "watch_lift", "time_lift")
+COUNTER_STATS = ("impressions", "watch_lift", "dwell_lift")
 
 IMPRESSION_SAMPLE = record(
     number=np.int64,  # rises in order of arrival; a correction has the number of the sample it corrects
@@ -71,6 +71,7 @@ WATCH_SAMPLE = record(
     user=np.int64,
     chosen=np.int64,  # when its impression was shown, or else `ts`
     repeat=np.bool_,  # an action has added to the weight of a watch that had its sample before
+    forget=np.bool_,  # no watch, but the word that this user is to be forgotten
     item_age=np.float32,  # seconds since the item was published, or else first seen
     emphasis=np.float32,
     popularity=np.float32,  # the item's chance just before this watch

@@ -1,6 +1,5 @@
 """Walks through the facts: takes each sample's features at its moment, then lets the fact change what is known."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from nextwatch.core.rows import Rows
 from nextwatch.core.settings import SECOND
 from nextwatch.stream import popularity
 from nextwatch.stream.catalogue import stock
-from nextwatch.stream.counters import Usual, count
+from nextwatch.stream.counters import Usual, count, dwell_of
 from nextwatch.stream.describe import (
     SITE,
     World,
@@ -28,12 +27,12 @@ from nextwatch.stream.describe import (
 )
 from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, NOTED, PLAYED, PROGRESSED, SHOWN
 from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, NO, UNSAID, YES
-from nextwatch.stream.users import IMPRESSIONS, SEARCHES, WATCHES, add_step, enrol, erase, set_seconds
+from nextwatch.stream.users import IMPRESSIONS, SEARCHES, WATCHES, add_step, enrol, erase, set_dwell
 
 
 class Output(NamedTuple):
     impressions: Rows  # one for each SHOWN
-    watches: Rows  # one for each PLAYED and BOOSTED; those with no emphasis are to be dropped
+    watches: Rows  # one for each PLAYED, BOOSTED and forgotten user; watches with no emphasis are to be dropped
     silence: Rows  # one event that says nothing
     parts: Array  # scratch space for the popularity mixture
 
@@ -50,17 +49,17 @@ def record_facts(world: World, facts: Array, events: Rows, out: Output, seed: in
             _watched(world, fact, events, out, watches, seed)
             watches += 1
         elif fact.kind == PROGRESSED:
-            set_seconds(world.users, enrol(world.users, fact.user), fact.playback, _depth(fact.seconds))
+            set_dwell(world.users, enrol(world.users, fact.user), fact.playback, dwell_of(fact.seconds))
         elif fact.kind in (CLOSED, CORRECTED) and not fact.unheard:
             _count_outcome(world, fact, events.head[fact.event].now)
         elif fact.kind == NOTED:
             _note_item(world, events, fact.event)
             _note_user(world, events, fact.event)
-
-
-@inner
-def _depth(seconds: float) -> float:
-    return math.log1p(np.float64(seconds)) ** 2
+            event = events.head[fact.event]
+            if event.user and event.forget == YES:
+                notice = out.watches.head[watches]
+                notice.forget, notice.user, notice.at = True, event.user, event.now
+                watches += 1
 
 
 @inner
@@ -113,7 +112,7 @@ def _watched(world: World, fact: Record, events: Rows, out: Output, n: int, seed
     sample.emphasis = max(gain, 0) * _exposure(fact) * fact.weight
     sample.rival_popularity = popularity.chance(mixture, catalogue.heat[rival], items)
     if fact.kind == PLAYED:
-        usual = Usual(np.float64(fact.sample != 0), _depth(fact.seconds))
+        usual = Usual(np.float64(fact.sample != 0), dwell_of(fact.seconds))
         step = add_step(world.users, user, WATCHES)
         _fill(step, fact, event.ts, fact.playback, keys[1:], catalogue.numbers[item], usual)
     if fact.kind == PLAYED and fact.damping == 1:
@@ -127,18 +126,18 @@ def _watched(world: World, fact: Record, events: Rows, out: Output, n: int, seed
 def _fill(step: Record, fact: Record, ts: int, playback: int, tokens: Array, numbers: Array, worth: Usual) -> None:
     step.ts, step.key, step.playback, step.scene = ts, fact.item, playback, fact.scene
     step.channel, step.topic, step.duration = tokens[CHANNEL], tokens[FIRST_TAG], numbers[DURATION]
-    step.share, step.seconds = worth
+    step.share, step.dwell = worth
 
 
 @inner
 def _count_outcome(world: World, fact: Record, now: int) -> None:
-    shown, outcome = 1.0, Usual(np.float64(fact.watched), _depth(fact.seconds))
+    shown, outcome = 1.0, Usual(np.float64(fact.watched), dwell_of(fact.seconds))
     if fact.kind == CORRECTED:
         shown, outcome = (
             0.0,
-            Usual(outcome.watches - fact.earlier_watched, outcome.seconds - _depth(fact.earlier_seconds)),
+            Usual(outcome.watches - fact.earlier_watched, outcome.dwell - dwell_of(fact.earlier_seconds)),
         )
-    shown, outcome = shown * fact.damping, Usual(outcome.watches * fact.damping, outcome.seconds * fact.damping)
+    shown, outcome = shown * fact.damping, Usual(outcome.watches * fact.damping, outcome.dwell * fact.damping)
     usual, item = usual_in(world.counters, fact.scene), find(world.catalogue.keys, fact.item)
     if item >= 0:
         for key in counter_keys(

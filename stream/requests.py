@@ -37,6 +37,9 @@ class RequestReader:
             raise InputError(f"{ids.filter(read.is_null())[0]!r} is not a valid {field}")
         return read
 
+    def item_keys(self, ids: Iterable[Any]) -> Array:
+        return np.zeros(0, np.int64) if isinstance(ids, tuple) and not ids else hash_text(self.ids("item_id", ids))
+
     def users(self, users: Iterable[Any], context: Mapping[str, Any] | None = None) -> tuple[pl.Series, Rows]:
         """The ids, and one request for each."""
         ids, request = self.ids("user_id", users), self._schema.blank_events(1)

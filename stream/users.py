@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nextwatch.core.changes import Changes, gather, new_log, note
 from nextwatch.core.jit import Array, Record, inner
 from nextwatch.core.keyed import KeyedTable, Keys, claim, stale_row, touch
-from nextwatch.core.rows import regrown
+from nextwatch.core.rows import regrown, scatter
 from nextwatch.core.settings import NO_TIME
-from nextwatch.core.state import State, Stateful, record
+from nextwatch.core.state import State, Stateful, nest, record, unnest
 from nextwatch.stream.schema import Offsets
 
 WATCHES, IMPRESSIONS, SEARCHES = range(3)
@@ -29,7 +30,7 @@ STEP = record(
     scene=np.int32,
     duration=np.float32,
     share=np.float32,  # an impression's usual chance of a watch; a watch has 1 if it had an impression, else 0
-    seconds=np.float32,  # an impression's usual seconds; a watch's own
+    dwell=np.float32,  # an impression's usual dwell; a watch's own
 )
 _PERSON = record(updated=np.int64, newest=(np.int32, 3), length=(np.int32, 3))
 _POOL = record(used=np.int64, limit=np.int64, free=np.int64)  # Page 0 stands for "none".
@@ -44,6 +45,7 @@ class UserArrays(NamedTuple):
     older: Array  # each page's next older one, or the next free one
     pool: Array
     depths: Array  # how many steps of each trail features read
+    log: Array  # of the pages that change
 
 
 class Users(Stateful):
@@ -60,6 +62,8 @@ class Users(Stateful):
         self._steps, self._older = np.zeros((1, PAGE), STEP), np.zeros(1, np.int32)
         self._pool = np.array([(1, 0, 0)], _POOL)
         self._page_limit = max(budget * 7 // 8 // (PAGE * STEP.itemsize), 1024)
+        self._log = new_log()
+        self._unpublished = Changes(self._log)
 
     def arrays(self, events: int = 0, steps: int = 0) -> UserArrays:
         """For a kernel that may add so many users and steps."""
@@ -70,7 +74,7 @@ class Users(Stateful):
             capacity = min((used + steps) * 3 // 2, limit)
             self._steps, self._older = (regrown(array, capacity, 0, used) for array in (self._steps, self._older))
         columns = self.table["people"], self.table["tokens"], self.table["numbers"]
-        return UserArrays(self.table.keys, *columns, self._steps, self._older, self._pool, self.depths)
+        return UserArrays(self.table.keys, *columns, self._steps, self._older, self._pool, self.depths, self._log)
 
     @property
     def occupancy(self) -> float:
@@ -83,6 +87,18 @@ class Users(Stateful):
     def state(self) -> State:
         used = self._pool["used"][0]
         return super().state() | {"_steps": self._steps[:used], "_older": self._older[:used]}
+
+    def delta(self) -> State:
+        pages = self._unpublished.take(self._pool["used"][0])
+        changed = {"_steps": gather(self._steps, pages), "_older": gather(self._older, pages)}
+        return nest("table", self.table.delta()) | changed | {"pages": pages, "_pool": self._pool}
+
+    def patch(self, delta: State) -> None:
+        self.table.patch(unnest("table", delta))
+        self.arrays(steps=int(delta["_pool"]["used"][0] - self._pool["used"][0]))
+        self._pool[:] = delta["_pool"]
+        scatter(self._steps, delta["pages"], delta["_steps"])
+        scatter(self._older, delta["pages"], delta["_older"])
 
 
 @inner
@@ -114,6 +130,7 @@ def add_step(users: UserArrays, row: int, trail: int) -> Record:
         page = _new_page(users, row)
         users.older[page], person.newest[trail] = person.newest[trail], page
     person.length[trail] += 1
+    note(users.log, person.newest[trail])
     return users.steps[person.newest[trail], (person.length[trail] - 1) % PAGE]
 
 
@@ -124,6 +141,7 @@ def _shorten(users: UserArrays, person: Record, trail: int) -> None:
         page = users.older[page]
     _free_from(users, users.older[page])
     users.older[page], person.length[trail] = 0, pages * PAGE
+    note(users.log, page)
 
 
 @inner
@@ -148,8 +166,9 @@ def _free_from(users: UserArrays, page: int) -> None:
         older = users.older[page]
         for step in users.steps[page]:  # What a user asked to have forgotten must not linger in a free page.
             step.ts = step.key = step.playback = step.channel = step.topic = step.scene = 0
-            step.duration = step.share = step.seconds = 0
+            step.duration = step.share = step.dwell = 0
         users.older[page], users.pool[0].free = users.pool[0].free, page
+        note(users.log, page)
         page = older
 
 
@@ -173,11 +192,12 @@ def recent(users: UserArrays, row: int, trail: int, before: int, playback: int, 
 
 
 @inner
-def set_seconds(users: UserArrays, row: int, playback: int, seconds: float) -> None:
+def set_dwell(users: UserArrays, row: int, playback: int, dwell: float) -> None:
     page = users.people[row].newest[WATCHES]
     while page:
         for step in users.steps[page]:
             if step.playback == playback:
-                step.seconds = seconds
+                step.dwell = dwell
+                note(users.log, page)
                 return
         page = users.older[page]

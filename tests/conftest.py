@@ -6,11 +6,15 @@ import pytest
 from tests.broker import Unavailable, new_broker
 
 
+def unavailable(reason):
+    (pytest.fail if os.environ.get("NO_SKIPS") else pytest.skip)(reason)
+
+
 def broker_or_skip(**arguments):
     try:
         return new_broker(**arguments)
     except Unavailable as reason:
-        (pytest.fail if os.environ.get("REQUIRE_KAFKA") else pytest.skip)(str(reason))
+        unavailable(str(reason))
 
 
 @pytest.fixture(scope="session")

@@ -62,15 +62,13 @@ class _Trial:
         self._judged_events = max(total - self._warm_up, 1)
         self.pipeline = Pipeline(config, self._mention)
         features = self._features = self.pipeline.features
-        self._online = Model(config, features.layout)
+        self._online = Model(config, features)
         self._learner = Learner(self._online, features.layout, config.seed)
         # A model that never learns scores by popularity alone.
         untrained = config.model_copy(
             update={"retrieval": config.retrieval.model_copy(update={"popularity_prior": True})}
         )
-        self._models = dict.fromkeys(["online", *HELD_BACK], self._online) | {
-            "trending": Model(untrained, features.layout)
-        }
+        self._models = dict.fromkeys(["online", *HELD_BACK], self._online) | {"trending": Model(untrained, features)}
         self._periods: dict[str, int] = {}
         self._wagers = Wagers(len(self._models), features)
         self._ranks: dict[str, list[pl.DataFrame]] = {name: [] for name in self._models}
@@ -100,17 +98,23 @@ class _Trial:
 
     def _refresh(self, ts: int) -> None:
         for name in ("online", "trending"):
-            self._models[name].refresh_index(self._features)
+            self._models[name].indexer.refresh()
         copy = None
         for name, every in HELD_BACK.items():
             if self._periods.get(name) != ts // every:
-                copy = copy or self._online.copy(self._config, self._features.layout)
+                copy = copy or self._copy()
                 self._models[name], self._periods[name] = copy, ts // every
+
+    def _copy(self) -> Model:
+        copy = Model(self._config, self._features)
+        copy.restore(self._online.state())
+        copy.indexer.refresh()
+        return copy
 
     def _judge(self, samples: Samples, share: float) -> None:
         watches = distinct_watches(samples, int(MAX_WATCHES * share) + 1)
         for name, model in self._models.items() if watches.size else ():
-            ranks, covered = rank_watches(model, self._features, watches)
+            ranks, covered = rank_watches(model, self._features, watches, model.indexer.unchanged())
             self._ranks[name].append(ranks)
             self._covered[name].update(covered.tolist())
         rows: Array = np.arange(min(samples.shown.size, int(MAX_IMPRESSIONS * share) + 1))

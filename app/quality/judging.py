@@ -19,6 +19,7 @@ _IMPRESSION = record(
     user=np.int64,
     scene=np.int64,
     duration=np.float32,
+    counted=np.float32,  # the chance of a watch by the live counters alone
     seconds=np.float32,
     watched=np.bool_,
     closed=np.bool_,
@@ -26,25 +27,27 @@ _IMPRESSION = record(
 
 
 def distinct_watches(samples: Samples, at_most: int) -> Rows:
-    rows = np.flatnonzero(~samples.watches.head["repeat"])
+    rows = np.flatnonzero(~(samples.watches.head["repeat"] | samples.watches.head["forget"]))
     return samples.watches.take(rows[:: max(-(-len(rows) // at_most), 1)])
 
 
-def rank_watches(model: Model, features: FeatureStore, watches: Rows) -> tuple[pl.DataFrame, Array]:
+def rank_watches(
+    model: Model, features: FeatureStore, watches: Rows, allowed: Array | None = None
+) -> tuple[pl.DataFrame, Array]:
     """Where each watched item stood among all items, less the user's history. Also the keys that made a top K."""
-    head, items = watches.head, watches.keys[:, 0]
+    head, items, indexer = watches.head, watches.keys[:, 0], model.indexer
     users = model.towers.user_vectors(watches)
     history = watches.keys[:, slice(*features.layout.history)]
-    scores, rows = model.index.search(users, K + history.shape[1] + 1, model.allowed(features))
-    found = model.index.keys[rows]
+    scores, rows = indexer.index.search(users, K + history.shape[1] + 1, allowed)
+    found = indexer.keys[rows]
     eligible = (rows >= 0) & ~(found[:, :, None] == history[:, None, :]).any(axis=2)
     is_target = eligible & (found == items[:, None])
     own_score = np.where(is_target, scores, -np.inf).max(axis=1, initial=-np.inf)
-    if model.towers.settings.popularity_prior and len(model.index):
+    if model.towers.settings.popularity_prior and len(indexer.index):
         # The index may know of this watch's own impression, which gives the answer away.
-        indexed = model.popularity[np.where(is_target, rows, 0).max(axis=1, initial=0)]
+        indexed = indexer.popularity[np.where(is_target, rows, 0).max(axis=1, initial=0)]
         own_score += np.where(
-            head["chosen"] <= model.indexed_at, np.minimum(np.log(head["popularity"] / indexed), 0), 0
+            head["chosen"] <= indexer.refreshed_at, np.minimum(np.log(head["popularity"] / indexed), 0), 0
         )
     ranks = 1 + (eligible & ~is_target & (scores >= own_score[:, None])).sum(axis=1)
     ranks = np.where(is_target.any(axis=1) & (ranks <= K), ranks, np.inf)
@@ -57,7 +60,7 @@ class Wagers:
 
     def __init__(self, models: int, features: FeatureStore) -> None:
         self.queue = Queue(np.zeros(0, np.int64), np.zeros(0, _IMPRESSION), np.zeros((0, models, 2), np.float32))
-        self._duration = features.layout.impression_values.index("duration_seconds")
+        self._inputs = [features.layout.impression_values.index(x) for x in ("duration_seconds", "likely_watches")]
 
     def place(self, samples: Samples, rows: Array, models: Sequence[Model]) -> None:
         """On these rows of `samples.shown`, before the models learn from `samples`."""
@@ -65,7 +68,7 @@ class Wagers:
         impressions, predictions = np.zeros(len(rows), _IMPRESSION), np.full((len(rows), len(models), 2), np.nan)
         for name in ("ts", "user", "scene"):
             impressions[name] = facts[name]
-        impressions["duration"] = shown.values[:, self._duration]
+        impressions["duration"], impressions["counted"] = shown.values[:, self._inputs].T
         for column, model in enumerate(models):
             if model.ranker.samples and len(rows):
                 predictions[:, column] = np.transpose(model.ranker.predict(shown))

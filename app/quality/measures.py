@@ -59,7 +59,7 @@ def per_user_loss(impressions: pl.DataFrame) -> float | None:
 
     Over all pairs of a watched and an unwatched impression, the share of watch time that was scored the lower.
     """
-    page, rank = ["user", pl.col("ts") // 3_600_000_000], pl.col("expected").rank(descending=True)
+    page, rank = [pl.col("user"), pl.col("ts") // 3_600_000_000], pl.col("expected").rank(descending=True)
     pairs = impressions.with_columns(
         lost=rank.over(page) - rank.over(*page, "watched"), rivals=(~pl.col("watched")).sum().over(page)
     ).filter("watched")

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,13 @@ from nextwatch.stream.pipeline import Pipeline, Samples
 WATCHES, IMPRESSIONS = 200, 1000  # in one round of measuring
 ROUNDS = 20  # in a rolling figure
 IMPRESSIONS_PER_SECOND = 20
+VERDICT_ROUNDS = 5  # in a row, before a model counts as collapsed, or as sound again
 ALERT_FOR = 600  # seconds
 _NOISE = 0.03  # ADWIN's bounds suit noise of about 1, and a round's recall or AUC has about this much.
+_COLLAPSES = {
+    "recall": "recall has collapsed to under half that of popularity alone",
+    "auc": "the ranker's AUC has collapsed to far below that of plain counters",
+}
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +39,10 @@ class Monitor:
         self._wagers, self._closed = Wagers(1, pipeline.features), 0
         self._allowance, self._now = 0.0, NO_TIME
         self._means: dict[str, Any] = defaultdict(lambda: utils.Rolling(stats.Mean, window_size=ROUNDS))
-        self._detectors: dict[str, Any] = {name: drift.ADWIN(clock=1) for name in ("recall", "auc")}  # type: ignore[no-untyped-call]
+        self._detectors: dict[str, Any] = {name: drift.ADWIN(clock=1) for name in ("recall", "auc")}
         self._drifted: dict[str, float] = {}
         self.drifts = 0
+        self._failing: dict[str, deque[bool]] = {name: deque(maxlen=VERDICT_ROUNDS) for name in _COLLAPSES}
 
     def figures(self) -> dict[str, float]:
         means = {name: mean.get() for name, mean in self._means.items()}
@@ -49,9 +55,20 @@ class Monitor:
         names = [name for name, at in self._drifted.items() if time.monotonic() - at < ALERT_FOR]
         return {"drift": f"{' and '.join(names)} has fallen"} if names else {}
 
+    def collapse(self, standing: str | None) -> str | None:
+        """Why the model is unfit to serve, given the verdict that stands.
+
+        It is judged against baselines on the same traffic, so traffic that merely gets harder is no collapse.
+        """
+        for name, reason in _COLLAPSES.items():
+            rounds = self._failing[name]
+            if sum(rounds) == VERDICT_ROUNDS or (standing == reason and (any(rounds) or len(rounds) < VERDICT_ROUNDS)):
+                return reason
+        return None
+
     def observe(self, samples: Samples) -> None:
         """Call before the model learns from `samples`."""
-        if samples.watches.size and len(self._model.index):
+        if samples.watches.size and len(self._model.indexer.index):
             self._searches.run_if_due(lambda: self._judge_watches(samples))
         earned = IMPRESSIONS_PER_SECOND * (samples.now - self._now) / SECOND
         self._allowance, self._now = min(self._allowance + earned, IMPRESSIONS), samples.now
@@ -63,12 +80,18 @@ class Monitor:
 
     def _judge_watches(self, samples: Samples) -> None:
         features = self._pipeline.features
-        ranks, covered = rank_watches(self._model, features, distinct_watches(samples, WATCHES))
-        self._ranks.append(ranks)
+        watches, indexer = distinct_watches(samples, WATCHES), self._model.indexer
+        ranks, covered = rank_watches(self._model, features, watches)
+        self._ranks.append(ranks.with_columns(popularity=watches.head["popularity"].copy()))
         self._covered.update(covered.tolist())
         if sum(map(len, self._ranks)) >= WATCHES:
             coverage = len(self._covered) / len(features.catalogue)
-            self._note(measures.retrieval(pl.concat(self._ranks)) | {"coverage": coverage})
+            ranks, popularity = pl.concat(self._ranks), indexer.popularity[: len(indexer.index)]
+            figures = measures.retrieval(ranks)
+            self._note(figures | {"coverage": coverage})
+            place = min(measures.K, len(popularity))
+            trending = (ranks["popularity"].to_numpy() >= np.partition(popularity, -place)[-place]).mean()
+            self._failing["recall"].append(trending > 0.05 and (figures["recall"] or 0) < trending / 2)
             self._ranks, self._covered = [], set()
 
     def _judge_impressions(self) -> None:
@@ -76,9 +99,14 @@ class Monitor:
         queue = self._wagers.queue
         numbers, impressions, _ = queue.live()
         while impressions["closed"][self._closed + IMPRESSIONS - 1 :].any():
-            self._note(
-                {"auc": measures.ranking(self._wagers.table(0, self._closed, self._closed + IMPRESSIONS))["auc"]}
+            table = self._wagers.table(0, self._closed, self._closed + IMPRESSIONS)
+            auc, counted = (
+                measures.concordance(table["watched"].to_numpy(), table[name].to_numpy())
+                for name in ("chance", "counted")
             )
+            self._note({"auc": auc})
+            if auc is not None and counted is not None:
+                self._failing["auc"].append(counted > 0.58 and auc - 0.5 < (counted - 0.5) / 3)
             self._closed += IMPRESSIONS
         for _ in range(np.searchsorted(numbers, self._pipeline.oldest_impression) // IMPRESSIONS):
             table = self._wagers.table(0, 0, IMPRESSIONS)

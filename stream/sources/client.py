@@ -1,13 +1,16 @@
 """Makes Kafka clients from the settings."""
 
-from collections.abc import Collection
+import contextlib
+import logging
+import ssl
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import kafka.errors
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer
 from pydantic import TypeAdapter, ValidationError
 
-from nextwatch.core.errors import ConfigError
+from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.stream.settings import KafkaSettings
 
 # Each event is taken exactly once only while these stay as they are.
@@ -37,9 +40,29 @@ def connect(client: Any, settings: KafkaSettings, defaults: dict[str, Any]) -> A
     }
     brokers = [broker.strip() for entry in settings.brokers for broker in entry.split(",")]
     try:
-        return client(**{"bootstrap_servers": brokers, "client_id": "nextwatch"} | defaults | options)
+        with _naming_refusals(brokers):
+            return client(**{"bootstrap_servers": brokers, "client_id": "nextwatch"} | defaults | options)
     except (kafka.errors.KafkaConfigurationError, ValueError, OSError) as error:
         raise ConfigError(f"kafka: {error}") from None
+
+
+@contextlib.contextmanager
+def _naming_refusals(brokers: list[str]) -> Iterator[None]:
+    """kafka-python reports a wrong password or certificate as a time-out, and only logs the cause."""
+    causes: list[object] = []
+    listener, logger = logging.Filter(), logging.getLogger("kafka.net.manager")
+    listener.filter = lambda record: not causes.extend(record.args or ())  # type: ignore[method-assign, func-returns-value]
+    logger.addFilter(listener)
+    try:
+        yield
+    except kafka.errors.KafkaTimeoutError:
+        for cause in causes:
+            refusals = kafka.errors.SaslAuthenticationFailedError, ssl.SSLCertVerificationError
+            if isinstance(cause, refusals) or "CERTIFICATE_VERIFY_FAILED" in str(cause):
+                raise NextwatchError(f"Kafka at {', '.join(brokers)}: {cause}") from None
+        raise
+    finally:
+        logger.removeFilter(listener)
 
 
 def _typed(name: str, value: Any, default: Any) -> Any:

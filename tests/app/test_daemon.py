@@ -211,3 +211,13 @@ def test_tls_and_sasl_work_and_the_secret_is_written_nowhere(secured, mechanism,
     monkeypatch.setenv("NEXTWATCH_KAFKA__OPTIONS__SASL_PLAIN_PASSWORD", "mistaken")
     result = nextwatch(*secured)
     assert result.status == 1 and "Authentication" in result.err and "mistaken" not in result.err
+
+
+def test_a_certificate_that_is_not_trusted_is_named(secured):
+    result = nextwatch(
+        *secured,
+        *as_flags(
+            "kafka.options.ssl_cafile=", "kafka.options.sasl_mechanism=PLAIN", "kafka.options.sasl_plain_password=x"
+        ),
+    )
+    assert result.status == 1 and "certificate verify failed" in result.err

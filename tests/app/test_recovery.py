@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from nextwatch import ConfigError, NextwatchError, Recommender, Trainer, storage
+from nextwatch import ConfigError, NextwatchError, Recommender, Trainer, snapshot, storage
 from nextwatch.storage import ModelDirectory
 from tests.helpers import (
     SMALL,
@@ -121,7 +121,7 @@ def test_a_second_trainer_is_refused(events):
 
 def test_a_newer_format_is_refused(events, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", storage.FORMAT + 1)
+        patch.setattr(snapshot, "FORMAT", snapshot.FORMAT + 1)
         train(events)
     for opening in (lambda: train(events), lambda: Recommender.open("model")):
         with pytest.raises(NextwatchError, match="upgrade nextwatch"):

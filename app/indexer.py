@@ -1,0 +1,110 @@
+"""Keeps an index in step with the towers and the catalogue. The trainer and each server have one.
+
+An item whose own row, attributes or popularity has been touched is replaced at once. The others drift, through the
+rows that they share and as popularity fades, and a sweep comes by each of them once in `index.sweep`.
+"""
+
+import math
+
+import numpy as np
+
+from nextwatch.core.changes import Changes, distinct
+from nextwatch.core.jit import Array
+from nextwatch.core.rows import regrown
+from nextwatch.core.settings import NO_TIME, micros
+from nextwatch.core.state import Stateful
+from nextwatch.index_updater.index import ItemIndex
+from nextwatch.index_updater.search import GONE, Found
+from nextwatch.index_updater.settings import IndexSettings
+from nextwatch.index_updater.tuning import Tuner
+from nextwatch.models.towers import Towers
+from nextwatch.stream.features import FeatureStore
+
+STRIDE = 32768  # the rows that are swept in one go; a catalogue no larger is swept whole at each refresh
+
+
+class Indexer(Stateful):
+    """Row `n` of the index is row `n` of the catalogue."""
+
+    saved = ("index",)
+
+    def __init__(self, towers: Towers, features: FeatureStore, settings: IndexSettings) -> None:
+        self._towers, self._features, self._sweep = towers, features, micros(settings.sweep)
+        self.index = ItemIndex(towers.settings.dimension)
+        self.tuner = Tuner(self.index, settings, self._some_queries)
+        self.keys, self.popularity = np.zeros(0, np.int64), np.zeros(0, np.float32)  # as the index has them
+        self.refreshed_at = NO_TIME
+        self._touched, self._learned = Changes(features.catalogue.table.log), Changes(towers.items.table.log)
+        self._hand = self._owed = 0
+        self._random = np.random.default_rng(0)
+
+    def refresh(self, briefly: bool = False) -> None:
+        """`briefly` leaves all but one stride of the sweep for later calls."""
+        size, now = len(self._features.catalogue), self._features.now
+        if self._touched or self._learned or now != self.refreshed_at:
+            share = 1 if size <= STRIDE else (now - self.refreshed_at) / self._sweep
+            self._owed, self.refreshed_at = min(self._owed + math.ceil(size * share), size), now
+        count = min(self._owed, STRIDE) if briefly else self._owed
+        swept = (self._hand + np.arange(count)) % max(size, 1)
+        self._hand, self._owed = (self._hand + count) % max(size, 1), self._owed - count
+        rows = distinct(np.concatenate([self._changed(), swept, np.arange(len(self.index), size)]))
+        for start in range(0, len(rows), STRIDE):
+            self._put(rows[start : start + STRIDE])
+
+    def begin(self) -> None:
+        """Follow the tables from here, on an index that was just restored and whose cells are right as of now."""
+        self._changed()
+
+    def fill(self) -> None:
+        """The first refresh after `begin`."""
+        self.index.settle(wait=True)
+        if self.index.cells:
+            self.index.cells.remove(self._changed())
+        self.refresh()
+        self._owed = 0
+
+    def _changed(self) -> Array:
+        catalogue, embeddings = self._features.catalogue.table, self._towers.items.table
+        learned = catalogue.find(embeddings.owners[self._learned.take(len(embeddings))])
+        return distinct(np.concatenate([self._touched.take(len(catalogue)), learned[learned >= 0]]))
+
+    def _put(self, rows: Array) -> None:
+        table = self._features.catalogue.table
+        if len(self.keys) < len(table):
+            self.keys, self.popularity = (
+                regrown(array, len(table) * 3 // 2, 0, len(array)) for array in (self.keys, self.popularity)
+            )
+        keys, self.popularity[rows] = self._features.items(rows)
+        self.keys[rows] = keys[:, 0]
+        vectors = self._towers.item_vectors(keys, self.popularity[rows])
+        gone = table["items"]["withdrawn"][rows] | ~np.isfinite(vectors.sum(axis=1))
+        self.index.remove(rows[gone])
+        self.index.put(rows[~gone], vectors[~gone])
+
+    def unchanged(self) -> Array | None:
+        """For an index that is not kept fresh: which of its items are still available. None if all are."""
+        table, size = self._features.catalogue.table, len(self.index)
+        allowed: Array = ~table["items"]["withdrawn"][:size] & (table.owners[:size] == self.keys[:size])
+        return None if allowed.all() else allowed
+
+    def vectors(self, rows: Array) -> Array:
+        """As they are now, wherever the sweep is."""
+        return self._towers.item_vectors(*self._features.items(rows))
+
+    def search(self, queries: Array, k: int, allowed: Array | None = None) -> Found:
+        """The index only nominates: the scores are those of the present towers and popularity."""
+        scores, rows = self.index.search(queries, k, allowed)
+        if len(self.index) <= STRIDE or not rows.size:
+            return Found(scores, rows)
+        step = max(STRIDE // k, 1)
+        for some in (slice(start, start + step) for start in range(0, len(rows), step)):
+            vectors = self.vectors(rows[some].clip(min=0).ravel()).reshape(*rows[some].shape, -1)
+            scores[some] = np.where(rows[some] >= 0, np.einsum("qkd,qd->qk", vectors, queries[some]), GONE)
+        order = np.argsort(-scores, axis=1, kind="stable")
+        return Found(np.take_along_axis(scores, order, axis=1), np.take_along_axis(rows, order, axis=1))
+
+    def _some_queries(self, count: int) -> Array:
+        users, requests = self._features.users.table.owners, self._features.schema.blank_events(count)
+        if len(users):
+            requests.head["user"] = users[self._random.integers(len(users), size=count)]
+        return self._towers.user_vectors(self._features.queries(requests))

@@ -1,0 +1,123 @@
+"""A server's end: holds one version whole, and moves on to the next."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from nextwatch.compatibility import fitted
+from nextwatch.config import Config, merge
+from nextwatch.core.errors import NextwatchError
+from nextwatch.core.state import unnest
+from nextwatch.model import Model
+from nextwatch.snapshot import Damaged, Snapshot
+from nextwatch.storage import ModelDirectory
+from nextwatch.stream.features import FeatureStore
+
+DELTAS_AT_ONCE = 8  # bounds the memory of catching up, and the time for which requests wait
+
+log = logging.getLogger(__name__)
+
+
+class Served:
+    """What a recommender answers from."""
+
+    def __init__(self, config: Config, features: FeatureStore, model: Model) -> None:
+        self.config, self.features, self.model = config, features, model
+        self.version = 0
+        self.weights: int | None = None  # the version of the kept weights that stand in for the trainer's
+
+    def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> "Served":
+        return self
+
+
+class Follower(Served):
+    """Opens at the newest version. `own` are settings that win over the trainer's."""
+
+    def __init__(self, directory: ModelDirectory, own: dict[str, Any]) -> None:
+        self._directory, self._own = directory, own
+        self._seen = self._newest_snapshot()
+        snapshot = directory.published.newest()
+        if snapshot is None:
+            raise NextwatchError(
+                f"{directory.path} holds no published model; train one with `nextwatch replay` or `nextwatch run`"
+            )
+        config = Config.stored(merge(snapshot.document["config"], own))
+        features = FeatureStore(config)
+        super().__init__(config, features, Model(config, features))
+        self.features.restore(unnest("features", snapshot.state))
+        self.model.restore(unnest("model", snapshot.state))
+        self.model.indexer.begin()
+        self.version, self._lineage = snapshot.number, snapshot.document["lineage"]
+        self.held: str | None = snapshot.document["held"]
+        self._broken_at: int | None = None
+        del snapshot
+        for delta in self._deltas():
+            self._apply(delta)
+        if weights := self._stand_in(self.held):
+            self._use(weights)
+        self.model.indexer.fill()
+
+    def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> "Follower":
+        """This one, changed only while it has the lock, or a new one if no chain of deltas leads on from it."""
+        while True:
+            deltas = list(itertools.islice(self._deltas(), DELTAS_AT_ONCE))
+            holds = [delta.document["held"] for delta in deltas] or [self.held]
+            if any(self._stand_in(held) != self.weights for held in set(holds)) or (not deltas and self._left_behind()):
+                return Follower(self._directory, self._own)
+            with lock:
+                for delta in deltas:
+                    self._apply(delta)
+                self.model.indexer.index.settle()
+                self.model.indexer.refresh(briefly or len(deltas) == DELTAS_AT_ONCE)
+            if len(deltas) < DELTAS_AT_ONCE or briefly:
+                return self
+
+    def _deltas(self) -> Iterator[Snapshot]:
+        number = self.version + 1
+        while number != self._broken_at:
+            try:
+                delta = self._directory.deltas.read(number)
+            except Damaged as error:
+                log.error("%s; staying with version %d until the next snapshot", error, number - 1)
+                self._broken_at = number
+                return
+            if delta is None or delta.document["lineage"] != self._lineage:
+                return
+            yield delta
+            number += 1
+
+    def _apply(self, delta: Snapshot) -> None:
+        self.features.patch(unnest("features", delta.state))
+        if self.weights is None:
+            self.model.patch(unnest("model", delta.state))
+        self.version, self.held = delta.number, delta.document["held"]
+
+    def _newest_snapshot(self) -> tuple[int, float | None] | None:
+        shelf = self._directory.published
+        return (numbers[0], shelf.written_at()) if (numbers := shelf.numbers()) else None
+
+    def _left_behind(self) -> bool:
+        """Whether there is a snapshot that the deltas do not lead to."""
+        newest = self._newest_snapshot()
+        if newest in (None, self._seen) or not (snapshot := self._directory.published.newest(with_state=False)):
+            return False
+        same = snapshot.document["lineage"] == self._lineage
+        if same and self._broken_at is None and self._directory.deltas.path(self.version + 1).exists():
+            return False  # It has come since we looked.
+        self._seen = newest
+        return not same or snapshot.number > self.version
+
+    def _stand_in(self, held: str | None) -> int | None:
+        pinned = self._directory.pin.get()
+        return max(self._directory.weights.numbers(), default=None) if held and not pinned else pinned
+
+    def _use(self, version: int) -> None:
+        kept = self._directory.weights.read(version)
+        if kept is None:
+            raise NextwatchError(f"the weights of version {version} are gone; run `nextwatch rollback --release`")
+        self.model = Model(self.config, self.features)
+        self.model.restore(fitted(kept.state, Config.stored(kept.document["config"]), self.config))
+        self.model.indexer.begin()
+        self.weights = version

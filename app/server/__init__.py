@@ -1,0 +1,1 @@
+"""`nextwatch serve`: the HTTP interface, and the page for the operator."""

@@ -1,0 +1,59 @@
+"""Keeps an index at the recall asked of it: sets the search effort, and retrains centroids that have gone stale."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from nextwatch.core.jit import Array
+from nextwatch.index_updater.index import DEPTH, ItemIndex
+from nextwatch.index_updater.partition import train_partition
+from nextwatch.index_updater.search import GONE, exact
+from nextwatch.index_updater.settings import IndexSettings
+
+TRAINING_QUERIES, FIRST_SAMPLE, SAMPLE = 512, 96, 24
+SAMPLES_KEPT = 8
+STALE = 2  # Centroids are stale when the catalogue, or the effort of a search, has grown so many times.
+CHEAP = 0.02  # An effort below this is not worth new centroids.
+
+
+class Tuner:
+    """`queries(n)` gives so many real queries, drawn at random."""
+
+    def __init__(self, index: ItemIndex, settings: IndexSettings, queries: Callable[[int], Array]) -> None:
+        self._index, self._settings, self._queries = index, settings, queries
+        self._needs: deque[Array] = deque(maxlen=SAMPLES_KEPT)
+        self._fresh_size, self._fresh_effort = 0, 0.0
+        self.recall, self.effort = 1.0, 1.0
+
+    def settle(self, wait: bool = False) -> bool:
+        """Put new centroids to use if they are ready. Returns whether they were."""
+        if ready := self._index.settle(wait):
+            self._needs.clear()
+            self._measure(FIRST_SAMPLE)
+            self._fresh_size, self._fresh_effort = len(self._index), self.effort
+        return ready
+
+    def tune(self) -> None:
+        if len(self._index) <= self._settings.exact_up_to or self._index.building:
+            return
+        if self._index.cells:
+            self._measure(SAMPLE)
+        if len(self._index) > STALE * self._fresh_size or self.effort > max(STALE * self._fresh_effort, CHEAP):
+            queries = self._queries(TRAINING_QUERIES)
+            alive = np.count_nonzero(self._index.vectors[:, -1] > GONE / 2)
+            if np.isfinite(queries).all() and alive > self._settings.exact_up_to // 2:
+                self._index.rebuild(lambda vectors: train_partition(vectors, queries))
+
+    def _measure(self, count: int) -> None:
+        """Find some queries' true neighbours, and probe as many cells as it takes to reach enough of them."""
+        index, queries = self._index, self._queries(count)
+        assert index.cells
+        needs = index.cells.probes_to_find(queries, exact(queries, index.vectors, DEPTH).rows)
+        if len(needs):
+            had = index.probes if self._needs else None
+            self._needs.append(needs)
+            index.probes = math.ceil(np.quantile(np.concatenate(self._needs), self._settings.recall))
+            self.recall = float((needs <= (had or index.probes)).mean())
+            self.effort = index.cells.effort(queries, index.probes)
