@@ -79,7 +79,7 @@ def _axes(config: Config) -> list[_Axis]:
     """A new input gets weights of zero, so it starts with no effect."""
     features = FeatureStore(config)
     schema, layout, model = features.schema, features.layout, Model(config, features)
-    axes = [_Axis(("learner.ranker._memory.1",), model.ranker.embedded_labels)]
+    axes = [_Axis(("learner.ranker._memory.1",), model.ranker.input_labels)]
     for owner, table in (("item", "catalogue"), ("user", "users")):
         tokens = [(a.name, slot) for a in schema.spans if a.owner == owner for slot in range(a.width)]
         axes.append(_Axis((f"*.{table}.table.tokens",), tokens))
@@ -90,7 +90,7 @@ def _axes(config: Config) -> list[_Axis]:
         ("towers", watches, layout.watch_keys, layout.watch_values, model.towers.input_labels),
         ("ranker", impressions, layout.impression_keys, layout.impression_values, model.ranker.input_labels),
     ):
-        rows = (*(f"{queue}.2" for queue in queues), f"learner.{name}._memory.2", f"{name}.quantiles._recent")
+        rows = (*(f"{queue}.2" for queue in queues), f"{name}.quantiles._recent")
         axes.append(_Axis(tuple(f"{queue}.1" for queue in queues), keys))
         axes.append(_Axis(rows, values, np.nan))
         axes.append(_Axis((f"{name}.quantiles._knots",), values, axis=0))

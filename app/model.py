@@ -1,9 +1,14 @@
 """What serving needs of training, and the learner that makes it."""
 
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
 from nextwatch.config import Config
 from nextwatch.core.state import State, Stateful, nest, unnest
 from nextwatch.indexer import Indexer
-from nextwatch.models.dense import threads_for
+from nextwatch.models.dense import threads_at, threads_for
 from nextwatch.models.ranker import Ranker
 from nextwatch.models.ranker_training import RankerTrainer
 from nextwatch.models.settings import Inputs
@@ -53,14 +58,36 @@ class Model(Stateful):
 class Learner(Stateful):
     saved = ("towers", "ranker")
 
-    def __init__(self, model: Model, layout: Layout, seed: int) -> None:
-        self.towers = TowerTrainer(model.towers, layout.blank_watches(0), seed)
-        self.ranker = RankerTrainer(model.ranker, layout.blank_impressions(0), seed)
+    def __init__(self, model: Model, layout: Layout, config: Config) -> None:
+        self.towers = TowerTrainer(model.towers, layout.blank_watches(0), config.seed)
+        self.ranker = RankerTrainer(model.ranker, layout.blank_impressions(0), config.seed)
         self._sizes = model.towers.settings.batch_size, model.ranker.settings.batch_size
+        self._threads = config.threads or torch.get_num_threads()
 
-    def learn(self, samples: Samples, flush: bool = False) -> None:
-        with threads_for(self._sizes[0]):
-            self.towers.learn(samples.watches, samples.now, flush)
+    def learn(
+        self, stream: Iterable[Samples], before: Callable[[Samples], None] = lambda samples: None, flush: bool = False
+    ) -> None:
+        """The ranker has most to do, so it learns on a thread of its own while the towers do and the stream is read.
+
+        The two share nothing, so the threads change no result. `before` is called while neither is at work.
+        """
+        threads = max(self._threads // 2, 1)
+        with threads_at(threads), ThreadPoolExecutor(1, "ranker", torch.set_num_threads, (threads,)) as worker:
+            ranking: Future[None] | None = None
+            for samples in stream:
+                if ranking:
+                    ranking.result()
+                before(samples)
+                if self._threads > 1 and samples.impressions.size > self._sizes[1]:
+                    ranking = worker.submit(self._rank, samples, flush)
+                else:
+                    self._rank(samples, flush)
+                with threads_for(self._sizes[0]):
+                    self.towers.learn(samples.watches, samples.now, flush)
+            if ranking:
+                ranking.result()
+
+    def _rank(self, samples: Samples, flush: bool) -> None:
         with threads_for(self._sizes[1]):
             self.ranker.learn(samples.impressions, samples.now, flush)
 

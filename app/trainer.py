@@ -32,8 +32,9 @@ from nextwatch.stream.outage import NO_WATCHES
 from nextwatch.stream.pipeline import FULL, Pipeline, Samples
 from nextwatch.stream.settings import SourceSettings
 from nextwatch.stream.sources.kafka import TopicProgress
-from nextwatch.stream.sources.replay import CHUNK, FileProgress, Progress, Replay, find_logs
+from nextwatch.stream.sources.replay import FileProgress, Progress, Replay, find_logs
 
+STRIDE = 4096  # events that go through the pipeline while the ranker learns the ones before
 REPORT_EVERY, INDEX_EVERY, TUNE_EVERY = 1, 1, 5  # seconds
 # The share of the time that publishing, or the index, may take: working off files, and on a live stream.
 BATCH_SHARE, LIVE_SHARE = 0.05, 0.5
@@ -52,7 +53,7 @@ class Trainer(Stateful):
         self.pipeline = Pipeline(config, DeadLetterFile(self.directory.dead_letters, config.input))
         self.model = Model(config, self.pipeline.features)
         self.towers, self.ranker = self.model.towers, self.model.ranker
-        self.learner = Learner(self.model, self.pipeline.features.layout, config.seed)
+        self.learner = Learner(self.model, self.pipeline.features.layout, config)
         self.files: Progress = {}
         self.topics: dict[str, TopicProgress] = {}
         self.on_samples: Callable[[Samples], None] = lambda samples: None  # before they are learned
@@ -161,19 +162,14 @@ class Trainer(Stateful):
         If they are `judged` and nearly all are bad, the trainer fails, so that no checkpoint passes over them.
         """
         with self._changing():
-            for chunk in events.iter_slices(CHUNK):
-                self._learn(self.pipeline.process(chunk))
+            self.learner.learn(map(self.pipeline.process, events.iter_slices(STRIDE)), self.on_samples)
             if judged:
                 self.pipeline.ledger.check()
 
     def idle(self, step: Callable[[Pipeline], Samples]) -> None:
         """Let a silent stream's time pass, and learn all samples that wait for a batch."""
         with self._changing():
-            self._learn(step(self.pipeline), flush=True)
-
-    def _learn(self, samples: Samples, flush: bool = False) -> None:
-        self.on_samples(samples)
-        self.learner.learn(samples, flush)
+            self.learner.learn([step(self.pipeline)], self.on_samples, flush=True)
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from nextwatch.core.state import State, Stateful, matching
 ROWS_PER_THREAD = 1024
 EXPLOSION = 1000  # A loss so many times the usual one is not learned from.
 CLIP = 5  # A gradient is cut to so many times the usual norm.
+_HAS_BFLOAT16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def labels(kind: str, names: Iterable[str], width: int) -> list[Hashable]:
@@ -54,7 +55,7 @@ class Network(nn.Module, Stateful):
 
     def predict(self, inputs: Array) -> Array:
         with torch.inference_mode(), threads_for(len(inputs)):
-            outputs: Array = self(torch.from_numpy(inputs)).numpy()
+            outputs: Array = self(torch.from_numpy(inputs)).float().numpy()
         return outputs
 
     def state(self) -> State:
@@ -126,16 +127,27 @@ class Optimiser(Stateful):
         return of_inputs
 
 
+def mixed_precision(wanted: bool) -> torch.autocast:
+    """Matrix products in bfloat16, where the processor has it: three to four times as fast. Weights stay float32."""
+    return torch.autocast("cpu", torch.bfloat16, enabled=wanted and _HAS_BFLOAT16, cache_enabled=False)
+
+
 def leaf(array: Array) -> Tensor:
     return torch.from_numpy(array).requires_grad_()
 
 
-@contextlib.contextmanager
-def threads_for(rows: int) -> Iterator[None]:
+def threads_for(rows: int) -> contextlib.AbstractContextManager[None]:
     """Small products gain nothing from a second thread, and take many times longer if its core is busy."""
+    return threads_at(min(max(rows // ROWS_PER_THREAD, 1), torch.get_num_threads()))
+
+
+@contextlib.contextmanager
+def threads_at(wanted: int) -> Iterator[None]:
     usual = torch.get_num_threads()
-    torch.set_num_threads(min(max(rows // ROWS_PER_THREAD, 1), usual))
+    if wanted != usual:  # Each change empties torch's caches.
+        torch.set_num_threads(wanted)
     try:
         yield
     finally:
-        torch.set_num_threads(usual)
+        if wanted != usual:
+            torch.set_num_threads(usual)

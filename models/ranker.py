@@ -1,7 +1,5 @@
 """The ranker: one network with two outputs, the logit of a watch and the log of the seconds that a watch lasts."""
 
-from collections.abc import Hashable
-
 import numpy as np
 
 from nextwatch.core.jit import Array
@@ -25,8 +23,9 @@ class Ranker(Stateful):
         self.quantiles = Quantiles(len(inputs.impression_values))
         spans = inputs.item | inputs.profile | {"history": inputs.history}
         self._bags = bags(spans.values())
-        self.embedded_labels = labels("keys", spans, settings.dimension)
-        self.input_labels: list[Hashable] = self.embedded_labels + labels("values", inputs.impression_values, FORMS)
+        self.input_labels = labels("keys", spans, settings.dimension) + labels(
+            "values", inputs.impression_values, FORMS
+        )
         self.network = self.new_network(seed)
         self.calibration = Calibration()
         self.base = np.zeros(2, np.float32)  # the outputs for an average impression; the network learns the rest
@@ -35,18 +34,20 @@ class Ranker(Stateful):
     def new_network(self, seed: int) -> Network:
         return Network(len(self.input_labels), self.settings.layers, 2, seed, shortcut=True)
 
-    def look_up(self, keys: Array) -> Lookup:
-        return self.embeddings.pool(keys, self._bags)
+    def look_up(self, pairs: Rows) -> tuple[Lookup, Array]:
+        """The embeddings, and the network's whole input, which begins with them."""
+        lookup = self.embeddings.pool(pairs.keys, self._bags)
+        return lookup, np.hstack([lookup.pooled, self.quantiles(pairs.values)])
 
-    def logits(self, embedded: Array, numbers: Array) -> Array:
+    def logits(self, inputs: Array) -> Array:
         """The logit of a watch, and z, the log of the expected watch time. Both are before calibration."""
-        logits: Array = (self.network.predict(np.hstack([embedded, numbers])) + self.base).clip(-MAX_LOGIT, MAX_LOGIT)
+        logits: Array = (self.network.predict(inputs) + self.base).clip(-MAX_LOGIT, MAX_LOGIT)
         if self.settings.loss == "corrected":
             logits[:, 1] += np.log(sigmoid(logits[:, 0]))
         return logits
 
     def predict(self, pairs: Rows) -> tuple[Array, Array]:
         """The chance of a watch, and the expected seconds as e^z."""
-        logits = self.logits(self.look_up(pairs.keys).pooled, self.quantiles(pairs.values))
+        logits = self.logits(self.look_up(pairs)[1])
         watch, time = self.calibration.shifts
         return sigmoid(logits[:, 0] + watch), np.exp(logits[:, 1] + (time if self.settings.loss == "corrected" else 0))

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Queue, Rows
 from nextwatch.core.state import Stateful
 from nextwatch.models.batching import Batcher
-from nextwatch.models.dense import Optimiser, leaf
+from nextwatch.models.dense import Optimiser, mixed_precision
 from nextwatch.models.embeddings import EmbeddingTrainer
 from nextwatch.models.losses import watch_loss, watch_time_loss
 from nextwatch.models.ranker import Ranker
@@ -48,8 +49,8 @@ class RankerTrainer(Stateful):
         self._batcher = Batcher(empty, self._settings)
         rate, count = self._settings.embedding_rate, self._settings.min_count
         self._embeddings = EmbeddingTrainer(ranker.embeddings, rate, count, 0.01, seed)
-        embedded = np.zeros((0, len(ranker.embedded_labels)), np.float16)
-        self._memory = Queue(np.zeros(0, np.int64), embedded, empty.values, np.zeros((0, 3), np.float32))
+        inputs = np.zeros((0, len(ranker.input_labels)), np.float16)
+        self._memory = Queue(np.zeros(0, np.int64), inputs, np.zeros((0, 3), np.float32))
         self._totals = np.zeros(3)
         self._batches, self._credit, self.loss = 0, 0.0, 0.0
 
@@ -70,27 +71,27 @@ class RankerTrainer(Stateful):
         # Late rows and rows drawn only for calibration would tell the inputs something of the labels.
         ranker.quantiles.observe(batch.values[new], random)
         self._embeddings.admit(batch.keys[new, : ranker.inputs.history[0]])
-        lookup, numbers = ranker.look_up(batch.keys), ranker.quantiles(batch.values)
+        lookup, inputs = ranker.look_up(batch)
         self._follow_base(labels)
-        logits = ranker.logits(lookup.pooled, numbers)
+        with mixed_precision(self._settings.mixed_precision):
+            logits = ranker.logits(inputs)
         if np.isfinite(logits).all():
             ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1])
-        fresh = lookup.pooled, numbers, labels
-        top_up = self._rehearsed(
-            min(self._settings.batch_size - batch.size, int(self._credit), len(self._memory)), random
-        )
-        gradient = self._step(*map(np.vstack, zip(fresh, top_up, strict=True)))
-        if gradient is None:
+        spare = min(self._settings.batch_size - batch.size, int(self._credit), len(self._memory))
+        fresh = torch.from_numpy(inputs), torch.from_numpy(labels)
+        topped_up = [torch.cat(pair) for pair in zip(fresh, self._rehearsed(spare, random), strict=True)]
+        gradients = self._step(topped_up[0].requires_grad_(), topped_up[1])
+        if gradients is None:
             labels[:] = 0
         else:
-            self._embeddings.update(lookup, gradient[: batch.size])
+            self._embeddings.update(lookup, gradients[0][: batch.size, : lookup.pooled.shape[1]])
             ranker.samples += int(np.count_nonzero(head["weight"][new]))
-        self._remember(batch, lookup.pooled, labels)
+        self._remember(batch, fresh[0].half().numpy(), labels)
 
-    def _remember(self, batch: Rows, embedded: Array, labels: Array) -> None:
+    def _remember(self, batch: Rows, inputs: Array, labels: Array) -> None:
         numbers, late = batch.head["number"], batch.head["late"]
-        self._memory.push(numbers[~late], embedded[~late].astype(np.float16), batch.values[~late], labels[~late])
-        known, _, _, outcomes = self._memory.live()
+        self._memory.push(numbers[~late], inputs[~late], labels[~late])
+        known, _, outcomes = self._memory.live()
         if len(known):
             rows = np.searchsorted(known, numbers[late]).clip(max=len(known) - 1)
             found = known[rows] == numbers[late]
@@ -104,24 +105,26 @@ class RankerTrainer(Stateful):
         per = watched + 1 if self._settings.loss == "corrected" else unwatched
         self._ranker.base[:] = np.log([(watched + 1) / unwatched, (seconds + 1) / per])
 
-    def _rehearsed(self, size: int, random: np.random.Generator) -> tuple[Array, Array, Array]:
+    def _rehearsed(self, size: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         self._credit -= size
         drawn = random.integers(0, max(len(self._memory), 1), size)
-        embedded, values, labels = (column.take(drawn, axis=0) for column in self._memory.live()[1:])
-        return torch.from_numpy(embedded).float().numpy(), self._ranker.quantiles(values), labels
+        inputs, labels = (torch.from_numpy(column.take(drawn, axis=0)) for column in self._memory.live()[1:])
+        return inputs.float(), labels
 
-    def _step(self, embedded: Array, numbers: Array, labels: Array) -> Array | None:
-        """Returns the gradient for `embedded`, or None if the batch was skipped."""
-        ranker, inputs = self._ranker, leaf(embedded)
-        logits = self._network(torch.cat([inputs, torch.from_numpy(numbers)], dim=1)) + torch.from_numpy(ranker.base)
-        exposure, watched, seconds = torch.from_numpy(labels).T
+    def _step(self, inputs: Tensor, labels: Tensor) -> list[Array] | None:
+        """Returns the gradient for `inputs` if they need one, or None if the batch was skipped."""
+        ranker = self._ranker
+        with mixed_precision(self._settings.mixed_precision):
+            outputs = self._network(inputs)
+        logits = outputs + torch.from_numpy(ranker.base)
+        exposure, watched, seconds = labels.T
         negatives = watched if self._settings.loss == "corrected" else exposure - watched
         loss = watch_loss(logits[:, 0], exposure, watched) + TIME_SHARE * watch_time_loss(
             logits[:, 1], negatives, seconds
         )
-        gradients = self.optimiser.step(loss, len(labels), [inputs])
+        gradients = self.optimiser.step(loss, len(labels), [inputs] if inputs.requires_grad else [])
         if gradients is None:
             return None
         self.loss = loss.item() / len(labels)
         ranker.network.flat.lerp_(self._network.flat, max(AVERAGING, 5 / (self.optimiser.steps + 4)))
-        return gradients[0]
+        return gradients

@@ -20,6 +20,7 @@ class ModelSettings(Settings):
     min_count: int = Field(2, ge=1, le=100)
     rehearsal: float = Field(0.25, ge=0, le=100)
     rehearsal_size: int = Field(131072, ge=1)
+    mixed_precision: bool = True
 
 
 class RetrievalSettings(ModelSettings):

@@ -8,7 +8,7 @@ from nextwatch.core.rows import Queue, Rows
 from nextwatch.core.settings import SECOND
 from nextwatch.core.state import Stateful
 from nextwatch.models.batching import Batcher
-from nextwatch.models.dense import Optimiser, leaf
+from nextwatch.models.dense import Optimiser, leaf, mixed_precision
 from nextwatch.models.embeddings import EmbeddingTrainer
 from nextwatch.models.losses import sampled_softmax
 from nextwatch.models.towers import Towers
@@ -80,7 +80,8 @@ class TowerTrainer(Stateful):
         items = towers.look_up_items(keys)
         history, tokens, numbers = towers.look_up_users(batch, np.maximum(now - batch.head["ts"], 0) / SECOND)
         rows = [(leaf if embeddings else torch.from_numpy)(lookup.pooled) for lookup in (items, history, tokens)]
-        scores = towers.user_tower(rows[1], rows[2], torch.from_numpy(numbers)) @ rows[0].T
+        with mixed_precision(self._settings.mixed_precision):
+            scores = towers.user_tower(rows[1], rows[2], torch.from_numpy(numbers)) @ rows[0].T
         corrections = np.tile(correction, (size, 1))
         _hide_watched(batch.keys, *towers.inputs.history, keys[:, 0].copy(), targets, corrections)
         loss = sampled_softmax(scores, *map(torch.from_numpy, (corrections, targets, batch.head["emphasis"].copy())))

@@ -86,14 +86,13 @@ class Catalogue(Stateful):
 
 
 def _packed(names: Array) -> State:
-    _, offsets, text = pa.array(names, pa.large_string()).buffers()
+    _, offsets, text = pl.Series(names.tolist(), dtype=pl.String).to_arrow().buffers()
     return {"offsets": np.frombuffer(offsets, np.int64), "text": np.frombuffer(text, np.uint8)}
 
 
 def _unpacked(state: State, count: int) -> Array:
     buffers = pa.py_buffer(state["offsets"]), pa.py_buffer(state["text"])
-    names: Array = pa.LargeStringArray.from_buffers(count, *buffers).to_numpy(zero_copy_only=False)
-    return names
+    return pl.Series(pa.LargeStringArray.from_buffers(count, *buffers)).to_numpy(writable=True)
 
 
 @inner

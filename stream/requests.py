@@ -47,7 +47,7 @@ class RequestReader:
             known = [name for name, attribute in self._attributes.items() if attribute.owner != "item"]
             if unknown := context.keys() - known:
                 raise InputError(f"context: {min(unknown)!r} is none of {', '.join(known)}")
-            request = self._encoder.encode(pl.DataFrame([self._read(pl.Series(k, [v])) for k, v in context.items()]))
+            request = self._encoder.encode(pl.DataFrame([self._read(_cell(*entry)) for entry in context.items()]))
         requests = request.take(np.zeros(len(ids), np.int64))
         requests.head["user"] = hash_text(ids)
         return ids, requests
@@ -74,3 +74,7 @@ class RequestReader:
         if (lost := values.unreadable(column, read)) is not None:
             raise InputError(f"{column.name}: {column.filter(lost)[0]!r} is not a {kind}")
         return read.alias(column.name)
+
+
+def _cell(name: str, value: Any) -> pl.Series:
+    return pl.Series(name, [[str(one) for one in value] if isinstance(value, list | tuple) else value])

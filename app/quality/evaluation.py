@@ -63,7 +63,7 @@ class _Trial:
         self.pipeline = Pipeline(config, self._mention)
         features = self._features = self.pipeline.features
         self._online = Model(config, features)
-        self._learner = Learner(self._online, features.layout, config.seed)
+        self._learner = Learner(self._online, features.layout, config)
         # A model that never learns scores by popularity alone.
         untrained = config.model_copy(
             update={"retrieval": config.retrieval.model_copy(update={"popularity_prior": True})}
@@ -94,7 +94,7 @@ class _Trial:
             if "scene" in events.columns and len(self._scenes) < 1000:
                 scenes = events["scene"].drop_nulls().unique()
                 self._scenes |= zip(self.pipeline.encoder.keys("scene", scenes).tolist(), scenes, strict=True)
-        self._learner.learn(samples)
+        self._learner.learn([samples])
 
     def _refresh(self, ts: int) -> None:
         for name in ("online", "trending"):

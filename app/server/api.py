@@ -102,6 +102,8 @@ def routes(following: Following) -> APIRouter:
                 return {"version": recommender.version, "pinned": recommender.pinned, field: work(recommender)}
         except InputError as error:
             raise HTTPException(422, str(error)) from None
+        except UnicodeError as error:
+            raise HTTPException(422, f"the request holds text that is not Unicode: {error}") from None
 
     @router.get("/recommend", response_model=Items)
     def recommend(user_id: str, k: K = 10, scene: str | None = None, include_watched: bool = False) -> Any:

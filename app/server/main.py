@@ -53,15 +53,18 @@ def serve(path: Path, config: Config, host: str, port: int, no_token: bool) -> N
         raise NextwatchError(f"cannot listen on {host}:{port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     name = f"[{host}]" if ":" in host else host
-    app = build_app(Following(path, config), config)
+    registry = CollectorRegistry()
+    app = _build_app(Following(path, config), config, registry)
     if not guarded:  # Else a web page could reach this port under a name of its own.
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=[name, "localhost", "127.0.0.1", "[::1]"])
     log.info("listening on http://%s:%d", name, listener.getsockname()[1])
-    options = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5)
+    options = uvicorn.Config(
+        _Measured(app, registry), log_level="warning", access_log=False, timeout_graceful_shutdown=5
+    )
     uvicorn.Server(options).run([listener])
 
 
-def build_app(following: Following, config: Config) -> FastAPI:
+def _build_app(following: Following, config: Config, registry: CollectorRegistry) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         with following.running():
@@ -84,8 +87,6 @@ def build_app(following: Following, config: Config) -> FastAPI:
         max_body_size=MAX_BODY,
         exception_handlers={RequestValidationError: _explain},
     )
-    registry = CollectorRegistry()
-    app.add_middleware(_Measured, registry=registry)
     for router in (routes(following), _operator_routes(following, registry)):
         app.include_router(router, dependencies=[Depends(authorise)])
 

@@ -4,37 +4,41 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from nextwatch.core.jit import Array
-from nextwatch.stream.ingest.raw import Raw, too_large
+from nextwatch.stream.ingest.raw import Lines, Raw, too_large
 
 ISO = "%Y-%m-%dT%H:%M:%S%.fZ"
 
 
-def parse_json(lines: list[bytes], positions: Array, fields: Collection[str], ids: Collection[str], limit: int) -> Raw:
+def parse_json(lines: Lines, positions: Array, fields: Collection[str], ids: Collection[str], limit: int) -> Raw:
     """One row for each line. `ids` names the fields that must be text or a number."""
-    block = b"\n".join(lines)
-    # Each column costs time even when it is empty. A name may also hide behind escapes.
-    present = [name for name in fields if f'"{name}"'.encode() in block or not name.isascii() or "/" in name]
-    schema = dict.fromkeys(present or ["ts"], pl.String)
     raw = Raw(pl.DataFrame(), positions, lines)
+    schema = dict.fromkeys(fields, pl.String)
     try:
-        raw.frame = pl.read_ndjson(block, schema=schema)
+        raw.frame = pl.read_ndjson(lines.block, schema=schema)
     except pl.exceptions.PolarsError:
         doubtful = list(range(len(lines)))
     else:
-        aligned = len(raw.frame) == len(lines) == block.count(b"\n") + 1
-        doubtful = _doubtful(raw.frame, ids, b"\\" in block) if aligned else list(range(len(lines)))
-    if len(block) > limit and max(map(len, lines)) > limit:
-        doubtful = sorted({*doubtful, *(row for row, line in enumerate(lines) if len(line) > limit)})
+        aligned = len(raw.frame) == len(lines)
+        doubtful = _doubtful(raw.frame, ids, b"\\" in lines.block) if aligned else list(range(len(lines)))
+    doubtful = sorted({*doubtful, *np.flatnonzero(lines.sizes() > limit).tolist()})
     if doubtful:
         records = [_parse_one(raw, row, lines[row], schema, ids, limit) for row in doubtful]
         parsed = pl.DataFrame(records, schema=schema, orient="row")
         if len(doubtful) < len(lines):
             parsed = pl.DataFrame([raw.frame[name].scatter(doubtful, parsed[name]) for name in schema])
         raw.frame = parsed
+    # An empty column would cost time at every later step. A null `watched`, though, still marks an impression.
+    kept = [column for column in raw.frame if column.count() or _is_null_outcome(column.name, lines)]
+    raw.frame = pl.DataFrame(kept or [raw.frame.to_series()])
     return raw
+
+
+def _is_null_outcome(name: str, lines: Lines) -> bool:
+    return name == "watched" and b'"watched"' in lines.block
 
 
 def _doubtful(frame: pl.DataFrame, ids: Collection[str], escapes: bool) -> list[int]:

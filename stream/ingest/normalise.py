@@ -17,7 +17,7 @@ from nextwatch.core.settings import micros
 from nextwatch.stream.ingest import values
 from nextwatch.stream.ingest.json_lines import parse_json, to_json
 from nextwatch.stream.ingest.mapping import Columns, Formula, plain
-from nextwatch.stream.ingest.raw import Raw, shown
+from nextwatch.stream.ingest.raw import Lines, Raw, shown
 from nextwatch.stream.ingest.times import TimeReader
 from nextwatch.stream.schema import ACTION, FILTERED, IMPRESSION, ITEM, REJECTED, SEARCH, TYPES, USER, WATCH, Schema
 from nextwatch.stream.settings import SourceSettings, StreamSettings
@@ -89,7 +89,7 @@ class Normaliser:
     def knows(self, column: str) -> bool:
         return plain(column) in self._plain_wanted
 
-    def parse_json(self, lines: list[bytes], positions: Array, also: Collection[str] = ()) -> Raw:
+    def parse_json(self, lines: Lines, positions: Array, also: Collection[str] = ()) -> Raw:
         """`also` names fields as this input spells them."""
         ids = [self._origin(field) for field in _IDS if field not in self._explode]
         scalars = [name for name in ids if name and name not in self._explode]

@@ -19,13 +19,15 @@ from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.core.settings import micros
 from nextwatch.stream.clock import STEPS_PER_WINDOW
 from nextwatch.stream.ingest.normalise import Normaliser
+from nextwatch.stream.ingest.raw import Lines
 from nextwatch.stream.settings import SourceSettings, StreamSettings
+from nextwatch.stream.sources.batches import Messages, in_whole_fetches
 from nextwatch.stream.sources.client import Topic, connect, describe_topics
 from nextwatch.stream.sources.merge import Lane, Merger
 from nextwatch.stream.sources.ordering import in_order, stack
 from nextwatch.stream.sources.seeking import offsets_at
 
-POLL_RECORDS = 16384
+FETCHES_AT_ONCE = 16
 BUFFERED = 262144  # Partitions that run ahead are paused when they hold their share of so many events.
 SURVEY_EVERY = 0.5  # seconds between looks at the end offsets
 WAIT_MS = 2000
@@ -140,8 +142,8 @@ class KafkaSource:
         if time.monotonic() - self._surveyed < SURVEY_EVERY and self.trouble is None:
             return
         try:
-            self._consumer = self._consumer or connect(
-                KafkaConsumer, self._settings.kafka, _consumer_options(self._settings)
+            self._consumer = self._consumer or in_whole_fetches(
+                connect(KafkaConsumer, self._settings.kafka, _consumer_options(self._settings))
             )
             partitions = self._partitions()
             ends = self._consumer.end_offsets(partitions, WAIT_MS)
@@ -192,24 +194,34 @@ class KafkaSource:
         for partition, lane in self._merger.lanes.items():
             (consumer.pause if len(lane.keys) >= share else consumer.resume)(partition)
         try:
-            batches = consumer.poll(100, POLL_RECORDS)
+            batches = consumer.poll(0 if self._merger.has_more else 100, FETCHES_AT_ONCE)
         except (kafka.errors.OffsetOutOfRangeError, kafka.errors.LogTruncationError):
             self._recover_offsets()
             return
         except kafka.errors.KafkaError as error:
             raise _absent_or_fatal(error, self._settings) from None
-        for partition, records in batches.items():
-            self._merger.lanes[partition].add(self._decode(partition, records))
+        for partition, events in self._decode(batches).items():
+            self._merger.lanes[partition].add(events)
         for partition in self._fetched:  # The position also passes transaction markers and compacted gaps.
             self._fetched[partition] = consumer.position(partition, 0) or self._fetched[partition]
 
-    def _decode(self, partition: TopicPartition, records: list[Any]) -> pl.DataFrame:
-        messages = [(record.value or b"").replace(b"\n", b" ") for record in records]
-        offsets = np.array([record.offset for record in records])
-        readers = self._readers[partition.topic]
-        events = stack([reader.normalise(reader.parse_json(messages, offsets)) for reader in readers])
-        events = events.with_columns(_source=pl.lit(f"{partition.topic}/{partition.partition}", pl.Categorical))
-        return in_order(events, events["_position"].to_numpy())
+    def _decode(self, fetched: dict[TopicPartition, list[Messages]]) -> dict[TopicPartition, pl.DataFrame]:
+        """A topic's partitions are parsed together: on a live stream, the cost of a call outweighs that of its rows."""
+        decoded = {}
+        for topic in {partition.topic for partition in fetched}:
+            partitions = [partition for partition in fetched if partition.topic == topic]
+            parts = [part for partition in partitions for part in fetched[partition]]
+            lines, offsets = Lines.joined([part.values for part in parts]), np.concatenate([p.offsets for p in parts])
+            events = stack([r.normalise(r.parse_json(lines, np.arange(len(lines)))) for r in self._readers[topic]])
+            events = in_order(events, events["_position"].to_numpy())
+            sizes = [sum(len(part.offsets) for part in fetched[partition]) for partition in partitions]
+            rows = events["_position"].to_numpy()
+            cuts = np.searchsorted(rows, np.cumsum([0, *sizes])).tolist()
+            names = pl.Series([f"{topic}/{partition.partition}" for partition in partitions], dtype=pl.Categorical)
+            sources = names.gather(np.arange(len(names)).repeat(np.diff(cuts)))
+            events = events.with_columns(_position=offsets[rows], _source=sources)
+            decoded |= {partition: events[cuts[n] : cuts[n + 1]] for n, partition in enumerate(partitions)}
+        return decoded
 
     def _release(self, final: bool) -> pl.DataFrame | None:
         events = self._merger.release({p: self._fetched[p] >= end for p, end in self._ends.items()}, final)

@@ -9,6 +9,7 @@ from nextwatch.core.jit import Array
 from nextwatch.stream.sources.ordering import in_order, order_keys, stack
 
 LOOKAHEAD = 33  # Events that lie beyond most of so many successors have a wrong clock, and hold nothing up.
+AT_ONCE = 65536  # About so many events are released, so that the caller is soon back to publish, or to stop.
 _BEFORE_ALL, _AFTER_ALL = -(2**62), 2**62
 
 
@@ -55,6 +56,7 @@ class Merger:
         self.lanes: dict[Hashable, Lane] = {}
         self._slack = 2 * slack  # in the units of `order_keys`
         self._seen = self._proven = _BEFORE_ALL
+        self.has_more = False  # Events that were ready were held back.
 
     def mark(self) -> None:
         """Call when the end offsets have been fetched anew, at intervals longer than producers take to send.
@@ -73,6 +75,11 @@ class Merger:
             return _AFTER_ALL if final else max(lane.known_up_to(True), self._proven) + self._slack
 
         frontier = min((bound(name, lane) for name, lane in self.lanes.items()), default=_BEFORE_ALL)
+        share = AT_ONCE // max(len(self.lanes), 1)
+        enough = min(
+            (int(lane.keys[share]) for lane in self.lanes.values() if len(lane.keys) > share), default=frontier
+        )
+        frontier, self.has_more = min(frontier, enough), enough < frontier
         parts = [lane.take(frontier) for lane in self.lanes.values() if len(lane.keys) and lane.keys[0] <= frontier]
         if not parts:
             return None

@@ -20,7 +20,7 @@ from nextwatch.stream.settings import SourceSettings, StreamSettings
 from nextwatch.stream.sources.files import LogFile, expand
 from nextwatch.stream.sources.ordering import Sorter
 
-CHUNK = 16384
+CHUNK = 32768
 
 log = logging.getLogger(__name__)
 

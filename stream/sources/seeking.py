@@ -17,7 +17,7 @@ PROBE = 64  # messages; their median time is proof against a few wrong clocks
 PATIENCE = 5  # seconds
 
 Offsets = dict[TopicPartition, int]
-Decode = Callable[[TopicPartition, list[Any]], pl.DataFrame]
+Decode = Callable[[Any], dict[TopicPartition, pl.DataFrame]]
 
 
 def offsets_at(consumer: Any, decode: Decode, starts: Offsets, ends: Offsets, ts: int) -> Offsets:
@@ -39,20 +39,24 @@ def offsets_at(consumer: Any, decode: Decode, starts: Offsets, ends: Offsets, ts
 
 def _probe(consumer: Any, decode: Decode, offsets: Offsets, ends: Offsets, count: int) -> dict[Any, pl.DataFrame]:
     """The sound events among the next `count` messages of each partition."""
-    records: dict[TopicPartition, list[Any]] = {partition: [] for partition in offsets}
+    nothing = pl.DataFrame(schema={"ts": pl.Int64, "_position": pl.Int64, "_fate": pl.UInt8})
+    found = dict.fromkeys(offsets, nothing)
     for partition, offset in offsets.items():
         consumer.seek(partition, offset)
     deadline = time.monotonic() + PATIENCE
     while True:
         consumer.pause(*consumer.assignment())
-        wanting = [p for p in offsets if len(records[p]) < count and consumer.position(p, 0) < ends[p]]
+        wanting = [p for p in offsets if found[p]["_position"].n_unique() < count and consumer.position(p, 0) < ends[p]]
         if not wanting:
             break
         if time.monotonic() > deadline:
             raise kafka.errors.KafkaTimeoutError()
         consumer.resume(*wanting)
-        for partition, fetched in consumer.poll(100, count).items():
-            records[partition] += fetched
+        for partition, events in decode(consumer.poll(100)).items():
+            found[partition] = pl.concat([found[partition], events.select(nothing.columns)])
             deadline = time.monotonic() + PATIENCE
-    nothing = pl.DataFrame(schema={"ts": pl.Int64, "_position": pl.Int64})
-    return {p: decode(p, some[:count]).filter(_fate=ACCEPTED) if some else nothing for p, some in records.items()}
+    return {partition: _first_messages(events, count).filter(_fate=ACCEPTED) for partition, events in found.items()}
+
+
+def _first_messages(events: pl.DataFrame, count: int) -> pl.DataFrame:
+    return events.filter(pl.col("_position").rank("dense") <= count)

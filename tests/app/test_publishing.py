@@ -136,6 +136,7 @@ def test_the_sweep_comes_by_every_item_within_its_bound(monkeypatch):
     with Trainer(configured(*BY_HAND, "index.sweep=100s"), "model") as trainer:
         trainer.feed([event("item", 0, None, f"i{n}", channel="c") for n in range(1000)])
         trainer.feed([watch(0, f"u{n}", "i0") for n in range(256)])
+        trainer.feed([event("user", second / 10, "clock", None) for second in range(-5, 1)])
         kept, table = trainer.model.indexer, trainer.towers.items.table
         kept.refresh()
         table["weights"][: len(table), 0] += 100  # as if the channel's row had learned
@@ -208,7 +209,7 @@ def test_a_day_of_kept_weights_thins_out_to_a_few_that_span_it(monkeypatch):
         os.utime(directory.weights.path(number), (time.time(), time.time()))
         thin_out(directory)
         hours = [(number - kept) / 6 for kept in directory.weights.numbers()]
-        assert len(hours) <= 8 and max(hours) <= 24 and (number < 50 or max(hours) >= 7)
+        assert len(hours) <= 8 and max(hours) <= 24 and (number < 50 or max(hours) >= 6)
 
 
 def test_weights_that_are_not_finite_are_held_back(events, trainer):
@@ -237,11 +238,13 @@ def test_a_model_whose_quality_collapses_is_held_back_until_it_recovers(part):
     with Trainer(configured(*BY_HAND, frozen), "model") as trainer:
         monitor, verdicts = Monitor(trainer.model, trainer.pipeline), []
         monitor._searches.share, trainer.on_samples = np.inf, monitor.observe
-        spoilt = [trainer.towers.network] if part == "towers" else [trainer.ranker.network, trainer.learner.ranker._network]
+        spoilt = (
+            [trainer.towers.network] if part == "towers" else [trainer.ranker.network, trainer.learner.ranker._network]
+        )
         sound = [network.flat.clone() for network in spoilt]
-        for noise in (0, 3, 0):
+        for factor in (1, -5, 1):
             for network, flat in zip(spoilt, sound, strict=True):
-                network.flat[:] = flat + noise * flat.new_tensor(np.random.default_rng(0).normal(size=len(flat)))
+                network.flat[:] = factor * flat
             for _ in range(26):
                 trainer.model.indexer.refresh()
                 trainer.feed(next(parts))

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from benchmarks import soak
 from nextwatch import ConfigError, NextwatchError, Recommender, Trainer, snapshot, storage
 from nextwatch.storage import ModelDirectory
 from tests.helpers import (
@@ -194,3 +195,16 @@ def test_training_goes_on_after_features_come_and_go(events):
     assert slots[0]["watch_probability"][0] != slots[1]["watch_probability"][0]
     with pytest.raises(ConfigError, match=r"^features\.user_list_x is "):
         train(events[:0], 'features.user_list_x={kind="number", owner="user"}')
+
+
+def test_memory_and_disk_level_off_with_ever_new_users_and_items():
+    budgets = "memory.users=1MB", "memory.items=200kB", "memory.embeddings=300kB", "memory.join=8MB"
+    rest = (
+        "input.dead_letter_size=20kB",
+        "retrieval.rehearsal_size=5000",
+        "ranker.rehearsal_size=5000",
+        "join.window=1s",
+    )
+    rules = *SMALL, *budgets, *rest, "checkpoint.every=0"
+    _, memory, disk, occupancy = zip(*soak.run(Path("model"), 500_000, rules, chunk=5000), strict=True)
+    assert set(occupancy[4].values()) == {1} and soak.is_flat(memory) and soak.is_flat(disk)

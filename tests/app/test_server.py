@@ -99,7 +99,9 @@ def test_http_answers_as_python_does_and_changes_nothing(client, trainer):
 def test_a_batch_keeps_its_order_its_filters_and_its_ids_as_text(client):
     ask = {"user_ids": ["u2", 42, "007", "42.0"], "k": 3, "only": {"tags": ["jazz"]}, "context": {"scene": "home"}}
     results = client.ok("/recommend", ask)["results"]
-    assert [(result["user_id"], len(result["items"])) for result in results] == [(x, 3) for x in ("u2", "42", "007", "42")]
+    assert [(result["user_id"], len(result["items"])) for result in results] == [
+        (x, 3) for x in ("u2", "42", "007", "42")
+    ]
     best = ids(results[0]["items"])
     assert all(item.startswith("jazz") for item in best)
     assert ids(client.ok("/recommend", ask | {"exclude": best[:1]})["results"][0]["items"])[:2] == best[1:]
@@ -152,7 +154,7 @@ def test_every_answer_is_of_one_version_while_versions_fly_by(client, trainer):
         asker.join()
     assert {status for status, _ in answers} == {200} and len({answer["version"] for _, answer in answers}) > 20
     for _, answer in answers:
-        assert answer["items"] == [pytest.approx(item, rel=1e-4) for item in truth[answer["version"]]]
+        assert answer["items"] == [pytest.approx(item) for item in truth[answer["version"]]]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,7 @@ def test_every_answer_is_of_one_version_while_versions_fly_by(client, trainer):
         ("/recommend", {"user_ids": ["u"] * 1000, "k": 101}, {}, 422, "at most 100000"),
         ("/recommend", {"user_ids": ["u"], "only": {"colour": "red"}}, {}, 422, "'colour' is none of"),
         ("/recommend", {"user_ids": ["u"], "context": {"geo": ["a", 1]}}, {}, 422, "geo"),
-        ("/recommend", {"user_ids": ["\ud800"]}, {}, 422, "user_id"),
+        ("/recommend", {"user_ids": ["\ud800"]}, {}, 422, "not Unicode"),
         ("/recommend", {"users": ["u"]}, {}, 422, "user_ids: Field required"),
         ("/recommend", "{", {}, 422, "JSON"),
         ("/score", {"pairs": [{"user_id": 1, "item_id": 2, "age": "old"}]}, {}, 422, "'old' is not a number"),

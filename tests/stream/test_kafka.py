@@ -2,15 +2,17 @@
 
 import contextlib
 import json
+import random
 import threading
 import time
 
 import polars as pl
 import pytest
-from kafka import KafkaProducer, TopicPartition
+from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 from polars.testing import assert_frame_equal
 
 from nextwatch import NextwatchError
+from nextwatch.stream.sources.batches import in_whole_fetches
 from nextwatch.stream.sources.kafka import KafkaSource
 from tests.helpers import START, as_flags, configured, nextwatch, send, shown, simulated, wait_for, watch
 
@@ -176,3 +178,34 @@ def test_a_stalled_broker_is_reported_and_waited_for(broker, new_topic):
         threading.Thread(target=send, args=(broker, topic, watches([2]))).start()
         assert read(source, 1) == [2]
         assert source.trouble is None
+
+
+@pytest.mark.parametrize("codec", [None, "zstd"])
+@pytest.mark.parametrize("batch_size", [1, 16384])
+def test_whole_fetches_hold_what_the_stock_consumer_reads(broker, new_topic, codec, batch_size):
+    partition, dice = TopicPartition(new_topic(1), 0), random.Random(0)
+    with KafkaProducer(
+        bootstrap_servers=broker.address, compression_type=codec, batch_size=batch_size, linger_ms=50
+    ) as producer:
+        for _ in range(400):
+            key, value = (dice.choice([None, b"", dice.randbytes(dice.choice([5, 63, 64, 9000]))]) for _ in range(2))
+            headers = [("trace", dice.randbytes(200))] * dice.randrange(3)
+            producer.send(
+                partition.topic,
+                value,
+                b"k" if key is None is value else key,
+                headers,
+                timestamp_ms=dice.randrange(2**40),
+            )
+        producer.flush()
+
+    def read(prepare):
+        with contextlib.closing(prepare(KafkaConsumer(bootstrap_servers=broker.address))) as consumer:
+            consumer.assign([partition])
+            consumer.seek(partition, 7)  # within a batch
+            while consumer.position(partition) < 400:
+                yield from consumer.poll(1000).get(partition, [])
+
+    stock = [(record.offset, (record.value or b"").replace(b"\n", b" ")) for record in read(lambda consumer: consumer)]
+    ours = [(offset, part.values[row]) for part in read(in_whole_fetches) for row, offset in enumerate(part.offsets)]
+    assert ours == stock and len(stock) == 393

@@ -1,0 +1,159 @@
+"""From producing an event to the HTTP answer that reflects it, under load, with the model of `benchmarks.large`.
+
+python -m benchmarks.freshness FOLDER [PUBLISHES]
+
+The broker, the producer, the trainer and the server are processes of their own, on default settings.
+"""
+
+import contextlib
+import http.client
+import itertools
+import json
+import multiprocessing
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+from urllib.parse import urlencode
+
+import confluent_kafka
+import numpy as np
+import polars as pl
+import psutil
+
+from benchmarks.timing import report, seconds
+from nextwatch.status import read_status
+from nextwatch.storage import ModelDirectory
+from nextwatch.stream.ingest.json_lines import to_json
+from nextwatch.stream.simulator import Site
+from tests.broker import free_port, new_broker
+from tests.helpers import background, wait_for
+
+RATE, WARM_UP, POLL_EVERY = 5000, 40, 0.05
+
+
+def load(address, size, flowing):
+    """Simulated traffic, dated as it is sent."""
+    producer, began, sent = confluent_kafka.Producer({"bootstrap.servers": address, "linger.ms": 20}), None, 0
+    for events in Site(size, size).events(6 * size):
+        events = events.filter(pl.col("type") != "item").with_columns(request_id="live" + pl.col("request_id"))
+        for part in events.drop("ts").iter_slices(2000):
+            for key, message in zip(part["user_id"], to_json(part), strict=True):
+                if sent % 100 == 0:
+                    began = began or time.time()
+                    flowing.set()
+                    producer.poll(0)
+                    time.sleep(max(began + sent / RATE - time.time(), 0))
+                producer.produce("events", f'{{"ts":{time.time():.3f},{message[1:]}', key)
+                sent += 1
+
+
+class Client:
+    """Counts answers that fail, go back a version, or differ from another answer of their version."""
+
+    def __init__(self, port):
+        self._connection = http.client.HTTPConnection("127.0.0.1", port)
+        self.answers = self.wrong = self.version = 0
+        self._told = {}
+
+    def status(self, path):
+        with contextlib.suppress(ConnectionError), contextlib.closing(self._connection):
+            self._connection.request("GET", path)
+            return self._connection.getresponse().status
+
+    def items(self, path, **query):
+        self._connection.request("GET", f"{path}?{urlencode(query)}")
+        response = self._connection.getresponse()
+        answer = json.load(response)
+        self.answers += 1
+        if response.status != 200 or answer["version"] < self.version:
+            self.wrong += 1
+            return []
+        if answer["version"] > self.version:
+            self.version, self._told = answer["version"], {}
+        if path == "/recommend":
+            told = {
+                (query["user_id"], x["item_id"]): (x["score"], x["expected_watch_seconds"]) for x in answer["items"]
+            }
+            self.wrong += not np.allclose(
+                [self._told.setdefault(*pair) for pair in told.items()], [*told.values()], 1e-4
+            )
+        return answer["items"]
+
+
+def probe(client, producer, n):
+    """The seconds until a watch is in the history, until it has trained a vector, and until a withdrawal counts."""
+
+    def offered():
+        return {item["item_id"]: item["score"] for item in client.items("/recommend", user_id="stranger", k=200)}
+
+    scores, item = offered(), f"probe-{n}"
+    favourite = max((name for name in scores if not name.startswith("probe")), key=scores.get)
+    # An item without attributes has a vector of zeros, and so no similar items, until its second watch trains it.
+    events = [{"type": "watch", "user_id": f"{user}-{n}", "item_id": item} for user in ("first", "second")]
+    start = time.time()
+    for event in [*events, {"type": "item", "item_id": favourite, "available": False}]:
+        producer.produce("events", json.dumps(event | {"ts": start}), event.get("user_id", favourite))
+    producer.poll(0)
+    checks = [
+        lambda: client.items("/history", user_id=f"first-{n}") == [item],
+        lambda: client.items("/similar", item_id=item),
+        lambda: favourite not in offered(),
+    ]
+    delays = {}
+    while len(delays) < len(checks) and time.time() - start < 60:
+        time.sleep(POLL_EVERY)
+        delays |= {place: time.time() - start for place, check in enumerate(checks) if place not in delays and check()}
+    return [delays.get(place, np.inf) for place in range(len(checks))]
+
+
+def under_load(address, client, publishes, directory, processes):
+    producer, dice = confluent_kafka.Producer({"bootstrap.servers": address}), np.random.default_rng(0)
+    client.items("/history", user_id="stranger")
+    first, delays, memory = client.version, [], np.zeros(len(processes))
+    start, before = time.time(), read_status(directory)["events_read"]
+    for n in itertools.takewhile(lambda _: client.version < first + publishes, itertools.count()):
+        time.sleep(dice.random() / 2)
+        delays.append(probe(client, producer, n))
+        memory = np.maximum(memory, [psutil.Process(process.pid).memory_info().rss for process in processes])
+    report("events learned", (read_status(directory)["events_read"] - before) / (time.time() - start), "a second")
+    report("probes", len(delays)), report("publishes", client.version - first)
+    for name, column in zip(("history", "item vector", "withdrawal"), np.transpose(delays), strict=True):
+        report(f"{name}, p99", np.quantile(column, 0.99), f"s; median {np.median(column):.2f}, most {column.max():.2f}")
+    report("failed or mixed answers", client.wrong, f"of {client.answers:,}")
+    report("trainer's peak memory", memory[0] / 1e9, "GB"), report("server's", memory[1] / 1e9, "GB")
+
+
+def main(source, publishes=1000):
+    with tempfile.TemporaryDirectory() as scratch, new_broker() as broker:
+        directory, port = ModelDirectory(shutil.copytree(source, Path(scratch, "model"))), free_port()
+        size, client, log = read_status(directory)["items"], Client(port), Path(scratch, "log.txt")
+        with broker.admin() as admin:
+            admin.create_topics(["events"], wait_for_metadata=True)
+        context = multiprocessing.get_context("spawn")
+        site = context.Process(target=load, args=(broker.address, size, flowing := context.Event()), daemon=True)
+        with (
+            background(
+                "run", "-m", directory.path, "--brokers", broker.address, "--topic", "events", log=log
+            ) as trainer,
+            background("serve", "-m", directory.path, "--port", port, log=log) as server,
+        ):
+            wait_for(lambda: client.status("/healthz") == 200 and "lag" in read_status(directory), 300)
+            site.start()
+            flowing.wait(300)
+            time.sleep(WARM_UP)
+            under_load(broker.address, client, int(publishes), directory, (trainer, server))
+            report(
+                "SIGTERM to exit",
+                seconds(lambda: (trainer.terminate(), trainer.wait())),
+                f"s; status {trainer.returncode}",
+            )
+            site.kill()
+            time.sleep(3)
+            times = [seconds(lambda n=n: client.items("/recommend", user_id=f"u{n}")) for n in range(3000)]
+            report("GET /recommend, p99", 1000 * np.quantile(times, 0.99), f"ms; median {1000 * np.median(times):.1f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

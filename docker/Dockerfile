@@ -1,0 +1,16 @@
+# Build from the top of the checkout: docker build -f docker/Dockerfile -t nextwatch .
+FROM python:3.12-slim AS build
+RUN pip install --no-cache-dir uv && python -m venv /opt/nextwatch
+COPY . /source
+RUN uv pip install --no-cache --compile-bytecode --python /opt/nextwatch/bin/python --torch-backend cpu /source
+
+FROM python:3.12-slim
+RUN useradd --create-home --uid 10001 nextwatch && install -d -o nextwatch /data
+COPY --from=build /opt/nextwatch /opt/nextwatch
+ENV PATH=/opt/nextwatch/bin:$PATH NUMBA_CACHE_DIR=/home/nextwatch/compiled
+USER 10001
+WORKDIR /data
+# The demo compiles the hot loops, so that a container need not.
+RUN nextwatch demo > /dev/null
+ENTRYPOINT ["nextwatch"]
+CMD ["--help"]
