@@ -1,9 +1,10 @@
 PYTHON ?= python3
 PORT ?= 9092
+BENCH ?= peers_table
 BIN := .venv/bin
 SOURCES := $(sort $(shell find app core index_updater models stream -type f -not -path '*/__pycache__/*'))
 
-.PHONY: demo test lint kafka install FORCE
+.PHONY: demo test lint bench kafka install FORCE
 
 demo: install
 	$(BIN)/nextwatch demo
@@ -16,6 +17,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p nextwatch
 	$(BIN)/lint-imports
+
+# The peers need other versions of some libraries, so they get an environment of their own.
+bench: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-bench
+	$(BIN)/uv pip install --quiet --python .venv-bench --reinstall-package nextwatch '.[bench]'
+	.venv-bench/bin/python -m benchmarks.$(BENCH) $(ARGS)
 
 kafka: install
 	$(BIN)/python -m tests.broker $(PORT)

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -28,3 +31,21 @@ def vector_kernel(function: F) -> F:
 def inner(function: F) -> F:
     """Compile a function that only kernels call. Calling it from Python crashes the process."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(context: Any, array: Any, row: Any) -> Any:
+    """In a kernel, `prefetch(array, row)` starts to load that row. It is harmless for a row that does not exist."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        view = context.make_array(array)(context, builder, arguments[0])
+        stride, word = cgutils.unpack_tuple(builder, view.strides)[0], ir.IntType(32)
+        start = builder.mul(context.cast(builder, arguments[1], row, numba.intp), stride)
+        hint = builder.module.declare_intrinsic(
+            "llvm.prefetch", [cgutils.voidptr_t], ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        )
+        with cgutils.for_range_slice(builder, stride.type(0), stride, stride.type(64)) as (offset, _):
+            line = cgutils.pointer_add(builder, view.data, builder.add(start, offset), cgutils.voidptr_t)
+            builder.call(hint, [line, word(0), word(3), word(1)])
+
+    return numba.void(array, row), emit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.changes import Changes, gather, new_log, note, note_everything, note_rows
-from nextwatch.core.jit import Array, inner, kernel
+from nextwatch.core.jit import Array, inner, kernel, prefetch
 from nextwatch.core.rows import regrown, scatter
 from nextwatch.core.state import State, Stateful, matching, record
 
@@ -114,6 +114,12 @@ def _slot_of(slots: Array, key: int) -> int:
 def find(keys: Keys, key: int) -> int:
     slot = keys.slots[_slot_of(keys.slots, key)]
     return slot.row if slot.key else -1
+
+
+@inner
+def foresee(keys: Keys, key: int) -> None:
+    """Start to load what `find` will need, so that several lookups wait for memory at once."""
+    prefetch(keys.slots, key & (len(keys.slots) - 1))
 
 
 @inner

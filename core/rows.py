@@ -39,9 +39,13 @@ def regrown(array: Array, capacity: int, start: int, stop: int) -> Array:
 
 def assign(target: Array, source: Array) -> None:
     """`target[:] = source`, as plain bytes: numpy would copy a structured array field by field."""
-    if source.dtype.names and source.flags.c_contiguous:
-        target, source = target.view(np.uint8), source.view(np.uint8)
+    if source.dtype == target.dtype != object and source.flags.c_contiguous:
+        target, source = _bytes(target), _bytes(source)
     target[:] = source
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
 
 
 def scatter(target: Array, rows: Array, source: Array) -> None:
@@ -80,7 +84,7 @@ class Queue(Stateful):
         return sum(column.itemsize * int(np.prod(column.shape[1:])) for column in self.columns)
 
     def live(self) -> list[Array]:
-        """Views of the rows in the queue, oldest first."""
+        """Views of the rows in the queue, oldest first. They hold until the next `reserve` or `push`."""
         base, first, end = self.span
         return [column[first - base : end - base] for column in self.columns]
 
@@ -89,7 +93,11 @@ class Queue(Stateful):
         if end - base + extra > len(self.columns[0]):
             capacity = (len(self) + extra) * 3 // 2
             for i, column in enumerate(self.columns):
-                self.columns[i] = regrown(column, capacity, first - base, end - base)
+                if capacity * 7 // 8 <= len(column) <= 4 * capacity:  # Fresh pages would cost more than the move.
+                    assign(column[: len(self)], column[first - base : end - base])
+                    _bytes(column[len(self) :])[:] = 0
+                else:
+                    self.columns[i] = regrown(column, capacity, first - base, end - base)
             self.span[BASE] = first
 
     def push(self, *columns: Array) -> None:

@@ -7,14 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.hashing import draw, mix
-from nextwatch.core.jit import Array, kernel, vector_kernel
-from nextwatch.core.keyed import KeyedTable, Keys, claim, find, touch
+from nextwatch.core.jit import Array, kernel, prefetch, vector_kernel
+from nextwatch.core.keyed import KeyedTable, Keys, claim, find, foresee, touch
 from nextwatch.core.state import Stateful
 from nextwatch.models.settings import Span
 
 SKETCH = 2**22  # counters for the keys that have no row yet
 FLOOR = 0.01  # A row that has had only faint gradients takes small steps.
 FORGETTING = 0.999  # keeps Adagrad's step from shrinking to nothing in a stream without end
+_AHEAD = 16  # rows
 
 
 def bags(spans: Iterable[Span], summed: bool = False) -> Array:
@@ -116,12 +117,16 @@ def _admit(
 @vector_kernel
 def _pool(table: Keys, weights: Array, keys: Array, bags: Array, rows: Array, pooled: Array) -> None:
     width = weights.shape[1]
-    for i in range(len(keys)):  # Finding all rows first lets the cache misses overlap.
+    last = len(keys) - 1
+    for i in range(-2 if len(keys) else 0, len(keys)):  # Each sample is foreseen, found and pooled, a turn apart.
         for bag in range(len(bags)):
             for slot in range(bags[bag, 0], bags[bag, 1]):
-                rows[i, slot] = find(table, keys[i, slot]) if keys[i, slot] else -1
-    for i in range(len(keys)):
-        for bag in range(len(bags)):
+                foresee(table, keys[min(i + 2, last), slot])
+                if 0 <= i + 1 <= last:
+                    row = rows[i + 1, slot] = find(table, keys[i + 1, slot]) if keys[i + 1, slot] else -1
+                    if row >= 0:
+                        prefetch(weights, row)
+        for bag in range(len(bags) if i >= 0 else 0):
             members, out = rows[i, bags[bag, 0] : bags[bag, 1]], pooled[i, bags[bag, 2] * width :]
             share = _share(members)
             for row in members:
@@ -144,17 +149,20 @@ def _sum_by_row(rows: Array, bags: Array, gradient: Array, places: Array, touche
     width, count = sums.shape[1], 0
     for i in range(len(rows)):
         for bag in range(len(bags)):
+            for row in rows[min(i + 1, len(rows) - 1), bags[bag, 0] : bags[bag, 1]]:
+                prefetch(places, row)
             members, part = rows[i, bags[bag, 0] : bags[bag, 1]], gradient[i, bags[bag, 2] * width :]
             share = _share(members)
             for row in members:
                 if row >= 0:
-                    if not places[row]:
+                    new = not places[row]
+                    if new:
                         touched[count] = row
                         count += 1
                         places[row] = count
                     total = sums[places[row] - 1]
                     for d in range(width):
-                        total[d] += share * part[d]
+                        total[d] = share * part[d] + (np.float32(0) if new else total[d])
     return count
 
 
@@ -164,6 +172,10 @@ def _adagrad(
 ) -> None:
     width = sums.shape[1]
     for n, row in enumerate(touched):
+        coming = touched[min(n + _AHEAD, len(touched) - 1)]
+        prefetch(weights, coming)
+        prefetch(squares, coming)
+        prefetch(table.owners, coming)
         square = np.float32(0)
         for d in range(width):
             square += sums[n, d] * sums[n, d]
@@ -171,6 +183,5 @@ def _adagrad(
         step = np.float32(rate / math.sqrt(squares[row] + FLOOR))
         for d in range(width):
             weights[row, d] -= step * sums[n, d]
-            sums[n, d] = 0
         places[row] = 0
         touch(table, row)

@@ -86,7 +86,8 @@ class RankerTrainer(Stateful):
         else:
             self._embeddings.update(lookup, gradients[0][: batch.size, : lookup.pooled.shape[1]])
             ranker.samples += int(np.count_nonzero(head["weight"][new]))
-        self._remember(batch, fresh[0].half().numpy(), labels)
+        if self._settings.rehearsal:
+            self._remember(batch, fresh[0].half().numpy(), labels)
 
     def _remember(self, batch: Rows, inputs: Array, labels: Array) -> None:
         numbers, late = batch.head["number"], batch.head["late"]

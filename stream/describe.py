@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.hashing import mix
-from nextwatch.core.jit import Array, inner
+from nextwatch.core.jit import Array, Record, inner
 from nextwatch.core.keyed import find
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME, SECOND
 from nextwatch.stream.catalogue import CatalogueArrays
-from nextwatch.stream.counters import CounterArrays, Usual, average, dwell_of, lifts, read
+from nextwatch.stream.counters import CounterArrays, Usual, average, lifts, read
 from nextwatch.stream.layout import (
     COUNTER_STATS,
     COUNTERS,
@@ -34,7 +34,8 @@ SESSION, DAY = 1800 * SECOND, 86400 * SECOND
 SITE = 1  # the key of the counter of all impressions
 _FIRST_GUESS = Usual(0.2, 2.0)
 _SHOWN, _EXPECTED, _EXPECTED_DWELL, _WATCHED, _WATCHED_DWELL, _WATCHES, _DWELL, _FULL = range(8)
-SUMS_SHAPE = (len(USER_GROUPS), 8)
+_LANES = 8  # at least USER_GROUPS, and as many as one vector instruction takes
+SUMS_SHAPE = (8, _LANES)
 
 
 class World(NamedTuple):
@@ -212,32 +213,25 @@ def _describe_habits(
         if world.lengths[trail] == world.users.depths[trail]:
             since = max(since, world.trails[trail, world.lengths[trail] - 1].ts)
     topic, channel = np.int32(tokens[FIRST_TAG]), np.int32(tokens[CHANNEL])
-    world.sums[:] = 0
-    for trail in (WATCHES, IMPRESSIONS):
-        for step in world.trails[trail, : world.lengths[trail]]:
-            members = (
-                True,
-                step.scene == np.int32(scene),
-                topic != 0 and step.topic == topic,
-                channel != 0 and step.channel == channel,
-                step.ts >= ts - SESSION,
-                step.ts >= ts - DAY,
-                duration / 2 < step.duration < duration * 2,
-            )
-            compared = step.ts >= since
-            for group in range(len(USER_GROUPS)):
-                if members[group] and trail == WATCHES:
-                    world.sums[group, _WATCHED] += compared * step.share
-                    world.sums[group, _WATCHED_DWELL] += compared * step.share * step.dwell
-                    world.sums[group, _WATCHES] += 1
-                    world.sums[group, _DWELL] += step.dwell
-                    world.sums[group, _FULL] += dwell_of(step.duration) if step.duration > 0 else step.dwell
-                elif members[group] and compared:
-                    world.sums[group, _SHOWN] += 1
-                    world.sums[group, _EXPECTED] += step.share
-                    world.sums[group, _EXPECTED_DWELL] += step.dwell
+    totals, words = world.sums, (np.int32(scene), topic, channel)
+    totals[:] = 0
+    for step in world.trails[WATCHES, : world.lengths[WATCHES]]:
+        members, share = _groups(step, words, duration, ts), (step.ts >= since) * step.share
+        full = math.log(np.float32(1 + step.duration)) ** 2 if step.duration > 0 else step.dwell
+        _add(totals[_WATCHED], members, share)
+        _add(totals[_WATCHED_DWELL], members, share * step.dwell)
+        _add(totals[_WATCHES], members, np.float32(1))
+        _add(totals[_DWELL], members, step.dwell)
+        _add(totals[_FULL], members, full)
+    for step in world.trails[IMPRESSIONS, : world.lengths[IMPRESSIONS]]:
+        if step.ts < since:
+            break
+        members = _groups(step, words, duration, ts)
+        _add(totals[_SHOWN], members, np.float32(1))
+        _add(totals[_EXPECTED], members, step.share)
+        _add(totals[_EXPECTED_DWELL], members, step.dwell)
     for group in range(len(USER_GROUPS)):
-        sums, stats = world.sums[group], out[group * len(USER_STATS) :]
+        sums, stats = world.sums[:, group], out[group * len(USER_STATS) :]
         actual, expected = (
             Usual(sums[_WATCHED], sums[_WATCHED_DWELL]),
             Usual(sums[_EXPECTED], sums[_EXPECTED_DWELL]),
@@ -246,6 +240,27 @@ def _describe_habits(
         stats[1], stats[2] = lifts(actual, expected, usual)
         stats[4] = sums[_DWELL] / sums[_WATCHES] if sums[_WATCHES] else np.nan
         stats[5] = (sums[_DWELL] + 10) / (sums[_FULL] + 15)
+
+
+@inner
+def _groups(step: Record, words: tuple[np.int32, ...], duration: float, ts: int) -> int:
+    """One bit for each of USER_GROUPS that the step is in. No branches, as none could be predicted."""
+    scene, topic, channel = words
+    return (  # type: ignore[no-any-return]
+        1
+        | (step.scene == scene) << 1
+        | ((topic != 0) & (step.topic == topic)) << 2
+        | ((channel != 0) & (step.channel == channel)) << 3
+        | (step.ts >= ts - SESSION) << 4
+        | (step.ts >= ts - DAY) << 5
+        | ((duration / 2 < step.duration) & (step.duration < duration * 2)) << 6
+    )
+
+
+@inner
+def _add(totals: Array, members: int, amount: np.float32) -> None:
+    for group in range(len(totals)):
+        totals[group] += amount * np.float32((members >> group) & 1)
 
 
 @inner

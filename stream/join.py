@@ -317,7 +317,7 @@ def _closer(entry: Record, rival: Record, ts: int) -> bool:
 
 @inner
 def _append(join: _Join, event: Record, scene: int) -> Record:
-    entry = join.entries[join.span[NEXT] - join.span[BASE]]  # Zeroed: the queue never reuses a place.
+    entry = join.entries[join.span[NEXT] - join.span[BASE]]  # A queue's free places are zeroed.
     entry.identity, entry.pair = _identity(event), mix(event.user, event.item)
     entry.user, entry.item, entry.scene, entry.favour = event.user, event.item, scene, event.favour
     entry.ts, entry.reported, entry.requested = event.ts, NO_TIME, event.request != 0

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.hashing import draw, mix
-from nextwatch.core.jit import Array, Record, inner, kernel
-from nextwatch.core.keyed import find
+from nextwatch.core.jit import Array, Record, inner, kernel, prefetch
+from nextwatch.core.keyed import find, foresee
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import SECOND
 from nextwatch.stream import popularity
@@ -27,7 +27,7 @@ from nextwatch.stream.describe import (
 )
 from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, NOTED, PLAYED, PROGRESSED, SHOWN
 from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, NO, UNSAID, YES
-from nextwatch.stream.users import IMPRESSIONS, SEARCHES, WATCHES, add_step, enrol, erase, set_dwell
+from nextwatch.stream.users import IMPRESSIONS, SEARCHES, WATCHES, add_step, enrol, erase, foresee_trails, set_dwell
 
 
 class Output(NamedTuple):
@@ -40,7 +40,8 @@ class Output(NamedTuple):
 @kernel
 def record_facts(world: World, facts: Array, events: Rows, out: Output, seed: int) -> None:
     impressions = watches = 0
-    for fact in facts:
+    for n, fact in enumerate(facts):
+        _foresee(world, facts, n)
         popularity.advance(world.catalogue.mixture[0], events.head[fact.event].now)
         if fact.kind == SHOWN:
             _shown(world, fact, events, out.impressions, impressions)
@@ -60,6 +61,30 @@ def record_facts(world: World, facts: Array, events: Rows, out: Output, seed: in
                 notice = out.watches.head[watches]
                 notice.forget, notice.user, notice.at = True, event.user, event.now
                 watches += 1
+
+
+@inner
+def _foresee(world: World, facts: Array, n: int) -> None:
+    """Start to load what the next facts will need: first the slots, then the rows, then the user's trails."""
+    far, near, following = (
+        facts[min(n + 6, len(facts) - 1)],
+        facts[min(n + 4, len(facts) - 1)],
+        facts[min(n + 2, len(facts) - 1)],
+    )
+    if far.kind != NOTED:
+        foresee(world.users.keys, far.user)
+        foresee(world.catalogue.keys, far.item)
+        foresee(world.counters.keys, far.item)
+        foresee(world.counters.keys, mix(far.item, far.scene))
+    if near.kind != NOTED:
+        item = find(world.catalogue.keys, near.item)
+        prefetch(world.catalogue.tokens, item)
+        prefetch(world.catalogue.heat, item)
+        prefetch(world.users.people, find(world.users.keys, near.user))
+        prefetch(world.counters.tallies, find(world.counters.keys, near.item))
+        prefetch(world.counters.tallies, find(world.counters.keys, mix(near.item, near.scene)))
+    if following.kind in (SHOWN, PLAYED) and following.user != facts[n].user:
+        foresee_trails(world.users, find(world.users.keys, following.user))
 
 
 @inner

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.changes import Changes, gather, new_log, note
-from nextwatch.core.jit import Array, Record, inner
+from nextwatch.core.jit import Array, Record, inner, prefetch
 from nextwatch.core.keyed import KeyedTable, Keys, claim, stale_row, touch
 from nextwatch.core.rows import regrown, scatter
 from nextwatch.core.settings import NO_TIME
@@ -170,6 +170,16 @@ def _free_from(users: UserArrays, page: int) -> None:
         users.older[page], users.pool[0].free = users.pool[0].free, page
         note(users.log, page)
         page = older
+
+
+@inner
+def foresee_trails(users: UserArrays, row: int) -> None:
+    for trail in (WATCHES, IMPRESSIONS):
+        page = users.people[row].newest[trail] if row >= 0 else 0
+        for _ in range(users.depths[trail] // PAGE + 1):
+            if page:
+                prefetch(users.steps, page)
+                page = users.older[page]
 
 
 @inner

@@ -31,14 +31,12 @@ def parse_json(lines: Lines, positions: Array, fields: Collection[str], ids: Col
         if len(doubtful) < len(lines):
             parsed = pl.DataFrame([raw.frame[name].scatter(doubtful, parsed[name]) for name in schema])
         raw.frame = parsed
-    # An empty column would cost time at every later step. A null `watched`, though, still marks an impression.
-    kept = [column for column in raw.frame if column.count() or _is_null_outcome(column.name, lines)]
+    # An empty column would cost time at every later step. With no type, though, a null `watched` marks an impression.
+    untyped = "type" not in schema or raw.frame["type"].has_nulls()
+    needed = "watched" if untyped and b'"watched"' in lines.block else None
+    kept = [column for column in raw.frame if column.count() or column.name == needed]
     raw.frame = pl.DataFrame(kept or [raw.frame.to_series()])
     return raw
-
-
-def _is_null_outcome(name: str, lines: Lines) -> bool:
-    return name == "watched" and b'"watched"' in lines.block
 
 
 def _doubtful(frame: pl.DataFrame, ids: Collection[str], escapes: bool) -> list[int]:

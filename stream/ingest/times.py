@@ -12,6 +12,7 @@ _DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%d %B %Y
 _FORMATS = [date + clock + zone for date in _DATES for clock in _CLOCKS for zone in _ZONES] + [*_DATES]
 _FORMATS += ["%Y%m%d %H%M%S%.f%#z", "%Y%m%d %H%M%S%.f"]
 _DAY_AND_MONTH = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b"
+_SERIALS, _SERIAL_OF_1970 = (36526, 73051), 25569  # how a spreadsheet numbers the days of this century
 _COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{6})?$"
 
 
@@ -28,13 +29,31 @@ class TimeReader:
         if values.dtype == pl.Boolean or values.dtype.is_temporal():
             return nulls_like(values, pl.Int64)
         text = read_text(values)
-        times = _parse(text, self._format) if self._format else nulls_like(values, pl.Int64)
+        times = self._as_told(text)
         for read in (_from_integers, self._from_iso, self._from_decimals, self._from_other_forms):
             if times.null_count() == text.null_count():
                 break
             rest = text if times.null_count() == len(times) else where(times.is_null(), text)
             times = times.fill_null(read(rest))
         return times
+
+    def _as_told(self, text: pl.Series) -> pl.Series:
+        if self._format == "spreadsheet":
+            days = self._numbers(text)
+            return ((where(days < _SERIALS[1], days) - _SERIAL_OF_1970) * 86400e3).round().cast(
+                pl.Int64, strict=False
+            ) * 1000
+        if self._format not in (None, "epoch"):
+            return _parse(text, self._format)
+        if self._format is None and text.count():
+            first = text.drop_nulls().head(1000).str.replace(",", ".").cast(pl.Float64, strict=False)
+            if first.is_between(*_SERIALS).fill_null(False).all():
+                raise InputError(
+                    f"{text.drop_nulls()[0]!r} in {text.name} is ambiguous: it may count a spreadsheet's days, or "
+                    "seconds. Say which with --set input.time_format=spreadsheet or --set input.time_format=epoch"
+                )
+            self._format = "epoch"
+        return nulls_like(text, pl.Int64)
 
     @staticmethod
     def _from_iso(text: pl.Series) -> pl.Series:

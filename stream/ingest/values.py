@@ -54,7 +54,7 @@ def read_category(values: pl.Series) -> pl.Series:
         exact = 2.0**24 if values.dtype == pl.Float32 else 2.0**53
         values = where(values.abs() < exact, values)
     text = read_text(values)
-    if text.str.contains_any([".", "E+"]).any():
+    if text.str.contains(r"[.+]").any():
         text = where(~text.str.contains(ROUNDED), text.str.replace(r"^(-?\d+)\.0+$", "$1"))
     return where(text != "", text) if (text == "").any() else text
 

@@ -31,26 +31,31 @@ def in_whole_fetches(consumer: Any) -> Any:
 
 
 class _Batch(DefaultRecordBatch):  # type: ignore[misc]
-    """The library iterates over a batch once it has found it sound and committed. This one then only notes itself."""
+    """The library iterates over a batch once it has found it sound and committed. This one then only unpacks."""
 
-    __slots__ = ("committed",)
+    __slots__ = ()
 
     def __iter__(self) -> Iterator[Any]:
         self._maybe_uncompress()
-        self.committed.append((self.base_offset, self._num_records, memoryview(self._buffer)[self._pos :]))
         return iter(())
 
 
 class _Fetch:
+    """Gives the library its batches, and collects the records of those that it has had unpacked."""
+
     def __init__(self, records: Any) -> None:
-        self._records = records
-        self.committed: list[tuple[int, int, memoryview]] = []
+        self._records, self._batch = records, None
+        self.data, self.bases, self.counts = bytearray(), list[int](), list[int]()
 
     def next_batch(self) -> Any:
-        batch = self._records.next_batch()
-        if isinstance(batch, DefaultRecordBatch):
-            batch = _Batch(batch._buffer)
-            batch.committed = self.committed
+        last: Any = self._batch
+        if type(last) is _Batch and last._decompressed:
+            self.data += memoryview(last._buffer)[last._pos :]
+            self.bases.append(last.base_offset)
+            self.counts.append(last._num_records)
+        self._batch = batch = self._records.next_batch()
+        if type(batch) is DefaultRecordBatch:
+            batch.__class__ = _Batch
         return batch
 
 
@@ -62,16 +67,15 @@ class _PartitionRecords(Fetcher.PartitionRecords):  # type: ignore[misc]
 
     def take(self, count: int | None = None) -> list[Messages]:
         legacy = list(self.record_iterator)  # Records in the formats before Kafka 0.11 come one by one.
-        parts = [_split_batches(self._fetch.committed, self.fetch_offset)] if self._fetch.committed else []
+        parts = [_split_batches(self._fetch, self.fetch_offset)] if self._fetch.bases else []
         if legacy:
             values = Lines.of([(record.value or b"").replace(b"\n", b" ") for record in legacy])
             parts.insert(0, Messages(values, np.array([record.offset for record in legacy])))
         return [part for part in parts if len(part.offsets)]
 
 
-def _split_batches(batches: list[tuple[int, int, memoryview]], first: int) -> Messages:
-    bases, counts, payloads = zip(*batches, strict=True)
-    data, total = np.frombuffer(b"".join(payloads), np.uint8), sum(counts)
+def _split_batches(fetch: _Fetch, first: int) -> Messages:
+    data, bases, counts, total = np.frombuffer(fetch.data, np.uint8), fetch.bases, fetch.counts, sum(fetch.counts)
     taken = -1
     if min(counts) >= 0 and total <= len(data):
         text, ends, offsets = np.empty(len(data), np.uint8), np.empty(total, np.int64), np.empty(total, np.int64)

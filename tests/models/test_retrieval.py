@@ -103,12 +103,8 @@ def test_a_new_item_is_its_cluster_until_it_graduates_warm():
     keys, _ = features.items(np.array([200]))
     for watches in range(1, 4):
         cluster = towers.look_up_items(keys * (np.arange(keys.shape[1]) > 0)).pooled
-        trainer.feed(
-            [
-                event("watch", 20_000 + 200 * watches, 2 * watches, "new-0"),
-                *time_passes(20_000 + 200 * watches, 20_190 + 200 * watches),
-            ]
-        )
+        start = 20_000 + 200 * (watches - 1)
+        trainer.feed([event("watch", start, 2 * watches, "new-0"), *time_passes(start + 10, start + 200)])
         assert (towers.items.table.find(keys[:, 0])[0] >= 0) == (watches == 3)
     assert 0 < np.linalg.norm(towers.look_up_items(keys).pooled - cluster) < np.linalg.norm(cluster) / 2
 

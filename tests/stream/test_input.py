@@ -275,3 +275,12 @@ def test_arrow_dictionaries_and_large_ids_are_read():
 def test_unspaced_text_gives_pairs_of_characters():
     tokens = tokenise(pl.Series(["Best JAZZ, 2026!", "足球比赛 live"])).to_list()
     assert [sorted(words) for words in tokens] == [["2026", "best", "jazz"], sorted(["live", "足球", "球比", "比赛"])]
+
+
+def test_a_spreadsheets_serial_days_are_not_taken_for_seconds():
+    Path("log.csv").write_text("ts,user_id,item_id,watched\n46095.416666667,u,a,1\n")
+    command = "samples", "log.csv", "-o", "out.parquet"
+    assert "input.time_format=spreadsheet" in nextwatch(*command).err
+    for form, expected in (("spreadsheet", "2026-03-14 10:00:00"), ("epoch", "1970-01-01 12:48:15")):
+        nextwatch(*command, "--set", f"input.time_format={form}")
+        assert str(pl.read_parquet("out.parquet")["ts"][0]).startswith(expected)
