@@ -64,10 +64,8 @@ def main(total=50_000_000):
         for row in run(Path(folder), total):
             rows.append(row)
             full = sum(share >= 1 for share in row[3].values())
-            print(
-                f"{row[0]:11,} events  memory {row[1] / 1e6:5.0f} MB  disk {row[2] / 1e6:5.0f} MB  {full} of {len(row[3])} tables full",
-                flush=True,
-            )
+            sizes = f"memory {row[1] / 1e6:5.0f} MB  disk {row[2] / 1e6:5.0f} MB"
+            print(f"{row[0]:11,} events  {sizes}  {full} of {len(row[3])} tables full", flush=True)
     _, memory, disks, _ = zip(*rows, strict=True)
     sys.exit(not (is_flat(memory) and is_flat(disks)))
 

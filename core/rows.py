@@ -91,13 +91,13 @@ class Queue(Stateful):
     def reserve(self, extra: int) -> None:
         base, first, end = self.span.tolist()
         if end - base + extra > len(self.columns[0]):
-            capacity = (len(self) + extra) * 3 // 2
+            needed = len(self) + extra
             for i, column in enumerate(self.columns):
-                if capacity * 7 // 8 <= len(column) <= 4 * capacity:  # Fresh pages would cost more than the move.
+                if needed * 4 // 3 <= len(column) <= 6 * needed:  # Fresh pages would cost more than the move.
                     assign(column[: len(self)], column[first - base : end - base])
                     _bytes(column[len(self) :])[:] = 0
                 else:
-                    self.columns[i] = regrown(column, capacity, first - base, end - base)
+                    self.columns[i] = regrown(column, needed * 3 // 2, first - base, end - base)
             self.span[BASE] = first
 
     def push(self, *columns: Array) -> None:

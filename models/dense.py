@@ -128,7 +128,10 @@ class Optimiser(Stateful):
 
 
 def mixed_precision(wanted: bool) -> torch.autocast:
-    """Matrix products in bfloat16, where the processor has it: three to four times as fast. Weights stay float32."""
+    """Matrix products in bfloat16, where the processor has it: three to four times as fast. Weights stay float32.
+
+    Each new shape is compiled, which takes milliseconds, so it is for full batches only.
+    """
     return torch.autocast("cpu", torch.bfloat16, enabled=wanted and _HAS_BFLOAT16, cache_enabled=False)
 
 

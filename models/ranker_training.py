@@ -73,7 +73,7 @@ class RankerTrainer(Stateful):
         self._embeddings.admit(batch.keys[new, : ranker.inputs.history[0]])
         lookup, inputs = ranker.look_up(batch)
         self._follow_base(labels)
-        with mixed_precision(self._settings.mixed_precision):
+        with self._precision(batch.size):
             logits = ranker.logits(inputs)
         if np.isfinite(logits).all():
             ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1])
@@ -88,6 +88,9 @@ class RankerTrainer(Stateful):
             ranker.samples += int(np.count_nonzero(head["weight"][new]))
         if self._settings.rehearsal:
             self._remember(batch, fresh[0].half().numpy(), labels)
+
+    def _precision(self, size: int) -> torch.autocast:
+        return mixed_precision(self._settings.mixed_precision and size == self._settings.batch_size)
 
     def _remember(self, batch: Rows, inputs: Array, labels: Array) -> None:
         numbers, late = batch.head["number"], batch.head["late"]
@@ -115,7 +118,7 @@ class RankerTrainer(Stateful):
     def _step(self, inputs: Tensor, labels: Tensor) -> list[Array] | None:
         """Returns the gradient for `inputs` if they need one, or None if the batch was skipped."""
         ranker = self._ranker
-        with mixed_precision(self._settings.mixed_precision):
+        with self._precision(len(labels)):
             outputs = self._network(inputs)
         logits = outputs + torch.from_numpy(ranker.base)
         exposure, watched, seconds = labels.T

@@ -14,6 +14,8 @@ from nextwatch.models.losses import sampled_softmax
 from nextwatch.models.towers import Towers
 
 NEGATIVES = 256  # A smaller batch is also set against the watches just before it.
+PADDING = 32  # Candidates are padded to a multiple of this, so that the products have few shapes.
+HIDDEN = -1e4
 HISTORY_PACE = 4  # A history row is averaged with many others, so it takes longer steps than an item row.
 
 
@@ -77,12 +79,13 @@ class TowerTrainer(Stateful):
         towers, batch = self._towers, memory.between(stop - size, stop)
         keys, correction, columns = self._candidates(memory.between(max(stop - max(size, NEGATIVES), 0), stop))
         targets = columns[-size:]
-        items = towers.look_up_items(keys)
+        padding = -len(keys) % PADDING
+        items = towers.look_up_items(np.pad(keys, ((0, padding), (0, 0))))
         history, tokens, numbers = towers.look_up_users(batch, np.maximum(now - batch.head["ts"], 0) / SECOND)
         rows = [(leaf if embeddings else torch.from_numpy)(lookup.pooled) for lookup in (items, history, tokens)]
-        with mixed_precision(self._settings.mixed_precision):
+        with mixed_precision(self._settings.mixed_precision and size == self._settings.batch_size):
             scores = towers.user_tower(rows[1], rows[2], torch.from_numpy(numbers)) @ rows[0].T
-        corrections = np.tile(correction, (size, 1))
+        corrections = np.tile(np.pad(correction, (0, padding), constant_values=HIDDEN), (size, 1))
         _hide_watched(batch.keys, *towers.inputs.history, keys[:, 0].copy(), targets, corrections)
         loss = sampled_softmax(scores, *map(torch.from_numpy, (corrections, targets, batch.head["emphasis"].copy())))
         gradients = self.optimiser.step(loss, size, rows if embeddings else [])
@@ -124,4 +127,4 @@ def _hide_watched(keys: Array, start: int, stop: int, candidates: Array, targets
             if key:
                 column = np.searchsorted(candidates, key)
                 if column < len(candidates) and candidates[column] == key and column != targets[i]:
-                    corrections[i, column] = -1e4
+                    corrections[i, column] = HIDDEN

@@ -22,6 +22,7 @@ class TimeReader:
     def __init__(self, settings: InputSettings) -> None:
         self._format, self._order = settings.time_format, settings.date_order
         self._numbers = NumberReader(settings.decimal)
+        self._judged: set[str] = set()  # the columns that have shown themselves not to hold serial days
 
     def __call__(self, values: pl.Series) -> pl.Series:
         if values.dtype in (pl.Datetime, pl.Date):
@@ -45,14 +46,14 @@ class TimeReader:
             ) * 1000
         if self._format not in (None, "epoch"):
             return _parse(text, self._format)
-        if self._format is None and text.count():
+        if self._format is None and text.name not in self._judged and text.count():
             first = text.drop_nulls().head(1000).str.replace(",", ".").cast(pl.Float64, strict=False)
             if first.is_between(*_SERIALS).fill_null(False).all():
                 raise InputError(
                     f"{text.drop_nulls()[0]!r} in {text.name} is ambiguous: it may count a spreadsheet's days, or "
                     "seconds. Say which with --set input.time_format=spreadsheet or --set input.time_format=epoch"
                 )
-            self._format = "epoch"
+            self._judged.add(text.name)
         return nulls_like(text, pl.Int64)
 
     @staticmethod

@@ -230,19 +230,19 @@ def test_weights_that_are_not_finite_are_held_back(events, trainer):
 
 @pytest.mark.parametrize("part", ["towers", "ranker"])
 def test_a_model_whose_quality_collapses_is_held_back_until_it_recovers(part):
-    frozen = f"{'retrieval' if part == 'towers' else part}.learning_rate=1e-9"
+    frozen = [f"{model}.{rate}_rate=1e-9" for model in ("retrieval", "ranker") for rate in ("learning", "embedding")]
     parts = pl.concat(Site(300, 400).events(240_000)).iter_slices(2000)
     with Trainer(configured(*BY_HAND), "model") as trainer:
         for _ in range(40):
             trainer.feed(next(parts))
-    with Trainer(configured(*BY_HAND, frozen), "model") as trainer:
+    with Trainer(configured(*BY_HAND, *frozen), "model") as trainer:
         monitor, verdicts = Monitor(trainer.model, trainer.pipeline), []
         monitor._searches.share, trainer.on_samples = np.inf, monitor.observe
         spoilt = (
             [trainer.towers.network] if part == "towers" else [trainer.ranker.network, trainer.learner.ranker._network]
         )
         sound = [network.flat.clone() for network in spoilt]
-        for factor in (1, -5, 1):
+        for factor in (1, -5 if part == "towers" else 0, 1):
             for network, flat in zip(spoilt, sound, strict=True):
                 network.flat[:] = factor * flat
             for _ in range(26):

@@ -284,3 +284,5 @@ def test_a_spreadsheets_serial_days_are_not_taken_for_seconds():
     for form, expected in (("spreadsheet", "2026-03-14 10:00:00"), ("epoch", "1970-01-01 12:48:15")):
         nextwatch(*command, "--set", f"input.time_format={form}")
         assert str(pl.read_parquet("out.parquet")["ts"][0]).startswith(expected)
+    Path("log.csv").write_text("ts,user_id,item_id,published_at\n2026-03-14 10:00,u,a,46073\n")
+    assert "'46073' in published_at is ambiguous" in nextwatch(*command).err
