@@ -5,6 +5,7 @@ rows that they share and as popularity fades, and a sweep comes by each of them 
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -31,12 +32,11 @@ class Indexer(Stateful):
     def __init__(self, towers: Towers, features: FeatureStore, settings: IndexSettings) -> None:
         self._towers, self._features, self._sweep = towers, features, micros(settings.sweep)
         self.index = ItemIndex(towers.settings.dimension)
-        self.tuner = Tuner(self.index, settings, self._some_queries)
+        self.tuner = Tuner(self.index, settings, partial(_some_queries, towers, features, np.random.default_rng(0)))
         self.keys, self.popularity = np.zeros(0, np.int64), np.zeros(0, np.float32)  # as the index has them
         self.refreshed_at = NO_TIME
         self._touched, self._learned = Changes(features.catalogue.table.log), Changes(towers.items.table.log)
         self._hand = self._owed = 0
-        self._random = np.random.default_rng(0)
 
     def refresh(self, briefly: bool = False) -> None:
         """`briefly` leaves all but one stride of the sweep for later calls."""
@@ -103,8 +103,10 @@ class Indexer(Stateful):
         order = np.argsort(-scores, axis=1, kind="stable")
         return Found(np.take_along_axis(scores, order, axis=1), np.take_along_axis(rows, order, axis=1))
 
-    def _some_queries(self, count: int) -> Array:
-        users, requests = self._features.users.table.owners, self._features.schema.blank_events(count)
-        if len(users):
-            requests.head["user"] = users[self._random.integers(len(users), size=count)]
-        return self._towers.user_vectors(self._features.queries(requests))
+
+def _some_queries(towers: Towers, features: FeatureStore, random: np.random.Generator, count: int) -> Array:
+    """Not a method: with a cycle of references, a replaced model's gigabytes would wait for the collector."""
+    users, requests = features.users.table.owners, features.schema.blank_events(count)
+    if len(users):
+        requests.head["user"] = users[random.integers(len(users), size=count)]
+    return towers.user_vectors(features.queries(requests))

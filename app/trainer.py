@@ -286,5 +286,6 @@ class Trainer(Stateful):
             indexer.tuner.tune()
             indexer.tuner.settle(wait=True)
         self.publish(wait=False, whole=not self._live)
-        self.publisher.keep()
+        if not self._live:
+            self.publisher.keep()
         self.publisher.settle(wait=True)

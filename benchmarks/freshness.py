@@ -95,7 +95,7 @@ def probe(client, producer, n):
     start = time.time()
     for event in [*events, {"type": "item", "item_id": favourite, "available": False}]:
         producer.produce("events", json.dumps(event | {"ts": start}), event.get("user_id", favourite))
-    producer.poll(0)
+    producer.flush()
     checks = [
         lambda: client.items("/history", user_id=f"first-{n}") == [item],
         lambda: client.items("/similar", item_id=item),

@@ -258,7 +258,7 @@ def _groups(step: Record, words: tuple[np.int32, ...], duration: float, ts: int)
 
 
 @inner
-def _add(totals: Array, members: int, amount: np.float32) -> None:
+def _add(totals: Array, members: int, amount: float | np.float32) -> None:
     for group in range(len(totals)):
         totals[group] += amount * np.float32((members >> group) & 1)
 

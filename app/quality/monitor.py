@@ -19,12 +19,13 @@ from nextwatch.stream.pipeline import Pipeline, Samples
 WATCHES, IMPRESSIONS = 200, 1000  # in one round of measuring
 ROUNDS = 20  # in a rolling figure
 IMPRESSIONS_PER_SECOND = 20
-VERDICT_ROUNDS = 5  # in a row, before a model counts as collapsed, or as sound again
+VERDICT_ROUNDS = 8  # over which a model is set against its baseline
 ALERT_FOR = 600  # seconds
 _NOISE = 0.03  # ADWIN's bounds suit noise of about 1, and a round's recall or AUC has about this much.
+_CLEAR_GAIN = 0.04  # A baseline that is less than this above chance proves nothing.
 _COLLAPSES = {
-    "recall": "recall has collapsed to under half that of popularity alone",
-    "auc": "the ranker's AUC has collapsed to far below that of plain counters",
+    "recall": (1 / 2, "recall has collapsed to under half that of popularity alone"),
+    "auc": (1 / 3, "the ranker's AUC has collapsed to far below that of plain counters"),
 }
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Monitor:
         self._detectors: dict[str, Any] = {name: drift.ADWIN(clock=1) for name in ("recall", "auc")}
         self._drifted: dict[str, float] = {}
         self.drifts = 0
-        self._failing: dict[str, deque[bool]] = {name: deque(maxlen=VERDICT_ROUNDS) for name in _COLLAPSES}
+        self._gains = {name: deque[tuple[float, float]](maxlen=VERDICT_ROUNDS) for name in _COLLAPSES}  # own, baseline
 
     def figures(self) -> dict[str, float]:
         means = {name: mean.get() for name, mean in self._means.items()}
@@ -60,9 +61,13 @@ class Monitor:
 
         It is judged against baselines on the same traffic, so traffic that merely gets harder is no collapse.
         """
-        for name, reason in _COLLAPSES.items():
-            rounds = self._failing[name]
-            if sum(rounds) == VERDICT_ROUNDS or (standing == reason and (any(rounds) or len(rounds) < VERDICT_ROUNDS)):
+        for name, (share, reason) in _COLLAPSES.items():
+            if len(self._gains[name]) < VERDICT_ROUNDS:
+                if standing == reason:
+                    return reason
+                continue
+            own, baseline = np.mean(self._gains[name], axis=0)
+            if baseline > _CLEAR_GAIN and own < share * baseline:
                 return reason
         return None
 
@@ -91,7 +96,7 @@ class Monitor:
             self._note(figures | {"coverage": coverage})
             place = min(measures.K, len(popularity))
             trending = (ranks["popularity"].to_numpy() >= np.partition(popularity, -place)[-place]).mean()
-            self._failing["recall"].append(trending > 0.05 and (figures["recall"] or 0) < trending / 2)
+            self._gains["recall"].append((figures["recall"] or 0, trending))
             self._ranks, self._covered = [], set()
 
     def _judge_impressions(self) -> None:
@@ -106,7 +111,7 @@ class Monitor:
             )
             self._note({"auc": auc})
             if auc is not None and counted is not None:
-                self._failing["auc"].append(counted > 0.58 and auc - 0.5 < (counted - 0.5) / 3)
+                self._gains["auc"].append((auc - 0.5, counted - 0.5))
             self._closed += IMPRESSIONS
         for _ in range(np.searchsorted(numbers, self._pipeline.oldest_impression) // IMPRESSIONS):
             table = self._wagers.table(0, 0, IMPRESSIONS)

@@ -59,7 +59,11 @@ def serve(path: Path, config: Config, host: str, port: int, no_token: bool) -> N
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=[name, "localhost", "127.0.0.1", "[::1]"])
     log.info("listening on http://%s:%d", name, listener.getsockname()[1])
     options = uvicorn.Config(
-        _Measured(app, registry), log_level="warning", access_log=False, timeout_graceful_shutdown=5
+        _Measured(app, registry),
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=5,
     )
     uvicorn.Server(options).run([listener])
 

@@ -35,6 +35,9 @@ class Lines:
     def __getitem__(self, row: int) -> bytes:
         return self.block[self.ends[row - 1] + 1 if row else 0 : self.ends[row]]
 
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self.__getitem__, range(len(self)))
+
     def sizes(self) -> Array:
         return np.diff(self.ends, prepend=-1) - 1
 

@@ -207,7 +207,7 @@ class KafkaSource:
 
     def _decode(self, fetched: dict[TopicPartition, list[Messages]]) -> dict[TopicPartition, pl.DataFrame]:
         """A topic's partitions are parsed together: on a live stream, the cost of a call outweighs that of its rows."""
-        decoded = {}
+        decoded: dict[TopicPartition, pl.DataFrame] = {}
         for topic in {partition.topic for partition in fetched}:
             partitions = [partition for partition in fetched if partition.topic == topic]
             parts = [part for partition in partitions for part in fetched[partition]]

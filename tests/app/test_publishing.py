@@ -238,13 +238,9 @@ def test_a_model_whose_quality_collapses_is_held_back_until_it_recovers(part):
     with Trainer(configured(*BY_HAND, *frozen), "model") as trainer:
         monitor, verdicts = Monitor(trainer.model, trainer.pipeline), []
         monitor._searches.share, trainer.on_samples = np.inf, monitor.observe
-        spoilt = (
-            [trainer.towers.network] if part == "towers" else [trainer.ranker.network, trainer.learner.ranker._network]
-        )
-        sound = [network.flat.clone() for network in spoilt]
-        for factor in (1, -5 if part == "towers" else 0, 1):
-            for network, flat in zip(spoilt, sound, strict=True):
-                network.flat[:] = factor * flat
+        factor = 1
+        getattr(trainer, part).network.register_forward_hook(lambda network, inputs, outputs: factor * outputs)
+        for factor in (1, -10, 1):  # noqa: B007
             for _ in range(26):
                 trainer.model.indexer.refresh()
                 trainer.feed(next(parts))
