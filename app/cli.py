@@ -170,6 +170,7 @@ def rollback(
     """Pin servers to earlier weights. Histories and withdrawals stay live."""
     _configure(config, sets)
     from nextwatch.publishing.kept import kept_weights, roll_back
+    from nextwatch.status import read_status
     from nextwatch.storage import ModelDirectory
 
     directory = ModelDirectory(model)
@@ -181,7 +182,8 @@ def rollback(
     facts = roll_back(directory, to, trainer).facts() if trainer or to is not None or not release else {}
     if release:
         directory.pin.clear()
-    console.print_facts(facts | {"pinned": directory.pin.get()}, as_json)
+    held = read_status(directory)["alerts"].get("held_back") if release and not trainer else None
+    console.print_facts(facts | {"pinned": directory.pin.get()} | ({"held_back": held} if held else {}), as_json)
 
 
 @app.command()

@@ -14,6 +14,7 @@ from nextwatch.core.errors import ConfigError
 from nextwatch.core.schedule import Schedule
 from nextwatch.core.settings import NO_TIME, SECOND, micros
 from nextwatch.metrics import serving_metrics
+from nextwatch.publishing.publisher import Publisher
 from nextwatch.quality.monitor import Monitor
 from nextwatch.status import Status, with_ages
 from nextwatch.stream.ingest.times import TimeReader
@@ -38,6 +39,13 @@ def parse_start(text: str | None, config: Config) -> str | int | None:
     return ts
 
 
+def pass_verdict(monitor: Monitor, publisher: Publisher) -> None:
+    if collapse := monitor.collapse():
+        publisher.hold(*collapse)
+    elif publisher.held and monitor.has_judged(publisher.held.reason):
+        publisher.release()
+
+
 class Daemon:
     def __init__(self, trainer: Trainer, topics: Sequence[str], start: str | int | None = None) -> None:
         self._trainer, config, clock = trainer, trainer.config, trainer.pipeline.clock.now
@@ -47,14 +55,14 @@ class Daemon:
         # What is read again of the last horizon is still recognised as duplicate.
         resume = "earliest" if clock == NO_TIME else clock - micros(config.join.horizon)
         self._source = KafkaSource(config, topics, trainer.topics, resume if start is None else start)
-        self._monitor = Monitor(trainer.model, trainer.pipeline)
+        self._judge_afresh()
         self._last_event = self._last_tick = self._last_turn = time.monotonic()
         self._counts = deque([(time.monotonic(), trainer.pipeline.ledger.events_read)], maxlen=6)
         self._reported, self._address = trainer.pipeline.ledger.events_read, ""
 
     def run(self, stop: threading.Event, until_caught_up: bool = False) -> None:
         trainer, source, reports = self._trainer, self._source, Schedule(REPORT_EVERY)
-        trainer.on_checkpoint, trainer.on_samples, trainer.on_status = source.mirror, self._monitor.observe, self._add
+        trainer.on_checkpoint, trainer.on_rewind, trainer.on_status = source.mirror, self._judge_afresh, self._add
         trainer.go_live()
         trainer.report()
         try:
@@ -68,13 +76,19 @@ class Daemon:
         finally:
             source.close()
 
+    def _judge_afresh(self) -> None:
+        self._monitor = Monitor(self._trainer.model, self._trainer.pipeline)
+        self._trainer.on_samples = self._monitor.observe
+
     def _turn(self) -> None:
         events = self._source.poll()
         now = self._last_turn = time.monotonic()
         if events is not None:
             self._report_gap(events)
             self._trainer.take(events, judged=True)
-            self._trainer.publisher.hold(self._monitor.collapse(self._trainer.publisher.held))
+            pass_verdict(self._monitor, self._trainer.publisher)
+        if self._source.caught_up:
+            self._trainer.servers_ahead_at = 0
         if events is not None or not self._source.caught_up:
             self._last_event = self._last_tick = time.monotonic()
         elif now - self._last_tick >= IDLE_AFTER:

@@ -12,6 +12,7 @@ import numpy as np
 from nextwatch.core.changes import Changes, distinct
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import regrown
+from nextwatch.core.schedule import Schedule
 from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import Stateful
 from nextwatch.index_updater.index import ItemIndex
@@ -21,6 +22,7 @@ from nextwatch.index_updater.tuning import Tuner
 from nextwatch.models.towers import Towers
 from nextwatch.stream.features import FeatureStore
 
+TUNE_EVERY = 5  # seconds
 STRIDE = 32768  # the rows that are swept in one go; a catalogue no larger is swept whole at each refresh
 
 
@@ -37,6 +39,7 @@ class Indexer(Stateful):
         self.refreshed_at = NO_TIME
         self._touched, self._learned = Changes(features.catalogue.table.log), Changes(towers.items.table.log)
         self._hand = self._owed = 0
+        self._exact_up_to, self._tuning, self._tuned_at = settings.exact_up_to, Schedule(TUNE_EVERY, 0.05), NO_TIME
 
     def refresh(self, briefly: bool = False) -> None:
         """`briefly` leaves all but one stride of the sweep for later calls."""
@@ -50,6 +53,29 @@ class Indexer(Stateful):
         rows = distinct(np.concatenate([self._changed(), swept, np.arange(len(self.index), size)]))
         for start in range(0, len(rows), STRIDE):
             self._put(rows[start : start + STRIDE])
+
+    @property
+    def large(self) -> bool:
+        return len(self._features.catalogue) > self._exact_up_to
+
+    def maintain(self, briefly: bool) -> bool:
+        """For the trainer: refresh, and now and then tune. Returns whether new centroids came into use."""
+        self.refresh(briefly)
+        if self._tuned_at != self.refreshed_at:
+            self._tuning.run_if_due(self._tune)
+        return self.tuner.settle()
+
+    def _tune(self) -> None:
+        self._tuned_at = self.refreshed_at
+        self.tuner.tune()
+
+    def finish(self) -> None:
+        """Wait until a large catalogue has centroids that fit it."""
+        if self.large:
+            self.refresh()
+            self.tuner.settle(wait=True)
+            self.tuner.tune()
+            self.tuner.settle(wait=True)
 
     def begin(self) -> None:
         """Follow the tables from here, on an index that was just restored and whose cells are right as of now."""

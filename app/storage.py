@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -57,7 +58,9 @@ class Shelf:
                     leftover.unlink(missing_ok=True)
                 self._tidy = True
             unfinished = self._unfinished
-            if snapshot.size_of(state) > FORK_ABOVE and not self._fleeting:
+            # From another thread, a fork could catch the program's own work in a library that does not survive it.
+            may_fork = threading.current_thread() is threading.main_thread() and not self._fleeting
+            if may_fork and snapshot.size_of(state) > FORK_ABOVE:
                 self._writing = Forked(lambda: self._write(unfinished, document, state)), number, then
                 return
             self._write(unfinished, document, state)

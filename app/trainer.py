@@ -4,8 +4,10 @@ import contextlib
 import copy
 import dataclasses
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -17,12 +19,12 @@ from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.schedule import Schedule
 from nextwatch.core.settings import NO_TIME, SECOND
-from nextwatch.core.state import State, Stateful, nest, unnest
+from nextwatch.core.state import Stateful
 from nextwatch.model import Learner, Model
+from nextwatch.publishing import rewind
 from nextwatch.publishing.follower import Served
-from nextwatch.publishing.publisher import Publisher
+from nextwatch.publishing.publisher import NOT_FINITE, Hold, Publisher
 from nextwatch.recommender import Recommender
-from nextwatch.snapshot import Document
 from nextwatch.status import Status, lock, write_status
 from nextwatch.storage import ModelDirectory
 from nextwatch.stream.ingest.frames import to_raw
@@ -35,10 +37,9 @@ from nextwatch.stream.sources.kafka import TopicProgress
 from nextwatch.stream.sources.replay import FileProgress, Progress, Replay, find_logs
 
 STRIDE = 4096  # events that go through the pipeline while the ranker learns the ones before
-REPORT_EVERY, INDEX_EVERY, TUNE_EVERY = 1, 1, 5  # seconds
+REPORT_EVERY, INDEX_EVERY = 1, 1  # seconds
 # The share of the time that publishing, or the index, may take: working off files, and on a live stream.
 BATCH_SHARE, LIVE_SHARE = 0.05, 0.5
-_SAMPLES = ("._memory.", "._batcher.", "._traffic")  # the parts of the models' state that belong to the stream
 
 log = logging.getLogger(__name__)
 
@@ -59,22 +60,34 @@ class Trainer(Stateful):
         self.on_samples: Callable[[Samples], None] = lambda samples: None  # before they are learned
         self.on_checkpoint: Callable[[dict[str, TopicProgress]], None] = lambda topics: None
         self.on_status: Callable[[Status], Status] = lambda status: status
+        self.on_rewind: Callable[[], None] = lambda: None
         self.reported: Status = {}
+        self.servers_ahead_at = 0  # Until so many events are read, a version would take servers back in time.
+        self._stored_hold: Hold | None = None
+        self._timer: threading.Timer | None = None
         self._feeds: dict[str | None, Normaliser] = {}
         self._checkpoints, self._reports = Schedule(config.checkpoint.every), Schedule(REPORT_EVERY)
         self._publications, self._indexing = (
             Schedule(config.publish.every, BATCH_SHARE),
             Schedule(INDEX_EVERY, BATCH_SHARE),
         )
-        self._tuning, self._live = Schedule(TUNE_EVERY, BATCH_SHARE), False
-        self._changes, self._published, self._published_batches, self._tuned = 0, -1, -1, -1
+        self._live = False
+        self._changes, self._published, self._published_batches = 0, -1, -1
         self._published_at = self.directory.published.written_at()
         self._saved: tuple[int, dict[str, TopicProgress]] | None = None
         self._sound = True  # false while a step is half done, and for good if one fails
         self._recommender = Recommender(Served(config, self.pipeline.features, self.model), self._refresh_index)
+        self._turn = self._recommender.lock
         self._lock = lock(self.directory)
         try:
-            self.publisher = Publisher(config, self.directory, self.pipeline.features, self.model, self._weights)
+            self.publisher = Publisher(
+                config,
+                self.directory,
+                self.pipeline.features,
+                self.model,
+                partial(rewind.weights_of, self.model, self.learner),
+                lambda: self.pipeline.ledger.events_read,
+            )
             self._resume()
             self._rewind_if_asked()
         except BaseException:
@@ -86,36 +99,26 @@ class Trainer(Stateful):
             self.restore(fitted(snapshot.state, Config.stored(snapshot.document["config"]), self.config))
             self.files = {digest: FileProgress(**file) for digest, file in snapshot.document["files"].items()}
             self.topics = {name: TopicProgress(**topic) for name, topic in snapshot.document["topics"].items()}
-            self.publisher.held = snapshot.document["held"]
-
-    def _weights(self) -> tuple[Document, State]:
-        state = self.model.state() | nest("learner", self.learner.state())
-        weights = {name: array for name, array in state.items() if not any(part in name for part in _SAMPLES[:2])}
-        return {"events": self.pipeline.ledger.events_read}, weights
+            self._stored_hold = snapshot.document["held"] and Hold(*snapshot.document["held"])
+            if self._stored_hold and self._stored_hold.reason == NOT_FINITE:
+                self.publisher.held = self._stored_hold
 
     def _rewind_if_asked(self) -> None:
-        """Take kept weights, and empty the rehearsal memories, which may hold what spoilt the present ones."""
-        if (version := self.directory.rewind.get()) is None:
+        if (kept := rewind.asked_for(self.directory)) is None:
             return
-        if (kept := self.directory.weights.read(version)) is None:
-            raise NextwatchError(f"the weights of version {version} are gone; run `nextwatch rollback` again")
-        weights = fitted(kept.state, Config.stored(kept.document["config"]), self.config)
-        stream = {
-            name: array[:0] if "._memory." in name and array.ndim else array.copy()
-            for name, array in (self.model.state() | nest("learner", self.learner.state())).items()
-            if any(part in name for part in _SAMPLES)
-        }
         with self._changing():
-            for name, part in (("towers", self.towers), ("ranker", self.ranker), ("learner", self.learner)):
-                part.restore(unnest(name, weights | stream))
+            rewind.rewind(self.model, self.learner, kept, self.config)
         self.publisher.begin_anew()
+        self._stored_hold = None
+        self.on_rewind()
         self.checkpoint()
         self.directory.rewind.clear()
-        log.warning("the trainer has gone back to the weights of version %d", version)
 
     def go_live(self) -> None:
         """From here on, freshness counts for more than throughput, and a quick stop for more than a tidy one."""
         self._live, self._publications.share, self._indexing.share = True, LIVE_SHARE, LIVE_SHARE
+        self.publisher.held = self._stored_hold  # Only the daemon measures quality, and so could lift it.
+        self.servers_ahead_at = self.publisher.events_published
 
     def __enter__(self) -> "Trainer":
         return self
@@ -133,9 +136,29 @@ class Trainer(Stateful):
         raw = to_raw(events, self.pipeline.ledger.events_read)
         if len(raw.frame):
             self._feeds[source].check_columns(raw.frame.columns)
-            self.take(self._feeds[source].normalise(raw))
-            self.pipeline.ledger.check()
-            self.keep_up()
+            with self._turn:
+                self.take(self._feeds[source].normalise(raw))
+                self._publish_later()
+                self.pipeline.ledger.check()
+                self.keep_up()
+
+    def _publish_later(self) -> None:
+        """This may be the last feed for a long time."""
+        if self._timer is None:
+            self._timer = threading.Timer(self._publications.due_in + 0.1, self._publish_meanwhile)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _publish_meanwhile(self) -> None:
+        with self._turn:
+            self._timer = None
+            try:
+                if self._sound and not self._lock.closed:
+                    self._publications.run_if_due(lambda: self.publish(wait=False))
+                    if not self.publisher.settle() or self._published != self._changes:
+                        self._publish_later()
+            except NextwatchError as error:  # The next feed meets it too, and raises.
+                log.error("%s", error)
 
     def replay(
         self,
@@ -146,7 +169,8 @@ class Trainer(Stateful):
     ) -> bool:
         """Learn from files, less what this model has had. Returns false if `on_progress` stopped it by doing so."""
         files, done = find_logs(self.config, logs, items, users), 0
-        with Replay(self.config, files, self.files, self.pipeline.clock.now) as replay:
+        self.publisher.keeps_regularly = False  # One step back is then to before this replay.
+        with self._turn, Replay(self.config, files, self.files, self.pipeline.clock.now) as replay:
             for events in replay:
                 self.take(events)
                 self.keep_up()
@@ -174,10 +198,11 @@ class Trainer(Stateful):
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
         self._check_usable()
-        self._sound = False
-        yield
-        self._sound = True
-        self._changes += 1
+        with self._turn:
+            self._sound = False
+            yield
+            self._sound = True
+            self._changes += 1
 
     def _check_usable(self) -> None:
         if not self._sound or self._lock.closed:
@@ -188,7 +213,7 @@ class Trainer(Stateful):
         self._rewind_if_asked()
         self.publisher.settle()
         self._publications.run_if_due(lambda: self.publish(wait=False))
-        if self._live or len(self.pipeline.features.catalogue) > self.config.index.exact_up_to:
+        if self._live or self.model.indexer.large:
             self._indexing.run_if_due(lambda: self._refresh_index(briefly=True))
         if self.directory.checkpoints.settle():
             self._checkpoints.run_if_due(lambda: self.checkpoint(wait=False))
@@ -198,7 +223,8 @@ class Trainer(Stateful):
         """What became of all events so far, and the state of the model."""
         pipeline, features = self.pipeline, self.pipeline.features
         alerts = {"no_watches": (pipeline.outage.active, NO_WATCHES), "join_full": (pipeline.full, FULL)}
-        alerts["held_back"] = bool(self.publisher.held), f"{self.publisher.held}, so servers stay with earlier weights"
+        if held := self.publisher.held:
+            alerts["held_back"] = True, f"{held.reason}, so servers stay with earlier weights"
         tuner = self.model.indexer.tuner
         return {
             **pipeline.counts(),
@@ -219,32 +245,24 @@ class Trainer(Stateful):
         write_status(self.directory, self.reported)
 
     def recommender(self) -> Recommender:
-        """Answers from everything learned so far, and follows further feeds. Use it on the thread that feeds."""
+        """Answers from everything learned so far, and follows further feeds. A call waits for a feed to end."""
         return self._recommender
 
     def _refresh_index(self, briefly: bool = False) -> None:
-        indexer = self.model.indexer
-        indexer.refresh(briefly)
-        if indexer.tuner.settle():
-            self._published = -1
-        if self._tuned != self._changes:
-            self._tuning.run_if_due(self._tune)
-
-    def _tune(self) -> None:
-        self._tuned = self._changes
-        self.model.indexer.tuner.tune()
+        if self.model.indexer.maintain(briefly):
+            self._published = -1  # Servers are to get the new centroids.
 
     def publish(self, wait: bool = True, whole: bool = False) -> None:
         """Make the present model the one that `Recommender.open` finds. `whole` writes it as one snapshot."""
         self._check_usable()
-        if self._published != self._changes or whole:
-            self.publisher.publish(self.learner.batches != self._published_batches, whole)
-            self._published, self._published_batches, self._published_at = (
-                self._changes,
-                self.learner.batches,
-                time.time(),
-            )
-        self.publisher.settle(wait)
+        with self._turn:
+            if (
+                self._published != self._changes or whole
+            ) and self.pipeline.ledger.events_read >= self.servers_ahead_at:
+                self.publisher.publish(self.learner.batches != self._published_batches, whole)
+                self._published, self._published_batches = self._changes, self.learner.batches
+                self._published_at = time.time()
+            self.publisher.settle(wait)
 
     def checkpoint(self, wait: bool = True) -> None:
         self._check_usable()
@@ -269,7 +287,9 @@ class Trainer(Stateful):
     def close(self) -> None:
         """Checkpoint and publish. After a step that broke off, the last checkpoint stands instead."""
         if not self._lock.closed:
-            with self._lock:
+            with self._turn, self._lock:
+                if self._timer:
+                    self._timer.cancel()
                 self.directory.checkpoints.settle(wait=True)
                 if self._sound:
                     self.checkpoint(wait=False)
@@ -279,12 +299,8 @@ class Trainer(Stateful):
                         self.directory.checkpoints.settle(wait=True)
 
     def _publish_last(self) -> None:
-        indexer = self.model.indexer
-        if not self._live and len(self.pipeline.features.catalogue) > self.config.index.exact_up_to:
-            indexer.refresh()
-            indexer.tuner.settle(wait=True)
-            indexer.tuner.tune()
-            indexer.tuner.settle(wait=True)
+        if not self._live:
+            self.model.indexer.finish()
         self.publish(wait=False, whole=not self._live)
         if not self._live:
             self.publisher.keep()

@@ -10,6 +10,10 @@ class Schedule:
     def __init__(self, every: float, share: float = 0.2) -> None:
         self._every, self.share, self._due = every, share, time.monotonic() + every
 
+    @property
+    def due_in(self) -> float:
+        return max(self._due - time.monotonic(), 0)
+
     def run_if_due(self, job: Callable[[], object]) -> None:
         start = time.monotonic()
         if start >= self._due:

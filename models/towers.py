@@ -62,7 +62,7 @@ class Towers(Stateful):
         pools = len(self._history_bags)
         out = self.network(torch.cat([history, tokens, numbers], dim=1))
         gates, learned = out[:, :pools, None] + 1, out[:, pools:]
-        bypass = (gates * history.view(len(history), pools, -1)).sum(dim=1)
+        bypass = (gates * history.view(len(history), pools, self.settings.dimension)).sum(dim=1)
         return torch.nn.functional.pad(learned + bypass[:, :-1], (0, 1), value=1)
 
     def user_vectors(self, queries: Rows) -> Array:

@@ -77,4 +77,6 @@ class RequestReader:
 
 
 def _cell(name: str, value: Any) -> pl.Series:
-    return pl.Series(name, [[str(one) for one in value] if isinstance(value, list | tuple) else value])
+    if isinstance(value, list | tuple):
+        return pl.Series(name, [[str(one) for one in value]])
+    return pl.Series(name, [str(value) if type(value) is int else value])  # An int may be too long for any column.

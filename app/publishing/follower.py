@@ -50,12 +50,12 @@ class Follower(Served):
         self.model.restore(unnest("model", snapshot.state))
         self.model.indexer.begin()
         self.version, self._lineage = snapshot.number, snapshot.document["lineage"]
-        self.held: str | None = snapshot.document["held"]
+        self._told: int | None = snapshot.document["stand_in"]  # while the trainer holds its weights back
         self._broken_at: int | None = None
         del snapshot
         for delta in self._deltas():
             self._apply(delta)
-        if weights := self._stand_in(self.held):
+        if weights := self._directory.pin.get() or self._told:
             self._use(weights)
         self.model.indexer.fill()
 
@@ -63,16 +63,23 @@ class Follower(Served):
         """This one, changed only while it has the lock, or a new one if no chain of deltas leads on from it."""
         while True:
             deltas = list(itertools.islice(self._deltas(), DELTAS_AT_ONCE))
-            holds = [delta.document["held"] for delta in deltas] or [self.held]
-            if any(self._stand_in(held) != self.weights for held in set(holds)) or (not deltas and self._left_behind()):
+            pinned, told = self._directory.pin.get(), {delta.document["stand_in"] for delta in deltas} or {self._told}
+            if {pinned or version for version in told} != {self.weights} or (not deltas and self._left_behind()):
                 return Follower(self._directory, self._own)
             with lock:
                 for delta in deltas:
                     self._apply(delta)
-                self.model.indexer.index.settle()
+                self._settle_index()
                 self.model.indexer.refresh(briefly or len(deltas) == DELTAS_AT_ONCE)
             if len(deltas) < DELTAS_AT_ONCE or briefly:
                 return self
+
+    def _settle_index(self) -> None:
+        indexer = self.model.indexer
+        if self.weights is None:
+            indexer.index.settle()
+        elif not (indexer.tuner.settle() or indexer.index.cells):  # The trainer's centroids are not for these weights.
+            indexer.tuner.tune()
 
     def _deltas(self) -> Iterator[Snapshot]:
         number = self.version + 1
@@ -92,7 +99,7 @@ class Follower(Served):
         self.features.patch(unnest("features", delta.state))
         if self.weights is None:
             self.model.patch(unnest("model", delta.state))
-        self.version, self.held = delta.number, delta.document["held"]
+        self.version, self._told = delta.number, delta.document["stand_in"]
 
     def _newest_snapshot(self) -> tuple[int, float | None] | None:
         shelf = self._directory.published
@@ -106,12 +113,9 @@ class Follower(Served):
         same = snapshot.document["lineage"] == self._lineage
         if same and self._broken_at is None and self._directory.deltas.path(self.version + 1).exists():
             return False  # It has come since we looked.
-        self._seen = newest
-        return not same or snapshot.number > self.version
-
-    def _stand_in(self, held: str | None) -> int | None:
-        pinned = self._directory.pin.get()
-        return max(self._directory.weights.numbers(), default=None) if held and not pinned else pinned
+        if same and snapshot.number <= self.version:
+            self._seen = newest
+        return self._seen != newest
 
     def _use(self, version: int) -> None:
         kept = self._directory.weights.read(version)

@@ -1,15 +1,20 @@
 """Earlier weights: which of them stay on disk, and going back to them. They hold nothing of any one user."""
 
 import bisect
+import logging
 import time
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from nextwatch.core.errors import ConfigError, NextwatchError
+from nextwatch.snapshot import Damaged
 from nextwatch.storage import ModelDirectory
 
 NEWEST = 3
 AGES = (1200, 3600, 3 * 3600, 8 * 3600, 24 * 3600)  # Besides the newest, the oldest below each of these ages stays.
+
+log = logging.getLogger(__name__)
 
 
 class Kept(NamedTuple):
@@ -24,16 +29,22 @@ class Kept(NamedTuple):
 
 def kept_weights(directory: ModelDirectory) -> list[Kept]:
     """Newest first."""
-    found = (directory.weights.read(number, with_state=False) for number in directory.weights.numbers())
-    return [Kept(one.number, one.document["at"], one.document["events"]) for one in found if one]
+    kept = []
+    for number in directory.weights.numbers():
+        try:
+            if found := directory.weights.read(number, with_state=False):
+                kept.append(Kept(number, found.document["at"], found.document["events"]))
+        except Damaged as error:
+            log.error("%s, and is passed over", error)
+    return kept
 
 
-def thin_out(directory: ModelDirectory) -> None:
+def thin_out(directory: ModelDirectory, also: Iterable[int] = ()) -> None:
     shelf, now = directory.weights, time.time()
     numbers = shelf.numbers()
     oldest = {bisect.bisect(AGES, now - shelf.path(number).stat().st_mtime): number for number in numbers}
     oldest.pop(len(AGES), None)
-    staying = {*numbers[:NEWEST], *oldest.values(), directory.pin.get(), directory.rewind.get()}
+    staying = {*numbers[:NEWEST], *oldest.values(), *also, directory.pin.get(), directory.rewind.get()}
     shelf.remove([number for number in numbers if number not in staying])
 
 
@@ -55,6 +66,7 @@ def roll_back(directory: ModelDirectory, version: int | None, trainer: bool) -> 
     elif not (fitting := [one for one in kept if one.version == version]):
         versions = ", ".join(str(one.version) for one in kept) or "none"
         raise ConfigError(f"--to {version}: those weights were not kept. The kept versions are: {versions}.")
+    directory.weights.read(fitting[0].version)  # raises if they are damaged
     directory.pin.set(fitting[0].version)
     if trainer:
         directory.rewind.set(fitting[0].version)

@@ -15,6 +15,7 @@ from nextwatch.stream.features import FeatureStore
 from nextwatch.stream.pipeline import Samples
 
 _IMPRESSION = record(
+    event=np.int64,  # its place in the stream
     ts=np.int64,
     user=np.int64,
     scene=np.int64,
@@ -68,6 +69,7 @@ class Wagers:
         impressions, predictions = np.zeros(len(rows), _IMPRESSION), np.full((len(rows), len(models), 2), np.nan)
         for name in ("ts", "user", "scene"):
             impressions[name] = facts[name]
+        impressions["event"] = shown.head["event"]
         impressions["duration"], impressions["counted"] = shown.values[:, self._inputs].T
         for column, model in enumerate(models):
             if model.ranker.samples and len(rows):

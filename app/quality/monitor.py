@@ -43,7 +43,8 @@ class Monitor:
         self._detectors: dict[str, Any] = {name: drift.ADWIN(clock=1) for name in ("recall", "auc")}
         self._drifted: dict[str, float] = {}
         self.drifts = 0
-        self._gains = {name: deque[tuple[float, float]](maxlen=VERDICT_ROUNDS) for name in _COLLAPSES}  # own, baseline
+        # For each round: the model's gain over chance, the baseline's, and the place in the stream.
+        self._gains = {name: deque[tuple[float, float, int]](maxlen=VERDICT_ROUNDS) for name in _COLLAPSES}
 
     def figures(self) -> dict[str, float]:
         means = {name: mean.get() for name, mean in self._means.items()}
@@ -56,20 +57,21 @@ class Monitor:
         names = [name for name, at in self._drifted.items() if time.monotonic() - at < ALERT_FOR]
         return {"drift": f"{' and '.join(names)} has fallen"} if names else {}
 
-    def collapse(self, standing: str | None) -> str | None:
-        """Why the model is unfit to serve, given the verdict that stands.
+    def collapse(self) -> tuple[str, int] | None:
+        """Why the model is unfit to serve, and the number of events up to which it was not seen to be.
 
         It is judged against baselines on the same traffic, so traffic that merely gets harder is no collapse.
         """
         for name, (share, reason) in _COLLAPSES.items():
-            if len(self._gains[name]) < VERDICT_ROUNDS:
-                if standing == reason:
-                    return reason
-                continue
-            own, baseline = np.mean(self._gains[name], axis=0)
-            if baseline > _CLEAR_GAIN and own < share * baseline:
-                return reason
+            if len(rounds := self._gains[name]) == VERDICT_ROUNDS:
+                own, baseline, _ = np.mean(rounds, axis=0)
+                if baseline > _CLEAR_GAIN and own < share * baseline:
+                    return reason, rounds[0][2]
         return None
+
+    def has_judged(self, reason: str) -> bool:
+        """Whether it has seen enough to confirm, or lift, a collapse that an earlier run found."""
+        return any(len(self._gains[name]) == VERDICT_ROUNDS for name in _COLLAPSES if _COLLAPSES[name][1] == reason)
 
     def observe(self, samples: Samples) -> None:
         """Call before the model learns from `samples`."""
@@ -96,7 +98,7 @@ class Monitor:
             self._note(figures | {"coverage": coverage})
             place = min(measures.K, len(popularity))
             trending = (ranks["popularity"].to_numpy() >= np.partition(popularity, -place)[-place]).mean()
-            self._gains["recall"].append((figures["recall"] or 0, trending))
+            self._gains["recall"].append((figures["recall"] or 0, trending, self._pipeline.ledger.events_read))
             self._ranks, self._covered = [], set()
 
     def _judge_impressions(self) -> None:
@@ -111,7 +113,7 @@ class Monitor:
             )
             self._note({"auc": auc})
             if auc is not None and counted is not None:
-                self._gains["auc"].append((auc - 0.5, counted - 0.5))
+                self._gains["auc"].append((auc - 0.5, counted - 0.5, table["event"][0]))
             self._closed += IMPRESSIONS
         for _ in range(np.searchsorted(numbers, self._pipeline.oldest_impression) // IMPRESSIONS):
             table = self._wagers.table(0, 0, IMPRESSIONS)

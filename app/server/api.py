@@ -129,7 +129,7 @@ def routes(following: Following) -> APIRouter:
     def score(body: Pairs) -> Any:
         """The ranker's predictions, in the order of the pairs."""
         pairs = [
-            pair.model_dump() | {"user_id": str(pair.user_id), "item_id": str(pair.item_id)} for pair in body.pairs
+            {name: str(x) if type(x) is int else x for name, x in pair.model_dump().items()} for pair in body.pairs
         ]
         return answer(
             "scores", lambda recommender: recommender.score(pairs).select(pl.col(Prediction.model_fields)).to_dicts()

@@ -2,20 +2,22 @@ import os
 import shutil
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from nextwatch import Recommender, Trainer, indexer
+from nextwatch import NextwatchError, Recommender, Trainer, indexer
 from nextwatch.core.hashing import key_of
-from nextwatch.publishing.kept import thin_out
+from nextwatch.daemon import pass_verdict
+from nextwatch.publishing.kept import roll_back, thin_out
 from nextwatch.quality.monitor import Monitor
 from nextwatch.storage import ModelDirectory
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.simulator import Site
-from tests.helpers import SMALL, assert_same_state, configured, event, nextwatch, simulated, watch
+from tests.helpers import SMALL, as_flags, assert_same_state, configured, event, nextwatch, simulated, wait_for, watch
 
 USERS = ["u1", "u2", "u3", "nobody"]
 BY_HAND = (*SMALL, "publish.every=1d")
@@ -238,16 +240,21 @@ def test_a_model_whose_quality_collapses_is_held_back_until_it_recovers(part):
     with Trainer(configured(*BY_HAND, *frozen), "model") as trainer:
         monitor, verdicts = Monitor(trainer.model, trainer.pipeline), []
         monitor._searches.share, trainer.on_samples = np.inf, monitor.observe
-        factor = 1
+        factor, sound = 1, 0
         getattr(trainer, part).network.register_forward_hook(lambda network, inputs, outputs: factor * outputs)
         for factor in (1, -10, 1):  # noqa: B007
-            for _ in range(26):
+            for round in range(26):
                 trainer.model.indexer.refresh()
                 trainer.feed(next(parts))
-                trainer.publisher.hold(monitor.collapse(trainer.publisher.held))
+                pass_verdict(monitor, trainer.publisher)
+                if round % 13 == 3:
+                    trainer.publish()
+                    trainer.publisher.keep()
             trainer.publish()
-            verdicts.append(Recommender.open("model").pinned is not None)
-    assert verdicts == [False, True, False]
+            pinned = Recommender.open("model").pinned
+            verdicts.append(pinned and pinned <= sound)
+            sound = trainer.publisher.version
+    assert verdicts == [None, True, None]
 
 
 def test_a_forgotten_user_leaves_servers_and_then_the_disk(events):
@@ -277,3 +284,81 @@ def test_a_forgotten_user_leaves_servers_and_then_the_disk(events):
             trainer.publish(whole=True)
             trainer.checkpoint()
     assert on_disk() == 0
+
+
+def test_the_last_feed_is_published_though_no_other_follows(events):
+    with Trainer(configured(*SMALL), "model") as trainer:
+        step(trainer, events[:1000])
+        reader = Recommender.open("model")
+        for item in "abc":
+            trainer.feed([watch(0, "last", item) | now(trainer)])
+        wait_for(lambda: reader.refresh() and len(reader.history("last")) == 3, 20)
+
+
+def test_after_a_crash_a_daemon_does_not_take_servers_back_in_time(events, trainer):
+    trainer.checkpoint()
+    step(trainer, events[10_000:12_000])
+    shutil.copytree("model", "crashed")
+    reader = Recommender.open("crashed")
+    with Trainer(configured(*BY_HAND), "crashed") as restarted:
+        restarted.go_live()
+        step(restarted, events[10_000:11_000])
+        assert not reader.refresh()
+        step(restarted, events[11_000:13_000])
+        assert reader.refresh()
+        assert_same_answers(reader, restarted)
+
+
+def test_a_reload_that_fails_is_tried_again(events, trainer, monkeypatch):
+    trainer.close()
+    reader = Recommender.open("model")
+    with Trainer(configured(*BY_HAND), "model") as second:
+        second.feed(events[10_000:11_000])
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(indexer.Indexer, "fill", mock.Mock(side_effect=MemoryError))
+        reader.refresh()
+    assert reader.refresh() and reader.version == second.publisher.version
+
+
+def test_one_step_back_from_a_replay_is_to_before_it(events):
+    for name, part in (("good", events[:10_000]), ("bad", events[10_000:])):
+        part.write_parquet(f"{name}.parquet")
+        nextwatch("replay", f"{name}.parquet", "-m", "model", *as_flags(*SMALL, "publish.every=0"))
+    assert [row["events_read"] for row in rollback("--list")] == [20_000, 10_000]
+    assert rollback()["events_read"] == 10_000
+
+
+def test_damaged_weights_are_never_pinned_and_stop_no_trainer(events, trainer):
+    trainer.close()
+    path = trainer.directory.weights.path(1)
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    with pytest.raises(NextwatchError, match="damaged"):
+        roll_back(trainer.directory, 1, trainer=True)
+    assert Recommender.open("model").pinned is None
+    trainer.directory.rewind.set(1)
+    path.write_bytes(b"")
+    assert rollback("--list") == []
+    with Trainer(configured(*BY_HAND), "model") as second:
+        assert weights(second) == weights(trainer)
+
+
+def test_pinned_weights_without_centroids_get_their_own():
+    with Trainer(configured(*BY_HAND, "index.exact_up_to=1000"), "model") as trainer:
+        step(trainer, simulated(5000, items=3000))
+    rollback("--to", 1)
+    reader = Recommender.open("model")
+    assert not reader._served.model.indexer.index.cells
+    wait_for(lambda: reader.refresh() or reader._served.model.indexer.index.cells, 30)
+
+
+def test_a_hold_outlasts_a_restart_of_the_daemon_but_not_a_replay_or_a_rewind(events, trainer):
+    trainer.publisher.hold("it has collapsed")
+    trainer.close()
+    for live, rewound in ((True, False), (False, False), (True, True)):
+        directory = shutil.copytree("model", f"model-{live}-{rewound}")
+        if rewound:
+            ModelDirectory(directory).rewind.set(1)
+        with Trainer(configured(*BY_HAND), directory) as second:
+            if live:
+                second.go_live()
+        assert Recommender.open(directory).pinned == (1 if live and not rewound else None)

@@ -230,3 +230,16 @@ def test_a_token_guards_all_that_tells_of_users(trainer, browser, tmp_path):
         page.get_by_label("Token").fill("8675309")
         expect(page.locator("#state")).to_contain_text("serving version")
     assert "8675309" not in Path("log.txt").read_text()
+
+
+def test_odd_but_valid_requests_are_answered(client):
+    assert client.ok("/recommend", {"user_ids": []})["results"] == []
+    assert (
+        len(
+            client.ok("/recommend", {"user_ids": [10**40], "context": {"geo": 10**40, "age": 30}})["results"][0][
+                "items"
+            ]
+        )
+        == 10
+    )
+    assert len(client.ok("/score", {"pairs": [{"user_id": 1, "item_id": 2, "geo": 10**40}]})["scores"]) == 1

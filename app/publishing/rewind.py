@@ -1,0 +1,50 @@
+"""What of a trainer is kept as its weights, and how a trainer goes back to them."""
+
+import logging
+
+from nextwatch.compatibility import fitted
+from nextwatch.config import Config
+from nextwatch.core.state import State, nest, unnest
+from nextwatch.model import Learner, Model
+from nextwatch.snapshot import Damaged, Snapshot
+from nextwatch.storage import ModelDirectory
+
+_MEMORY = "._memory."
+_OF_THE_STREAM = (_MEMORY, "._batcher.", "._traffic")
+
+log = logging.getLogger(__name__)
+
+
+def _state(model: Model, learner: Learner, of_the_stream: bool) -> State:
+    state = model.state() | nest("learner", learner.state())
+    return {name: x for name, x in state.items() if any(part in name for part in _OF_THE_STREAM) == of_the_stream}
+
+
+def weights_of(model: Model, learner: Learner) -> State:
+    """All but the samples. Servers need a count of the traffic to load it, though not the right one."""
+    totals = {name: array for name, array in model.state().items() if name.endswith("._traffic")}
+    return _state(model, learner, of_the_stream=False) | totals
+
+
+def asked_for(directory: ModelDirectory) -> Snapshot | None:
+    """The weights that `rollback --trainer` has chosen. A wish that cannot be met is dropped."""
+    if (version := directory.rewind.get()) is None:
+        return None
+    try:
+        if kept := directory.weights.read(version):
+            return kept
+        log.error("the weights of version %d are gone, so the trainer does not go back", version)
+    except Damaged as error:
+        log.error("%s, so the trainer does not go back", error)
+    directory.rewind.clear()
+    return None
+
+
+def rewind(model: Model, learner: Learner, kept: Snapshot, config: Config) -> None:
+    """The rehearsal memories are emptied: they may hold what spoilt the present weights."""
+    state = fitted(kept.state, Config.stored(kept.document["config"]), config)
+    for name, array in _state(model, learner, of_the_stream=True).items():
+        state[name] = array[:0] if _MEMORY in name and array.ndim else array.copy()
+    for name, part in (("towers", model.towers), ("ranker", model.ranker), ("learner", learner)):
+        part.restore(unnest(name, state))
+    log.warning("the trainer has gone back to the weights of version %d", kept.number)
