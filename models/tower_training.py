@@ -85,9 +85,10 @@ class TowerTrainer(Stateful):
         rows = [(leaf if embeddings else torch.from_numpy)(lookup.pooled) for lookup in (items, history, tokens)]
         with mixed_precision(self._settings.mixed_precision and size == self._settings.batch_size):
             scores = towers.user_tower(rows[1], rows[2], torch.from_numpy(numbers)) @ rows[0].T
-        corrections = np.tile(np.pad(correction, (0, padding), constant_values=HIDDEN), (size, 1))
-        _hide_watched(batch.keys, *towers.inputs.history, keys[:, 0].copy(), targets, corrections)
-        loss = sampled_softmax(scores, *map(torch.from_numpy, (corrections, targets, batch.head["emphasis"].copy())))
+        scores = scores.float()
+        _hide_watched(batch.keys, *towers.inputs.history, keys[:, 0].copy(), targets, scores.detach().numpy())
+        correction = np.pad(correction, (0, padding), constant_values=HIDDEN)
+        loss = sampled_softmax(scores, *map(torch.from_numpy, (correction, targets, batch.head["emphasis"].copy())))
         gradients = self.optimiser.step(loss, size, rows if embeddings else [])
         if gradients is None:
             return self.loss
@@ -120,11 +121,11 @@ class TowerTrainer(Stateful):
 
 
 @kernel
-def _hide_watched(keys: Array, start: int, stop: int, candidates: Array, targets: Array, corrections: Array) -> None:
+def _hide_watched(keys: Array, start: int, stop: int, candidates: Array, targets: Array, scores: Array) -> None:
     """Serving leaves out what a user has watched, so the towers need not learn to."""
     for i in range(len(keys)):
         for key in keys[i, start:stop]:
             if key:
                 column = np.searchsorted(candidates, key)
                 if column < len(candidates) and candidates[column] == key and column != targets[i]:
-                    corrections[i, column] = HIDDEN
+                    scores[i, column] = HIDDEN
