@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from nextwatch.core.state import State
 from nextwatch.snapshot import Damaged, Document, Snapshot
 
 FORK_ABOVE = 64 * 2**20  # Less than this is written before a fork would pay.
+PATIENCE = 8  # Outside the daemon so many times more is, so that a call seldom leaves a writer behind.
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Shelf:
         self.folder, self._keep, self._fleeting = folder, keep, fleeting
         self._writing: tuple[Forked, int, Callable[[], None]] | None = None
         self._damaged: set[int] = set()
-        self._tidy = False
+        self._tidy = self.prompt = False
 
     def numbers(self) -> list[int]:
         """Newest first."""
@@ -58,9 +58,7 @@ class Shelf:
                     leftover.unlink(missing_ok=True)
                 self._tidy = True
             unfinished = self._unfinished
-            # From another thread, a fork could catch the program's own work in a library that does not survive it.
-            may_fork = threading.current_thread() is threading.main_thread() and not self._fleeting
-            if may_fork and snapshot.size_of(state) > FORK_ABOVE:
+            if snapshot.size_of(state) > FORK_ABOVE * (1 if self.prompt else PATIENCE) and not self._fleeting:
                 self._writing = Forked(lambda: self._write(unfinished, document, state)), number, then
                 return
             self._write(unfinished, document, state)

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,7 +16,7 @@ import polars as pl
 from nextwatch.compatibility import fitted
 from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
-from nextwatch.core.schedule import Schedule
+from nextwatch.core.schedule import Allowance, Schedule
 from nextwatch.core.settings import NO_TIME, SECOND
 from nextwatch.core.state import Stateful
 from nextwatch.model import Learner, Model
@@ -64,13 +63,11 @@ class Trainer(Stateful):
         self.reported: Status = {}
         self.servers_ahead_at = 0  # Until so many events are read, a version would take servers back in time.
         self._stored_hold: Hold | None = None
-        self._timer: threading.Timer | None = None
+        self._spare = Allowance(BATCH_SHARE, burst=1)
         self._feeds: dict[str | None, Normaliser] = {}
         self._checkpoints, self._reports = Schedule(config.checkpoint.every), Schedule(REPORT_EVERY)
-        self._publications, self._indexing = (
-            Schedule(config.publish.every, BATCH_SHARE),
-            Schedule(INDEX_EVERY, BATCH_SHARE),
-        )
+        self._publications = Schedule(config.publish.every, BATCH_SHARE)
+        self._indexing = Schedule(INDEX_EVERY, BATCH_SHARE)
         self._live = False
         self._changes, self._published, self._published_batches = 0, -1, -1
         self._published_at = self.directory.published.written_at()
@@ -117,6 +114,8 @@ class Trainer(Stateful):
     def go_live(self) -> None:
         """From here on, freshness counts for more than throughput, and a quick stop for more than a tidy one."""
         self._live, self._publications.share, self._indexing.share = True, LIVE_SHARE, LIVE_SHARE
+        for shelf in (self.directory.checkpoints, self.directory.published, self.directory.weights):
+            shelf.prompt = True
         self.publisher.held = self._stored_hold  # Only the daemon measures quality, and so could lift it.
         self.servers_ahead_at = self.publisher.events_published
 
@@ -137,28 +136,20 @@ class Trainer(Stateful):
         if len(raw.frame):
             self._feeds[source].check_columns(raw.frame.columns)
             with self._turn:
-                self.take(self._feeds[source].normalise(raw))
-                self._publish_later()
+                clean = self._feeds[source].normalise(raw)
+                self.take(clean)
                 self.pipeline.ledger.check()
                 self.keep_up()
+                self._publish_feed(clean)
 
-    def _publish_later(self) -> None:
-        """This may be the last feed for a long time."""
-        if self._timer is None:
-            self._timer = threading.Timer(self._publications.due_in + 0.1, self._publish_meanwhile)
-            self._timer.daemon = True
-            self._timer.start()
-
-    def _publish_meanwhile(self) -> None:
-        with self._turn:
-            self._timer = None
-            try:
-                if self._sound and not self._lock.closed:
-                    self._publications.run_if_due(lambda: self.publish(wait=False))
-                    if not self.publisher.settle() or self._published != self._changes:
-                        self._publish_later()
-            except NextwatchError as error:  # The next feed meets it too, and raises.
-                log.error("%s", error)
+    def _publish_feed(self, events: pl.DataFrame) -> None:
+        """No other feed may follow for a long time, and a withdrawal or a `forget` must not wait for one."""
+        if self.config.publish.every <= 1:
+            flags = events.to_dict()
+            if ("forget" in flags and flags["forget"].any()) or ("available" in flags and not flags["available"].all()):
+                self.publish(wait=False)
+            else:
+                self._spare.run_if_left(lambda: self.publish(wait=False))
 
     def replay(
         self,
@@ -288,8 +279,6 @@ class Trainer(Stateful):
         """Checkpoint and publish. After a step that broke off, the last checkpoint stands instead."""
         if not self._lock.closed:
             with self._turn, self._lock:
-                if self._timer:
-                    self._timer.cancel()
                 self.directory.checkpoints.settle(wait=True)
                 if self._sound:
                     self.checkpoint(wait=False)

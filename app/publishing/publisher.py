@@ -118,9 +118,9 @@ class Publisher:
             self._keep_at, self._unkept = time.monotonic() + self._keep_every, False
             self._keep_every = min(2 * self._keep_every, KEEP_EVERY)
 
-    def settle(self, wait: bool = False) -> bool:
-        """Returns whether nothing is being written."""
-        return self._directory.published.settle(wait) & self._directory.weights.settle(wait)
+    def settle(self, wait: bool = False) -> None:
+        self._directory.published.settle(wait)
+        self._directory.weights.settle(wait)
 
     def _document(self) -> Document:
         return {"lineage": self._lineage, "stand_in": self.held and self.held.version, "events": self._events()}

@@ -28,6 +28,7 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nextwatch.config import Config
+from nextwatch.console import stop_on_signal
 from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.server.api import MAX_BODY, routes
 from nextwatch.server.follow import Following
@@ -65,6 +66,7 @@ def serve(path: Path, config: Config, host: str, port: int, no_token: bool) -> N
         timeout_keep_alive=75,
         timeout_graceful_shutdown=5,
     )
+    stop_on_signal()  # uvicorn raises the signal again once it has stopped, which must not end in a failure.
     uvicorn.Server(options).run([listener])
 
 

@@ -292,7 +292,10 @@ def test_the_last_feed_is_published_though_no_other_follows(events):
         reader = Recommender.open("model")
         for item in "abc":
             trainer.feed([watch(0, "last", item) | now(trainer)])
-        wait_for(lambda: reader.refresh() and len(reader.history("last")) == 3, 20)
+        assert reader.refresh() and reader.history("last") == ["a", "b", "c"]
+        trainer._spare.run_if_left = lambda job: None  # as after a long burst
+        trainer.feed([event("user", 0, "last", None, forget=True) | now(trainer)])
+        assert reader.refresh() and reader.history("last") == []
 
 
 def test_after_a_crash_a_daemon_does_not_take_servers_back_in_time(events, trainer):

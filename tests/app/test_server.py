@@ -47,9 +47,13 @@ class Client:
 @contextlib.contextmanager
 def serving(folder, *flags, **options):
     client = Client(free_port())
-    with background("serve", "-m", folder / "model", "--port", client.port, *flags, log=folder / "log.txt", **options):
+    with background(
+        "serve", "-m", folder / "model", "--port", client.port, *flags, log=folder / "log.txt", **options
+    ) as server:
         wait_for(client.health)
         yield client
+        server.terminate()
+        assert server.wait(10) == 0
 
 
 @pytest.fixture(scope="module")
