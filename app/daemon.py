@@ -72,6 +72,8 @@ class Daemon:
                     self._turn()
                     trainer.keep_up()
                     reports.run_if_due(self._report)
+            trainer.publisher.hurry()
+            trainer.directory.checkpoints.abandon()  # The last one replaces it, and a stop must not wait for both.
             trainer.checkpoint()
         finally:
             source.close()

@@ -54,8 +54,7 @@ class Shelf:
         with self._writing_safely():
             if not self._tidy:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                for leftover in (*self.folder.glob("unfinished*"), *self.folder.glob(".tmp*")):
-                    leftover.unlink(missing_ok=True)
+                self._remove_leftovers()
                 self._tidy = True
             unfinished = self._unfinished
             if snapshot.size_of(state) > FORK_ABOVE * (1 if self.prompt else PATIENCE) and not self._fleeting:
@@ -74,6 +73,17 @@ class Shelf:
                 self._place(number)
             then()
         return self._writing is None
+
+    def abandon(self) -> None:
+        """Give up the snapshot that is being written, unless it is done."""
+        if not self.settle() and self._writing:
+            self._writing[0].cancel()
+            self._writing = None
+            self._remove_leftovers()
+
+    def _remove_leftovers(self) -> None:
+        for leftover in (*self.folder.glob("unfinished*"), *self.folder.glob(".tmp*")):
+            leftover.unlink(missing_ok=True)
 
     def remove(self, numbers: list[int]) -> None:
         for number in numbers:

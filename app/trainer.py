@@ -291,6 +291,8 @@ class Trainer(Stateful):
         if not self._live:
             self.model.indexer.finish()
         self.publish(wait=False, whole=not self._live)
-        if not self._live:
+        if self._live:
+            self.publisher.hurry()
+        else:
             self.publisher.keep()
         self.publisher.settle(wait=True)

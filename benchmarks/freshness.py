@@ -89,7 +89,7 @@ def probe(client, producer, n):
         return {item["item_id"]: item["score"] for item in client.items("/recommend", user_id="stranger", k=200)}
 
     scores, item = offered(), f"probe-{n}"
-    favourite = max((name for name in scores if not name.startswith("probe")), key=scores.get)
+    favourite = max(scores, key=scores.get)
     # An item without attributes has a vector of zeros, and so no similar items, until its second watch trains it.
     events = [{"type": "watch", "user_id": f"{user}-{n}", "item_id": item} for user in ("first", "second")]
     start = time.time()

@@ -25,6 +25,11 @@ class Forked:
         poll.register(self._errors)
         return bool(poll.poll(0))
 
+    def cancel(self) -> None:
+        os.kill(self._child, signal.SIGKILL)
+        os.close(self._errors)
+        os.waitpid(self._child, 0)
+
     def finish(self) -> None:
         """Wait for the work. Raises OSError if it failed."""
         with os.fdopen(self._errors) as errors:

@@ -122,6 +122,13 @@ class Publisher:
         self._directory.published.settle(wait)
         self._directory.weights.settle(wait)
 
+    def hurry(self) -> None:
+        """Give up what is being written and servers can do without."""
+        self._directory.weights.abandon()
+        newest = self._directory.published.newest(with_state=False)
+        if newest and newest.document["lineage"] == self._lineage:
+            self._directory.published.abandon()
+
     def _document(self) -> Document:
         return {"lineage": self._lineage, "stand_in": self.held and self.held.version, "events": self._events()}
 

@@ -208,3 +208,16 @@ def test_memory_and_disk_level_off_with_ever_new_users_and_items():
     rules = *SMALL, *budgets, *rest, "checkpoint.every=0"
     _, memory, disk, occupancy = zip(*soak.run(Path("model"), 500_000, rules, chunk=5000), strict=True)
     assert set(occupancy[4].values()) == {1} and soak.is_flat(memory) and soak.is_flat(disk)
+
+
+def test_a_checkpoint_that_is_given_up_leaves_nothing_and_is_made_good_by_the_next(events, monkeypatch):
+    monkeypatch.setattr(storage, "FORK_ABOVE", 0)
+    with Trainer(configured(*SMALL), "model") as trainer:
+        trainer.feed(events[:1000])
+        with monkeypatch.context() as patch:
+            patch.setattr(storage, "_sync", lambda path: time.sleep(60))
+            trainer.checkpoint(wait=False)
+            wait_for(checkpoints)
+            trainer.directory.checkpoints.abandon()
+        assert checkpoints() == []
+    assert events_read() == 1000
