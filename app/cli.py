@@ -50,6 +50,11 @@ def _configure(
     return config
 
 
+def _with_json_logs(as_json: bool, sets: list[str] | None) -> list[str]:
+    """For a command that runs until it is stopped, `--json` also means its logs."""
+    return [*(["log.json_lines=true"] if as_json else []), *(sets or [])]
+
+
 @app.command()
 def demo(config: ConfigFile = None, sets: Sets = None, as_json: Json = False) -> None:
     """Run the whole loop on a simulated stream."""
@@ -80,7 +85,7 @@ def run(
 ) -> None:
     """Train from Kafka until stopped."""
     stop = console.stop_on_signal()
-    settings = _configure(config, [*(["log.json_lines=true"] if as_json else []), *(sets or [])], maps, brokers)
+    settings = _configure(config, _with_json_logs(as_json, sets), maps, brokers)
     from nextwatch.daemon import Daemon, parse_start
     from nextwatch.trainer import Trainer
 
@@ -150,7 +155,7 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Answer over HTTP, following the trainer."""
-    settings = _configure(config, [*(["log.json_lines=true"] if as_json else []), *(sets or [])])
+    settings = _configure(config, _with_json_logs(as_json, sets))
     from nextwatch.server.main import serve
 
     serve(model, settings, host, port, no_token)

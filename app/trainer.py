@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -39,8 +38,6 @@ STRIDE = 4096  # events that go through the pipeline while the ranker learns the
 REPORT_EVERY, INDEX_EVERY = 1, 1  # seconds
 # The share of the time that publishing, or the index, may take: working off files, and on a live stream.
 BATCH_SHARE, LIVE_SHARE = 0.05, 0.5
-
-log = logging.getLogger(__name__)
 
 
 class Trainer(Stateful):
@@ -247,9 +244,8 @@ class Trainer(Stateful):
         """Make the present model the one that `Recommender.open` finds. `whole` writes it as one snapshot."""
         self._check_usable()
         with self._turn:
-            if (
-                self._published != self._changes or whole
-            ) and self.pipeline.ledger.events_read >= self.servers_ahead_at:
+            wanted = whole or self._published != self._changes
+            if wanted and self.pipeline.ledger.events_read >= self.servers_ahead_at:
                 self.publisher.publish(self.learner.batches != self._published_batches, whole)
                 self._published, self._published_batches = self._changes, self.learner.batches
                 self._published_at = time.time()

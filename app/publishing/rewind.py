@@ -10,20 +10,19 @@ from nextwatch.snapshot import Damaged, Snapshot
 from nextwatch.storage import ModelDirectory
 
 _MEMORY = "._memory."
-_OF_THE_STREAM = (_MEMORY, "._batcher.", "._traffic")
+_SAMPLES = (_MEMORY, "._batcher.")
+_OF_THE_STREAM = (*_SAMPLES, "._traffic")  # A rewind takes none of these from the kept weights.
 
 log = logging.getLogger(__name__)
 
 
-def _state(model: Model, learner: Learner, of_the_stream: bool) -> State:
-    state = model.state() | nest("learner", learner.state())
-    return {name: x for name, x in state.items() if any(part in name for part in _OF_THE_STREAM) == of_the_stream}
+def _state(model: Model, learner: Learner) -> State:
+    return model.state() | nest("learner", learner.state())
 
 
 def weights_of(model: Model, learner: Learner) -> State:
-    """All but the samples. Servers need a count of the traffic to load it, though not the right one."""
-    totals = {name: array for name, array in model.state().items() if name.endswith("._traffic")}
-    return _state(model, learner, of_the_stream=False) | totals
+    """All but the samples."""
+    return {name: x for name, x in _state(model, learner).items() if not any(part in name for part in _SAMPLES)}
 
 
 def asked_for(directory: ModelDirectory) -> Snapshot | None:
@@ -43,8 +42,9 @@ def asked_for(directory: ModelDirectory) -> Snapshot | None:
 def rewind(model: Model, learner: Learner, kept: Snapshot, config: Config) -> None:
     """The rehearsal memories are emptied: they may hold what spoilt the present weights."""
     state = fitted(kept.state, Config.stored(kept.document["config"]), config)
-    for name, array in _state(model, learner, of_the_stream=True).items():
-        state[name] = array[:0] if _MEMORY in name and array.ndim else array.copy()
+    for name, array in _state(model, learner).items():
+        if any(part in name for part in _OF_THE_STREAM):
+            state[name] = array[:0] if _MEMORY in name and array.ndim else array.copy()
     for name, part in (("towers", model.towers), ("ranker", model.ranker), ("learner", learner)):
         part.restore(unnest(name, state))
     log.warning("the trainer has gone back to the weights of version %d", kept.number)

@@ -42,7 +42,6 @@ class Monitor:
         self._means: dict[str, Any] = defaultdict(lambda: utils.Rolling(stats.Mean, window_size=ROUNDS))
         self._detectors: dict[str, Any] = {name: drift.ADWIN(clock=1) for name in ("recall", "auc")}
         self._drifted: dict[str, float] = {}
-        self.drifts = 0
         # For each round: the model's gain over chance, the baseline's, and the place in the stream.
         self._gains = {name: deque[tuple[float, float, int]](maxlen=VERDICT_ROUNDS) for name in _COLLAPSES}
 
@@ -134,5 +133,5 @@ class Monitor:
                 usual = detector.estimation * _NOISE
                 detector.update(value / _NOISE)
                 if detector.drift_detected and detector.estimation * _NOISE < usual:
-                    self.drifts, self._drifted[name] = self.drifts + 1, time.monotonic()
+                    self._drifted[name] = time.monotonic()
                     log.warning("drift: %s has fallen from %.3f to %.3f", name, usual, value)
