@@ -1,7 +1,9 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +14,7 @@ from nextwatch.core.errors import ConfigError, NextwatchError
 
 if TYPE_CHECKING:
     from nextwatch.config import Config
+    from nextwatch.core.team import Team
 
 app = typer.Typer(
     help="A streaming trainer for YouTube-style recommenders.",
@@ -55,6 +58,15 @@ def _with_json_logs(as_json: bool, sets: list[str] | None) -> list[str]:
     return [*(["log.json_lines=true"] if as_json else []), *(sets or [])]
 
 
+@contextlib.contextmanager
+def _team(config: "Config") -> Iterator["Team"]:
+    """Of the ranks that torchrun has started, only the leader prints results and progress."""
+    from nextwatch.ranks.torchrun import team_of
+
+    with team_of(config) as team, contextlib.nullcontext() if team.leads else console.only_warnings(team.rank):
+        yield team
+
+
 @app.command()
 def demo(config: ConfigFile = None, sets: Sets = None, as_json: Json = False) -> None:
     """Run the whole loop on a simulated stream."""
@@ -90,9 +102,10 @@ def run(
     from nextwatch.trainer import Trainer
 
     begin = parse_start(start, settings)
-    with Trainer(settings, model) as trainer:
-        Daemon(trainer, [*(topics or []), *(more_topics or [])], begin).run(stop, until_caught_up)
-    console.print_facts(trainer.status() if as_json else trainer.pipeline.counts(), as_json)
+    with _team(settings) as team:
+        with Trainer(settings, model, team) as trainer:
+            Daemon(trainer, [*(topics or []), *(more_topics or [])], begin).run(stop, until_caught_up)
+        console.print_facts(trainer.status() if as_json else trainer.counts(), as_json)
 
 
 @app.command()
@@ -110,18 +123,19 @@ def replay(
     settings = _configure(config, sets, maps)
     from nextwatch.trainer import Trainer
 
-    with Trainer(settings, model) as trainer, console.progress_bar("Training") as advance:
-        before, stop = trainer.pipeline.ledger.counts(), None
+    with _team(settings) as team:
+        with Trainer(settings, model, team) as trainer, console.progress_bar("Training", team.leads) as advance:
+            before, stop = trainer.pipeline.ledger.counts(), None
 
-        def go_on(done: int, total: int) -> bool:
-            nonlocal stop
-            stop = stop or console.stop_on_signal()  # Until training begins there is nothing to save.
-            advance(done, total)
-            return not stop.is_set()
+            def go_on(done: int, total: int) -> bool:
+                nonlocal stop
+                stop = stop or console.stop_on_signal()  # Until training begins there is nothing to save.
+                advance(done, total)
+                return not stop.is_set()
 
-        finished = trainer.replay(logs or [], items or [], users or [], go_on)
-    status = trainer.status() if as_json else trainer.pipeline.counts()
-    console.print_facts(status | {name: status[name] - count for name, count in before.items()}, as_json)
+            finished = trainer.replay(logs or [], items or [], users or [], go_on)
+        status = trainer.status() if as_json else trainer.counts()
+        console.print_facts(status | {name: status[name] - count for name, count in before.items()}, as_json)
     if not finished:
         raise NextwatchError("stopped before the end; the same command goes on from here")
 

@@ -24,6 +24,11 @@ class PublishSettings(Settings):
     every: Duration = 0.5
 
 
+class RanksSettings(Settings):
+    merge_every: int = Field(8192, ge=1, le=65536)
+    timeout: Duration = Field(600, gt=0)
+
+
 class ServingSettings(Settings):
     candidates: int = Field(200, ge=1, le=10_000)
     token: SecretStr | None = Field(None, exclude=True, min_length=1)
@@ -47,6 +52,8 @@ class Config(BaseSettings, StreamSettings):
     model_config = SettingsConfigDict(env_prefix="NEXTWATCH_", env_nested_delimiter="__")
 
     threads: int | None = Field(None, ge=1)
+    device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$", exclude=True)  # Servers do not take it over.
+    ranks: RanksSettings = RanksSettings()
     retrieval: RetrievalSettings = RetrievalSettings()
     ranker: RankerSettings = RankerSettings()
     index: IndexSettings = IndexSettings()

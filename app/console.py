@@ -1,6 +1,7 @@
 """What the commands print: results to standard output, progress and logs to standard error."""
 
 import contextlib
+import io
 import json
 import logging
 import signal
@@ -55,10 +56,13 @@ def _print_aligned(rows: Sequence[Sequence[Any]]) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(title: str, shown: bool = True) -> Iterator[Callable[[int, int], None]]:
     """Gives a function to call with the work done and the total."""
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4, redirect_stdout=False) as progress:
+    output = Console(stderr=True, quiet=not shown)
+    with Progress(
+        *columns, console=output, redirect_stderr=shown, refresh_per_second=4, redirect_stdout=False
+    ) as progress:
         task = progress.add_task(title, total=None)
         yield lambda done, total: progress.update(task, completed=done, total=total)
 
@@ -87,6 +91,18 @@ def log_to_stderr(as_json: bool) -> None:
     handler.setFormatter(_Formatter(as_json))
     logger = logging.getLogger("nextwatch")
     logger.handlers, logger.level = [handler], logging.INFO
+
+
+@contextlib.contextmanager
+def only_warnings(rank: int) -> Iterator[None]:
+    def name_rank(record: logging.LogRecord) -> bool:
+        record.msg = f"rank {rank}: {record.msg}"
+        return record.levelno >= logging.WARNING
+
+    for handler in logging.getLogger("nextwatch").handlers:
+        handler.addFilter(name_rank)
+    with contextlib.redirect_stdout(io.StringIO()):
+        yield
 
 
 def stop_on_signal() -> threading.Event:

@@ -1,5 +1,6 @@
 """The consumer daemon: from Kafka into a trainer, until it is told to stop."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -47,61 +48,69 @@ def pass_verdict(monitor: Monitor, publisher: Publisher) -> None:
 
 
 class Daemon:
+    """Among several ranks, the leader serves the metrics, and judges quality on its own users."""
+
     def __init__(self, trainer: Trainer, topics: Sequence[str], start: str | int | None = None) -> None:
-        self._trainer, config, clock = trainer, trainer.config, trainer.pipeline.clock.now
-        self._files_ended = clock if clock != NO_TIME and not trainer.topics else None
-        if start is not None and trainer.topics:
+        self._trainer, self._team, config = trainer, trainer.team, trainer.config
+        clock, progress = trainer.pipeline.clock.now, trainer.checkpoints.topics
+        self._files_ended = clock if clock != NO_TIME and not progress else None
+        if start is not None and progress:
             log.info("--from counts only for new topics; the others go on from their stored offsets")
         # What is read again of the last horizon is still recognised as duplicate.
         resume = "earliest" if clock == NO_TIME else clock - micros(config.join.horizon)
-        self._source = KafkaSource(config, topics, trainer.topics, resume if start is None else start)
+        self._source = KafkaSource(config, topics, progress, resume if start is None else start, self._team)
         self._judge_afresh()
-        self._last_event = self._last_tick = self._last_turn = time.monotonic()
+        self._last_turn = time.monotonic()
+        self._last_event = self._last_tick = self._team.leaders(time.monotonic())
         self._counts = deque([(time.monotonic(), trainer.pipeline.ledger.events_read)], maxlen=6)
         self._reported, self._address = trainer.pipeline.ledger.events_read, ""
 
     def run(self, stop: threading.Event, until_caught_up: bool = False) -> None:
         trainer, source, reports = self._trainer, self._source, Schedule(REPORT_EVERY)
-        trainer.on_checkpoint, trainer.on_rewind, trainer.on_status = source.mirror, self._judge_afresh, self._add
+        trainer.on_rewind, trainer.on_status = self._judge_afresh, self._add
         trainer.go_live()
         trainer.report()
-        try:
-            with serving_metrics(trainer.config.metrics, self._latest_status) as self._address:
-                log.info("metrics are at %s/metrics", self._address)
-                while not stop.is_set() and not (until_caught_up and source.caught_up):
+        with contextlib.closing(source):
+            with contextlib.ExitStack() as metrics:
+                if self._team.leads:
+                    trainer.checkpoints.on_saved = source.mirror
+                    self._address = metrics.enter_context(serving_metrics(trainer.config.metrics, self._latest_status))
+                    log.info("metrics are at %s/metrics", self._address)
+                while not self._team.anyone(stop.is_set()) and not (until_caught_up and source.caught_up):
                     self._turn()
                     trainer.keep_up()
                     reports.run_if_due(self._report)
             trainer.publisher.hurry()
             trainer.directory.checkpoints.abandon()  # The last one replaces it, and a stop must not wait for both.
             trainer.checkpoint()
-        finally:
-            source.close()
 
     def _judge_afresh(self) -> None:
         self._monitor = Monitor(self._trainer.model, self._trainer.pipeline)
-        self._trainer.on_samples = self._monitor.observe
+        if self._team.leads:
+            self._trainer.on_samples = self._monitor.observe
 
     def _turn(self) -> None:
         events = self._source.poll()
-        now = self._last_turn = time.monotonic()
         if events is not None:
             self._report_gap(events)
             self._trainer.take(events, judged=True)
             pass_verdict(self._monitor, self._trainer.publisher)
+        self._last_turn = time.monotonic()
+        now = self._team.leaders(self._last_turn)
         if self._source.caught_up:
-            self._trainer.servers_ahead_at = 0
+            self._trainer.publisher.servers_ahead_at = 0
         if events is not None or not self._source.caught_up:
-            self._last_event = self._last_tick = time.monotonic()
+            self._last_event = self._last_tick = now
         elif now - self._last_tick >= IDLE_AFTER:
             self._pass_time(now)
 
     def _report_gap(self, events: pl.DataFrame) -> None:
-        if self._files_ended and len(times := events.filter(_fate=ACCEPTED, _catalogue=False)["ts"]):
-            gap = (times.to_numpy().min() - self._files_ended) // SECOND
-            if gap > self._trainer.config.join.window:
-                log.warning("there is a gap of %s between the end of the files and Kafka", timedelta(seconds=int(gap)))
-            self._files_ended = None
+        if self._files_ended:
+            first = events.filter(_fate=ACCEPTED, _catalogue=False).select(pl.min("ts")).item() if len(events) else None
+            if firsts := [ts for ts in self._team.gather(first) if ts is not None]:
+                gap, self._files_ended = (min(firsts) - self._files_ended) // SECOND, None
+                if gap > self._trainer.config.join.window:
+                    log.warning("there is a gap of %s between the end of the files and Kafka", timedelta(seconds=gap))
 
     def _pass_time(self, now: float) -> None:
         """Wall time moves the stream's clock only here, when nothing is left to read, and by at most one window."""
@@ -116,7 +125,7 @@ class Daemon:
     def _add(self, status: Status) -> Status:
         self._counts.append((time.monotonic(), status["events_read"]))
         (then, before), (now, after) = self._counts[0], self._counts[-1]
-        trouble = {"kafka": self._source.trouble} if self._source.trouble else {}
+        trouble = next(({"kafka": one} for one in self._team.gather(self._source.trouble) if one), {})
         return status | {
             "lag": self._source.lag,
             "events_per_second": round((after - before) / max(now - then, 1), 1),

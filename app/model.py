@@ -8,7 +8,7 @@ import torch
 from nextwatch.config import Config
 from nextwatch.core.state import State, Stateful, nest, unnest
 from nextwatch.indexer import Indexer
-from nextwatch.models.dense import threads_at, threads_for
+from nextwatch.models.dense import device_of, threads_at, threads_for
 from nextwatch.models.ranker import Ranker
 from nextwatch.models.ranker_training import RankerTrainer
 from nextwatch.models.settings import Inputs
@@ -37,9 +37,9 @@ class Model(Stateful):
             watch_values=layout.watch_values,
             impression_values=layout.impression_values,
         )
-        budget = config.memory.embeddings
-        self.towers = Towers(inputs, config.retrieval, budget * 7 // 8, config.seed)
-        self.ranker = Ranker(inputs, config.ranker, budget // 8, config.seed)
+        budget, device = config.memory.embeddings, device_of(config.device)
+        self.towers = Towers(inputs, config.retrieval, budget * 7 // 8, config.seed, device)
+        self.ranker = Ranker(inputs, config.ranker, budget // 8, config.seed, device)
         self.indexer = Indexer(self.towers, features, config.index)
 
     def delta(self, learned: bool = True) -> State:

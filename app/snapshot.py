@@ -24,6 +24,7 @@ class Snapshot(NamedTuple):
     number: int
     document: Document
     state: State
+    parts: tuple[State, ...] = ()  # those of the further ranks
 
 
 class Damaged(NextwatchError):
@@ -63,7 +64,7 @@ def read(path: Path, with_state: bool = True) -> Snapshot:
                 state[name] = blob.view(np.lib.format.descr_to_dtype(description)).reshape(shape)
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise Damaged(f"{path} is damaged ({error})") from None
-    return Snapshot(int(path.stem), contents["document"], state)
+    return Snapshot(int(path.name.partition(".")[0]), contents["document"], state)
 
 
 def _contents(path: Path, metadata: dict[str, str]) -> Any:

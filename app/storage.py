@@ -4,12 +4,14 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from nextwatch import snapshot
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.forked import Forked
 from nextwatch.core.state import State
+from nextwatch.core.team import ALONE, Team
 from nextwatch.snapshot import Damaged, Document, Snapshot
 
 FORK_ABOVE = 64 * 2**20  # Less than this is written before a fork would pay.
@@ -22,10 +24,11 @@ class Shelf:
     """A folder of snapshots. With `keep`, only the newest so many stay.
 
     A `fleeting` one is for many small files that a power cut may take: they are written at once, and not synced.
+    Each rank of a `team` writes a part of a snapshot. The leader's is placed last, and its name makes it count.
     """
 
-    def __init__(self, folder: Path, keep: int | None = None, fleeting: bool = False) -> None:
-        self.folder, self._keep, self._fleeting = folder, keep, fleeting
+    def __init__(self, folder: Path, keep: int | None = None, fleeting: bool = False, team: Team = ALONE) -> None:
+        self.folder, self._keep, self._fleeting, self._team = folder, keep, fleeting, team
         self._writing: tuple[Forked, int, Callable[[], None]] | None = None
         self._damaged: set[int] = set()
         self._tidy = self.prompt = False
@@ -35,8 +38,8 @@ class Shelf:
         stems = (path.stem for path in self.folder.glob("*.safetensors"))
         return sorted((int(stem) for stem in stems if stem.isdigit()), reverse=True)
 
-    def path(self, number: int) -> Path:
-        return self.folder / f"{number:09d}.safetensors"
+    def path(self, number: int, rank: int = 0) -> Path:
+        return self.folder / f"{number:09d}{f'.{rank}' if rank else ''}.safetensors"
 
     def written_at(self) -> float | None:
         """When the newest snapshot was written."""
@@ -50,23 +53,24 @@ class Shelf:
     ) -> None:
         """Store `state` as it is now, and call `then`. A large one is written meanwhile, and placed by `settle`."""
         self.settle(wait=True)
-        number = number or max(self.numbers(), default=0) + 1
         with self._writing_safely():
             if not self._tidy:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._remove_leftovers()
                 self._tidy = True
-            unfinished = self._unfinished
-            if snapshot.size_of(state) > FORK_ABOVE * (1 if self.prompt else PATIENCE) and not self._fleeting:
-                self._writing = Forked(lambda: self._write(unfinished, document, state)), number, then
+            large = snapshot.size_of(state) > FORK_ABOVE * (1 if self.prompt else PATIENCE) and not self._fleeting
+            number, large = self._team.leaders((number or max(self.numbers(), default=0) + 1, large))
+            write = partial(self._write, self._unfinished, document | {"ranks": self._team.size}, state)
+            if large:
+                self._writing = Forked(write), number, then
                 return
-            self._write(unfinished, document, state)
+            write()
             self._place(number)
         then()
 
     def settle(self, wait: bool = False) -> bool:
         """Place the snapshot that was being written, if it is done. Returns whether none is under way."""
-        if self._writing and (wait or self._writing[0].done):
+        if self._writing and (wait or self._team.everyone(self._writing[0].done)):
             (writer, number, then), self._writing = self._writing, None
             with self._writing_safely():
                 writer.finish()
@@ -79,20 +83,27 @@ class Shelf:
         if not self.settle() and self._writing:
             self._writing[0].cancel()
             self._writing = None
+            self._team.meet()
             self._remove_leftovers()
 
     def _remove_leftovers(self) -> None:
-        for leftover in (*self.folder.glob("unfinished*"), *self.folder.glob(".tmp*")):
-            leftover.unlink(missing_ok=True)
+        numbers = {f"{number:09d}" for number in self.numbers()}
+        orphans = [part for part in self.folder.glob("*.*.safetensors") if part.name.partition(".")[0] not in numbers]
+        for leftover in (*self.folder.glob("unfinished*"), *self.folder.glob(".tmp*"), *orphans):
+            if self._team.leads:
+                leftover.unlink(missing_ok=True)
 
     def remove(self, numbers: list[int]) -> None:
-        for number in numbers:
-            self.path(number).unlink(missing_ok=True)
+        doomed = {f"{number:09d}" for number in numbers if self._team.leads}
+        # The leader's part goes first: without it, the others are not missed.
+        for path in sorted(self.folder.glob("*.safetensors"), reverse=True) if doomed else ():
+            if path.name.partition(".")[0] in doomed:
+                path.unlink(missing_ok=True)
 
     @property
     def _unfinished(self) -> Path:
         # Only this process gives a file its number, so a writer that outlives it can do no harm.
-        return self.folder / f"unfinished-{os.getpid()}"
+        return self.folder / f"unfinished-{self._team.rank}-{os.getpid()}"
 
     @contextlib.contextmanager
     def _writing_safely(self) -> Iterator[None]:
@@ -109,25 +120,41 @@ class Shelf:
             _sync(path)
 
     def _place(self, number: int) -> None:
-        self._unfinished.replace(self.path(number))
-        if not self._fleeting:
-            _sync(self.folder)
+        for turn in (not self._team.leads, self._team.leads):
+            if turn:
+                self._unfinished.replace(self.path(number, self._team.rank))
+                if not self._fleeting:
+                    _sync(self.folder)
+            self._team.meet()
         if self._keep:
             self.remove([*self._damaged, *[old for old in self.numbers() if old not in self._damaged][self._keep :]])
 
     def read(self, number: int, with_state: bool = True) -> Snapshot | None:
         """None if it is not there."""
         try:
-            return snapshot.read(self.path(number), with_state)
+            found = snapshot.read(self.path(number), with_state)
+            ranks = range(1, found.document["ranks"] if with_state else 1)
+            return found._replace(parts=tuple(self.part(number, rank) for rank in ranks))
         except FileNotFoundError:
             return None
 
+    def part(self, number: int, rank: int) -> State:
+        try:
+            return snapshot.read(self.path(number, rank)).state
+        except FileNotFoundError:
+            if self.path(number).exists():
+                raise Damaged(f"{self.path(number, rank)} is missing") from None
+            raise
+
     def newest(self, with_state: bool = True) -> Snapshot | None:
         """The newest snapshot that is whole; None if there is none at all."""
+        return self.newest_by(partial(self.read, with_state=with_state))
+
+    def newest_by(self, read: Callable[[int], Snapshot | None]) -> Snapshot | None:
         self._damaged.clear()
         while numbers := [number for number in self.numbers() if number not in self._damaged]:
             try:
-                if found := self.read(numbers[0], with_state):
+                if found := read(numbers[0]):
                     return found
                 if self.path(numbers[0]).is_symlink():
                     self._damaged.add(numbers[0])  # Otherwise it was pruned a moment ago, and a newer one is there.
@@ -182,11 +209,11 @@ class Mark:
 
 
 class ModelDirectory:
-    def __init__(self, path: str | Path, keep: int = 2) -> None:
+    def __init__(self, path: str | Path, keep: int = 2, team: Team = ALONE) -> None:
         self.path = Path(path).absolute()
-        self.checkpoints = Shelf(self.path / "checkpoints", keep)
-        self.published = Shelf(self.path / "published", 2)
-        self.deltas = Shelf(self.path / "published" / "deltas", fleeting=True)
+        self.checkpoints = Shelf(self.path / "checkpoints", keep, team=team)
+        self.published = Shelf(self.path / "published", 2, team=team)
+        self.deltas = Shelf(self.path / "published" / "deltas", fleeting=True, team=team)
         self.weights = Shelf(self.path / "weights")
         self.pin = Mark(self.path / "pin")  # the weights that servers must use
         self.rewind = Mark(self.path / "rewind")  # the weights that the trainer is to go back to

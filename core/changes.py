@@ -39,10 +39,21 @@ class Changes:
 
     def take(self, size: int) -> Array:
         """In order, the rows that have changed since the last call, in a table of `size` rows."""
-        start, self._seen = self._seen, int(self._log[RING])
-        if self._seen - start > RING:
-            return np.arange(size)
-        return distinct(self._log[np.arange(start, self._seen) % RING])
+        entries = self._take_entries()
+        return np.arange(size) if entries is None else distinct(entries)
+
+    def take_counted(self, size: int) -> tuple[Array, Array]:
+        """Also how often each has changed."""
+        entries = self._take_entries()
+        return (np.arange(size), np.full(size, RING)) if entries is None else np.unique(entries, return_counts=True)
+
+    def skip(self) -> None:
+        self._seen = int(self._log[RING])
+
+    def _take_entries(self) -> Array | None:
+        start = self._seen
+        self.skip()
+        return None if self._seen - start > RING else self._log[np.arange(start, self._seen) % RING]
 
 
 def distinct(rows: Array) -> Array:

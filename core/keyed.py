@@ -66,6 +66,24 @@ class KeyedTable(Stateful):
         _find_all(self.keys, keys.flatten(), rows.reshape(-1))
         return rows
 
+    def touch(self, keys: Array) -> Array:
+        """Keep those of these keys that have a row from being evicted soon. Returns the rows, or -1."""
+        rows = self.find(keys)
+        _touch_all(self.keys, rows[rows >= 0])
+        return rows
+
+    def claim(self, keys: Array) -> tuple[Array, Array]:
+        """The row of each key, and whether it is new and so zeroed. -1 if the table is too small to hold them all."""
+        rows = self.touch(keys)
+        new, evicted = rows < 0, self.keys.meta["evicted"].item()
+        self.reserve(int(np.count_nonzero(new)))
+        _claim_all(self.keys, keys[new])
+        asked = new | (self.keys.meta["evicted"].item() != evicted)
+        rows[asked] = self.find(keys[asked])
+        for column in self.columns.values():
+            column[rows[new & (rows >= 0)]] = 0
+        return rows, new
+
     def _resize(self, capacity: int, owners: Array, columns: dict[str, Array]) -> None:
         count = len(self)
         self.columns = {name: regrown(columns[name], capacity, 0, count) for name in self.columns}
@@ -185,7 +203,20 @@ def _unlink(slots: Array, key: int) -> None:
 @kernel
 def _find_all(keys: Keys, wanted: Array, rows: Array) -> None:
     for i in range(len(wanted)):
+        foresee(keys, wanted[min(i + 16, len(wanted) - 1)])
         rows[i] = find(keys, wanted[i]) if wanted[i] else -1
+
+
+@kernel
+def _touch_all(keys: Keys, rows: Array) -> None:
+    for row in rows:
+        touch(keys, row)
+
+
+@kernel
+def _claim_all(keys: Keys, wanted: Array) -> None:
+    for key in wanted:
+        claim(keys, key)
 
 
 @kernel
@@ -197,9 +228,11 @@ def _reindex(keys: Keys) -> None:
 @kernel
 def _hand_over(keys: Keys, rows: Array, owners: Array) -> None:
     """All old owners leave first: one of them may be the new owner of another row."""
+    count = keys.meta[0].count
     for i, row in enumerate(rows):
-        if row < keys.meta[0].count and keys.owners[row].key != owners[i].key:
+        if row < count and keys.owners[row].key != owners[i].key:
             _unlink(keys.slots, keys.owners[row].key)
     for i, row in enumerate(rows):
-        _link(keys, owners[i].key, row)
+        if row >= count or keys.owners[row].key != owners[i].key:
+            _link(keys, owners[i].key, row)
         keys.owners[row].used = owners[i].used

@@ -3,30 +3,23 @@
 import time
 from collections.abc import Callable
 
+from nextwatch.core.team import ALONE, Team
+
 
 class Schedule:
-    """Runs a job every so many seconds, or more rarely if it would take more than its `share` of the time."""
+    """Runs a job every so many seconds, or more rarely if it would take more than its `share` of the time.
 
-    def __init__(self, every: float, share: float = 0.2) -> None:
-        self._every, self.share, self._due = every, share, time.monotonic() + every
+    It may overspend that share by a `burst` of seconds. In a `team`, the leader's watch counts.
+    """
+
+    def __init__(self, every: float, share: float = 0.2, burst: float = 0, team: Team = ALONE) -> None:
+        self._every, self.share, self._burst, self._team = every, share, burst, team
+        self._due = self._paid_up = time.monotonic()
+        self._due += every
 
     def run_if_due(self, job: Callable[[], object]) -> None:
         start = time.monotonic()
-        if start >= self._due:
+        if self._team.leaders(start >= self._due):
             job()
-            self._due = start + max(self._every, (time.monotonic() - start) / self.share)
-
-
-class Allowance:
-    """Lets a job run as often as it likes, while that takes no more than its `share` of the time, plus a `burst`."""
-
-    def __init__(self, share: float, burst: float) -> None:
-        self._share, self._burst = share, burst
-        self._left, self._at = burst, time.monotonic()
-
-    def run_if_left(self, job: Callable[[], object]) -> None:
-        start = time.monotonic()
-        self._left, self._at = min(self._left + self._share * (start - self._at), self._burst), start
-        if self._left > 0:
-            job()
-            self._left -= time.monotonic() - start
+            self._paid_up = max(self._paid_up, start) + (time.monotonic() - start) / self.share
+            self._due = max(start + self._every, self._paid_up - self._burst / self.share)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import cast
 
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from nextwatch.core.errors import ConfigError
 from nextwatch.core.jit import Array
 from nextwatch.core.state import State, Stateful, matching
 
+CPU = torch.device("cpu")
 ROWS_PER_THREAD = 1024
 EXPLOSION = 1000  # A loss so many times the usual one is not learned from.
 CLIP = 5  # A gradient is cut to so many times the usual norm.
@@ -32,9 +35,17 @@ class Network(nn.Module, Stateful):
     Such a network starts at zero. A tower must not: item rows do, and neither would ever get a gradient.
     """
 
-    def __init__(self, inputs: int, layers: Sequence[int], outputs: int, seed: int, shortcut: bool = False) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        layers: Sequence[int],
+        outputs: int,
+        seed: int,
+        shortcut: bool = False,
+        device: torch.device = CPU,
+    ) -> None:
         super().__init__()
-        self._width = layers[0]
+        self._width, self.device = layers[0], device
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.first = nn.Linear(inputs, layers[0] + shortcut * outputs)
@@ -43,6 +54,7 @@ class Network(nn.Module, Stateful):
         if shortcut:
             for part in (*later[-1].parameters(), *(weights[self._width :] for weights in self.first.parameters())):
                 nn.init.zeros_(part)
+        self.to(device)
         self.flat = nn.utils.parameters_to_vector(self.parameters()).detach()
         nn.utils.vector_to_parameters(self.flat, self.parameters())
 
@@ -53,17 +65,20 @@ class Network(nn.Module, Stateful):
         hidden, direct = units.tensor_split([self._width], dim=1)
         return cast(Tensor, self.rest(hidden) + direct)
 
+    def tensor(self, array: Array) -> Tensor:
+        """On the network's device; on the CPU, with no copy."""
+        return torch.from_numpy(array).to(self.device)
+
     def predict(self, inputs: Array) -> Array:
         with torch.inference_mode(), threads_for(len(inputs)):
-            outputs: Array = self(torch.from_numpy(inputs)).float().numpy()
-        return outputs
+            return to_host(self(self.tensor(inputs)).float())
 
     def state(self) -> State:
-        return {name: weights.numpy() for name, weights in self.state_dict().items()}
+        return {name: to_host(weights) for name, weights in self.state_dict().items()}
 
     def restore(self, state: State) -> None:
-        for name, weights in self.state().items():
-            weights[:] = matching(weights, state[name])
+        for name, weights in self.state_dict().items():
+            weights.copy_(torch.tensor(matching(to_host(weights), state[name])))
 
 
 class Optimiser(Stateful):
@@ -72,25 +87,27 @@ class Optimiser(Stateful):
     saved = ("steps", "skipped", "_usual_loss", "_usual_norm")
 
     def __init__(self, network: Network, rate: float) -> None:
-        self._network, self._rate = network, rate
+        self.network, self._rate = network, rate
         self._parameters = list(network.parameters())
-        self._moments = np.zeros((2, len(network.flat)), np.float32)
+        self._moments = network.flat.new_zeros((2, len(network.flat)))
         self.steps = self.skipped = 0
+        self.pace = 1.0
         self._usual_loss = self._usual_norm = 0.0
 
     def state(self) -> State:
-        inputs = self._network.first.weight
-        first, others = np.split(self._moments, [inputs.numel()], axis=1)
+        inputs = self.network.first.weight
+        first, others = np.split(to_host(self._moments), [inputs.numel()], axis=1)
         return super().state() | {"first_layer": first.reshape(2, *inputs.shape), "others": others}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._moments[:] = matching(self._moments, np.hstack([state["first_layer"].reshape(2, -1), state["others"]]))
+        moments = np.hstack([state["first_layer"].reshape(2, -1), state["others"]])
+        self._moments = self.network.tensor(matching(to_host(self._moments), moments))
 
     def step(self, loss: Tensor, size: int, inputs: Sequence[Tensor]) -> list[Array] | None:
         """`loss` is summed over `size` samples. Returns its gradients for `inputs`, or None if the batch is skipped."""
         gradients = torch.autograd.grad(loss, [*inputs, *self._parameters])
-        of_inputs = [gradient.numpy() for gradient in gradients[: len(inputs)]]
+        of_inputs = [to_host(gradient) for gradient in gradients[: len(inputs)]]
         flat = torch.cat([gradient.reshape(-1) for gradient in gradients[len(inputs) :]])
         mean, norm = abs(loss.item()) / size, flat.norm().item()
         if not math.isfinite(mean + norm + sum(float(gradient.sum()) for gradient in of_inputs)):
@@ -106,19 +123,19 @@ class Optimiser(Stateful):
         self._usual_norm += (allowed - self._usual_norm) / memory
         if allowed < norm:
             flat *= allowed / norm
-        first, second = torch.from_numpy(self._moments)
+        first, second = self._moments
         adam(
-            params=[self._network.flat],
+            params=[self.network.flat],
             grads=[flat],
             exp_avgs=[first],
             exp_avg_sqs=[second],
             max_exp_avg_sqs=[],
-            state_steps=[torch.tensor(float(self.steps))],
+            state_steps=[flat.new_full((), self.steps)],
             fused=True,
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
-            lr=self._rate,
+            lr=self._rate * self.pace,
             weight_decay=0,
             eps=1e-6,
             maximize=False,
@@ -127,16 +144,25 @@ class Optimiser(Stateful):
         return of_inputs
 
 
+def device_of(name: str) -> torch.device:
+    """Under torchrun, "cuda" is each rank's own GPU."""
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+        raise ConfigError(f"device: there is no {device}; torch finds {torch.cuda.device_count()} GPUs")
+    return device
+
+
+def to_host(tensor: Tensor) -> Array:
+    """On the CPU, with no copy."""
+    return tensor.detach().cpu().numpy()
+
+
 def mixed_precision(wanted: bool) -> torch.autocast:
     """Matrix products in bfloat16, where the processor has it: three to four times as fast. Weights stay float32.
 
-    Each new shape is compiled, which takes milliseconds, so it is for full batches only.
+    Each new shape is compiled, which takes milliseconds, so it is for full batches only. A GPU stays in float32.
     """
     return torch.autocast("cpu", torch.bfloat16, enabled=wanted and _HAS_BFLOAT16, cache_enabled=False)
-
-
-def leaf(array: Array) -> Tensor:
-    return torch.from_numpy(array).requires_grad_()
 
 
 def threads_for(rows: int) -> contextlib.AbstractContextManager[None]:

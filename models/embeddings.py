@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.hashing import draw, mix
-from nextwatch.core.jit import Array, kernel, prefetch, vector_kernel
+from nextwatch.core.jit import Array, inner, kernel, prefetch, vector_kernel
 from nextwatch.core.keyed import KeyedTable, Keys, claim, find, foresee, touch
 from nextwatch.core.state import Stateful
 from nextwatch.models.settings import Span
@@ -49,7 +49,9 @@ class EmbeddingTrainer(Stateful):
     saved = ("_sketch", "_sightings")
 
     def __init__(self, embeddings: Embeddings, rate: float, min_count: int, spread: float, seed: int) -> None:
-        self._table, self._rate, self._min_count = embeddings.table, float(rate), min_count
+        self.embeddings, self._table = embeddings, embeddings.table
+        self._rate, self._min_count = float(rate), min_count
+        self.sighted: list[Array] | None = None  # Among several ranks, it collects the keys that got no row.
         self._spread, self._seed = float(spread), seed
         self._sketch = np.zeros(min(SKETCH, 16 << embeddings.table.limit.bit_length()), np.uint8)
         self._sightings = 0
@@ -59,16 +61,18 @@ class EmbeddingTrainer(Stateful):
     def admit(self, keys: Array) -> None:
         table, keys = self._table, keys[keys != 0]
         table.reserve(len(keys))
-        self._sightings += _admit(
-            table.keys,
-            table["weights"],
-            table["squares"],
-            keys,
-            self._sketch,
-            self._min_count,
-            self._spread,
-            self._seed,
-        )
+        rules = self._min_count, self._spread, self._seed
+        self._count(_admit(table.keys, table["weights"], table["squares"], keys, self._sketch, *rules))
+        if self.sighted is not None:
+            self.sighted.append(keys[table.find(keys) < 0])
+
+    def hear_of(self, keys: Array) -> None:
+        """Count another rank's sightings towards this one's next."""
+        _hear_of(self._sketch, keys, self._min_count)
+        self._count(len(keys))
+
+    def _count(self, sightings: int) -> None:
+        self._sightings += sightings
         if self._sightings > len(self._sketch) // 8:  # before collisions would admit everything
             self._sketch >>= 1
             self._sightings = 0
@@ -93,19 +97,31 @@ class EmbeddingTrainer(Stateful):
         )
 
 
+@inner
+def _sight(sketch: Array, key: int, min_count: int) -> bool:
+    """Count a sighting. Returns whether the key has now been seen often enough."""
+    first, second = key & (len(sketch) - 1), (key >> 32) & (len(sketch) - 1)
+    seen = min(sketch[first], sketch[second]) + 1
+    if seen < min_count:
+        sketch[first], sketch[second] = max(sketch[first], seen), max(sketch[second], seen)
+    return bool(seen >= min_count)
+
+
+@kernel
+def _hear_of(sketch: Array, keys: Array, min_count: int) -> None:
+    for key in keys:
+        _sight(sketch, key, min_count)
+
+
 @kernel
 def _admit(
     table: Keys, weights: Array, squares: Array, keys: Array, sketch: Array, min_count: int, spread: float, seed: int
 ) -> int:
     sightings = 0
     for key in keys:
-        if find(table, key) < 0:
-            first, second = key & (len(sketch) - 1), (key >> 32) & (len(sketch) - 1)
-            seen = min(sketch[first], sketch[second]) + 1
-            if seen < min_count:
-                sketch[first], sketch[second] = max(sketch[first], seen), max(sketch[second], seen)
-                sightings += 1
-                continue
+        if find(table, key) < 0 and not _sight(sketch, key, min_count):
+            sightings += 1
+            continue
         row, new = claim(table, key)
         if new:
             squares[row] = 0

@@ -1,6 +1,7 @@
 """The ranker: one network with two outputs, the logit of a watch and the log of the seconds that a watch lasts."""
 
 import numpy as np
+import torch
 
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
@@ -17,8 +18,8 @@ MAX_LOGIT = 15
 class Ranker(Stateful):
     saved = ("embeddings", "quantiles", "network", "calibration", "base", "samples")
 
-    def __init__(self, inputs: Inputs, settings: RankerSettings, budget: int, seed: int) -> None:
-        self.inputs, self.settings = inputs, settings
+    def __init__(self, inputs: Inputs, settings: RankerSettings, budget: int, seed: int, device: torch.device) -> None:
+        self.inputs, self.settings, self._device = inputs, settings, device
         self.embeddings = Embeddings(settings.dimension, budget)
         self.quantiles = Quantiles(len(inputs.impression_values))
         spans = inputs.item | inputs.profile | {"history": inputs.history}
@@ -32,7 +33,7 @@ class Ranker(Stateful):
         self.samples = 0
 
     def new_network(self, seed: int) -> Network:
-        return Network(len(self.input_labels), self.settings.layers, 2, seed, shortcut=True)
+        return Network(len(self.input_labels), self.settings.layers, 2, seed, shortcut=True, device=self._device)
 
     def look_up(self, pairs: Rows) -> tuple[Lookup, Array]:
         """The embeddings, and the network's whole input, which begins with them."""

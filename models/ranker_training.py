@@ -10,7 +10,7 @@ from nextwatch.core.jit import Array
 from nextwatch.core.rows import Queue, Rows
 from nextwatch.core.state import Stateful
 from nextwatch.models.batching import Batcher
-from nextwatch.models.dense import Optimiser, mixed_precision
+from nextwatch.models.dense import Optimiser, mixed_precision, to_host
 from nextwatch.models.embeddings import EmbeddingTrainer
 from nextwatch.models.losses import watch_loss, watch_time_loss
 from nextwatch.models.ranker import Ranker
@@ -49,6 +49,7 @@ class RankerTrainer(Stateful):
         self._batcher = Batcher(empty, self._settings)
         rate, count = self._settings.embedding_rate, self._settings.min_count
         self._embeddings = EmbeddingTrainer(ranker.embeddings, rate, count, 0.01, seed)
+        self.tables = (self._embeddings,)
         inputs = np.zeros((0, len(ranker.input_labels)), np.float16)
         self._memory = Queue(np.zeros(0, np.int64), inputs, np.zeros((0, 3), np.float32))
         self._totals = np.zeros(3)
@@ -78,7 +79,7 @@ class RankerTrainer(Stateful):
         if np.isfinite(logits).all():
             ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1])
         spare = min(self._settings.batch_size - batch.size, int(self._credit), len(self._memory))
-        fresh = torch.from_numpy(inputs), torch.from_numpy(labels)
+        fresh = self._network.tensor(inputs), self._network.tensor(labels)
         topped_up = [torch.cat(pair) for pair in zip(fresh, self._rehearsed(spare, random), strict=True)]
         gradients = self._step(topped_up[0].requires_grad_(), topped_up[1])
         if gradients is None:
@@ -87,7 +88,7 @@ class RankerTrainer(Stateful):
             self._embeddings.update(lookup, gradients[0][: batch.size, : lookup.pooled.shape[1]])
             ranker.samples += int(np.count_nonzero(head["weight"][new]))
         if self._settings.rehearsal:
-            self._remember(batch, fresh[0].half().numpy(), labels)
+            self._remember(batch, to_host(fresh[0].half()), labels)
 
     def _precision(self, size: int) -> torch.autocast:
         return mixed_precision(self._settings.mixed_precision and size == self._settings.batch_size)
@@ -112,7 +113,7 @@ class RankerTrainer(Stateful):
     def _rehearsed(self, size: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         self._credit -= size
         drawn = random.integers(0, max(len(self._memory), 1), size)
-        inputs, labels = (torch.from_numpy(column.take(drawn, axis=0)) for column in self._memory.live()[1:])
+        inputs, labels = (self._network.tensor(column.take(drawn, axis=0)) for column in self._memory.live()[1:])
         return inputs.float(), labels
 
     def _step(self, inputs: Tensor, labels: Tensor) -> list[Array] | None:
@@ -120,7 +121,7 @@ class RankerTrainer(Stateful):
         ranker = self._ranker
         with self._precision(len(labels)):
             outputs = self._network(inputs)
-        logits = outputs + torch.from_numpy(ranker.base)
+        logits = outputs + self._network.tensor(ranker.base)
         exposure, watched, seconds = labels.T
         negatives = watched if self._settings.loss == "corrected" else exposure - watched
         loss = watch_loss(logits[:, 0], exposure, watched) + TIME_SHARE * watch_time_loss(

@@ -1,14 +1,13 @@
 """Trains the towers on watches, with a sampled softmax."""
 
 import numpy as np
-import torch
 
 from nextwatch.core.jit import Array, kernel
 from nextwatch.core.rows import Queue, Rows
 from nextwatch.core.settings import SECOND
 from nextwatch.core.state import Stateful
 from nextwatch.models.batching import Batcher
-from nextwatch.models.dense import Optimiser, leaf, mixed_precision
+from nextwatch.models.dense import Optimiser, mixed_precision
 from nextwatch.models.embeddings import EmbeddingTrainer
 from nextwatch.models.losses import sampled_softmax
 from nextwatch.models.towers import Towers
@@ -37,6 +36,7 @@ class TowerTrainer(Stateful):
         self._items = EmbeddingTrainer(towers.items, rate, count, 0, seed)
         self._history = EmbeddingTrainer(towers.history, HISTORY_PACE * rate, count, 0.1, seed)
         self._tokens = EmbeddingTrainer(towers.tokens, rate, count, 0.1, seed)
+        self.tables = self._items, self._history, self._tokens
         self._batches, self._credit, self.loss = 0, 0.0, 0.0
 
     def learn(self, watches: Rows, now: int, flush: bool = False) -> None:
@@ -82,13 +82,14 @@ class TowerTrainer(Stateful):
         padding = -len(keys) % PADDING
         items = towers.look_up_items(np.pad(keys, ((0, padding), (0, 0))))
         history, tokens, numbers = towers.look_up_users(batch, np.maximum(now - batch.head["ts"], 0) / SECOND)
-        rows = [(leaf if embeddings else torch.from_numpy)(lookup.pooled) for lookup in (items, history, tokens)]
+        tensor = towers.network.tensor
+        rows = [tensor(lookup.pooled).requires_grad_(embeddings) for lookup in (items, history, tokens)]
         with mixed_precision(self._settings.mixed_precision and size == self._settings.batch_size):
-            scores = towers.user_tower(rows[1], rows[2], torch.from_numpy(numbers)) @ rows[0].T
+            scores = towers.user_tower(rows[1], rows[2], tensor(numbers)) @ rows[0].T
         scores = scores.float()
-        _hide_watched(batch.keys, *towers.inputs.history, keys[:, 0].copy(), targets, scores.detach().numpy())
+        scores.detach().view(-1)[tensor(self._watched(batch, keys[:, 0], targets, scores.shape[1]))] = HIDDEN
         correction = np.pad(correction, (0, padding), constant_values=HIDDEN)
-        loss = sampled_softmax(scores, *map(torch.from_numpy, (correction, targets, batch.head["emphasis"].copy())))
+        loss = sampled_softmax(scores, *map(tensor, (correction, targets, batch.head["emphasis"].copy())))
         gradients = self.optimiser.step(loss, size, rows if embeddings else [])
         if gradients is None:
             return self.loss
@@ -97,6 +98,12 @@ class TowerTrainer(Stateful):
             self._history.update(history, gradients[1])
             self._tokens.update(tokens, gradients[2])
         return loss.item() / size
+
+    def _watched(self, batch: Rows, candidates: Array, targets: Array, width: int) -> Array:
+        """The places among the scores of what each user had watched. Serving leaves that out anyway."""
+        start, stop = self._towers.inputs.history
+        places, slots = np.empty(batch.size * (stop - start), np.int64), np.zeros(16 << width.bit_length(), np.int32)
+        return places[: _find_watched(batch.keys, start, stop, candidates.copy(), targets, width, slots, places)]
 
     def _candidates(self, watches: Rows) -> tuple[Array, Array, Array]:
         """The distinct items among these watches and their uniformly drawn rivals, in order of key.
@@ -121,11 +128,22 @@ class TowerTrainer(Stateful):
 
 
 @kernel
-def _hide_watched(keys: Array, start: int, stop: int, candidates: Array, targets: Array, scores: Array) -> None:
-    """Serving leaves out what a user has watched, so the towers need not learn to."""
+def _find_watched(
+    keys: Array, start: int, stop: int, candidates: Array, targets: Array, width: int, slots: Array, places: Array
+) -> int:
+    """`slots` becomes a sparse hash table of the candidates' columns, plus 1. Returns the number of places."""
+    mask, count = len(slots) - 1, 0
+    for column, key in enumerate(candidates):
+        at = key & mask
+        while slots[at]:
+            at = (at + 1) & mask
+        slots[at] = column + 1
     for i in range(len(keys)):
         for key in keys[i, start:stop]:
-            if key:
-                column = np.searchsorted(candidates, key)
-                if column < len(candidates) and candidates[column] == key and column != targets[i]:
-                    scores[i, column] = HIDDEN
+            at = key & mask
+            while slots[at] and candidates[slots[at] - 1] != key:
+                at = (at + 1) & mask
+            if slots[at] and slots[at] - 1 != targets[i]:
+                places[count] = i * width + slots[at] - 1
+                count += 1
+    return count

@@ -13,7 +13,7 @@ from torch import Tensor
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.core.state import Stateful
-from nextwatch.models.dense import Network, labels, threads_for
+from nextwatch.models.dense import Network, labels, threads_for, to_host
 from nextwatch.models.embeddings import Embeddings, Lookup, bags
 from nextwatch.models.quantiles import FORMS, Quantiles
 from nextwatch.models.settings import Inputs, RetrievalSettings
@@ -30,7 +30,9 @@ class UserInputs(NamedTuple):
 class Towers(Stateful):
     saved = ("items", "history", "tokens", "quantiles", "network")
 
-    def __init__(self, inputs: Inputs, settings: RetrievalSettings, budget: int, seed: int) -> None:
+    def __init__(
+        self, inputs: Inputs, settings: RetrievalSettings, budget: int, seed: int, device: torch.device
+    ) -> None:
         self.inputs, self.settings = inputs, settings
         self.items = Embeddings(settings.dimension, budget * 7 // 16)
         self.history = Embeddings(settings.dimension, budget * 7 // 16)
@@ -45,7 +47,8 @@ class Towers(Stateful):
             "keys", tokens, settings.token_dimension
         )
         self.input_labels += labels("values", inputs.watch_values, FORMS) + labels("age", [""], len(_AGE_SCALES))
-        self.network = Network(len(self.input_labels), settings.layers, settings.dimension - 1 + len(pools), seed)
+        outputs = settings.dimension - 1 + len(pools)
+        self.network = Network(len(self.input_labels), settings.layers, outputs, seed, device=device)
 
     def look_up_items(self, keys: Array) -> Lookup:
         return self.items.pool(keys, self._item_bags)
@@ -69,7 +72,7 @@ class Towers(Stateful):
         """For serving, where the example age is zero."""
         history, tokens, numbers = self.look_up_users(queries, np.zeros(queries.size))
         with torch.inference_mode(), threads_for(queries.size):
-            return self.user_tower(*map(torch.from_numpy, (history.pooled, tokens.pooled, numbers))).numpy()
+            return to_host(self.user_tower(*map(self.network.tensor, (history.pooled, tokens.pooled, numbers))))
 
     def item_vectors(self, keys: Array, popularity: Array) -> Array:
         """For serving, where popularity is part of the bias."""

@@ -40,7 +40,7 @@ class Catalogue(Stateful):
             heat=np.zeros(0, HEAT),
         )
         self._mixture = new_mixture()
-        self._names = np.zeros(0, object)
+        self.names = np.zeros(0, object)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -58,41 +58,41 @@ class Catalogue(Stateful):
         known = np.flatnonzero(rows >= 0)
         new = known[~named[rows[known]]]
         if len(new):
-            self._names[rows[new]] = ids.gather(new).to_numpy()
+            self.names[rows[new]] = ids.gather(new).to_numpy()
             named[rows[new]] = True
 
     def ids(self, rows: Array) -> pl.Series:
-        return pl.Series("item_id", self._names[rows].tolist(), pl.String)
+        return pl.Series("item_id", self.names[rows].tolist(), pl.String)
 
     def _make_room(self) -> None:
-        if len(self._names) < len(self.table["items"]):
-            self._names = regrown(self._names, len(self.table["items"]), 0, len(self._names))
+        if len(self.names) < len(self.table["items"]):
+            self.names = regrown(self.names, len(self.table["items"]), 0, len(self.names))
 
     def state(self) -> State:
-        return super().state() | _packed(self._names[: len(self)])
+        return super().state() | packed(self.names[: len(self)])
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._names = _unpacked(state, len(self))
+        self.names = unpacked(state).to_numpy(writable=True)
 
     def delta(self) -> State:
         delta = super().delta()
-        return delta | _packed(self._names[delta["table.rows"]])
+        return delta | packed(self.names[delta["table.rows"]])
 
     def patch(self, delta: State) -> None:
         super().patch(delta)
         self._make_room()
-        self._names[delta["table.rows"]] = _unpacked(delta, len(delta["table.rows"]))
+        self.names[delta["table.rows"]] = unpacked(delta).to_numpy()
 
 
-def _packed(names: Array) -> State:
+def packed(names: Array) -> State:
     _, offsets, text = pl.Series(names.tolist(), dtype=pl.String).to_arrow().buffers()
     return {"offsets": np.frombuffer(offsets, np.int64), "text": np.frombuffer(text, np.uint8)}
 
 
-def _unpacked(state: State, count: int) -> Array:
+def unpacked(state: State) -> pl.Series:
     buffers = pa.py_buffer(state["offsets"]), pa.py_buffer(state["text"])
-    return pl.Series(pa.LargeStringArray.from_buffers(count, *buffers)).to_numpy(writable=True)
+    return pl.Series(pa.LargeStringArray.from_buffers(len(state["offsets"]) - 1, *buffers))
 
 
 @inner

@@ -7,6 +7,7 @@ from nextwatch.core.jit import Array, inner, kernel
 from nextwatch.core.rows import BASE, FIRST, NEXT, Queue, Rows
 from nextwatch.core.settings import micros
 from nextwatch.core.state import Stateful, record
+from nextwatch.core.team import HOME_BITS
 from nextwatch.stream.chains import Chains, link, newest
 from nextwatch.stream.clock import has_waited
 from nextwatch.stream.schema import ACCEPTED, DRAIN, DUPLICATE, IMPRESSION, ITEM, SEARCH, TICK, USER
@@ -65,7 +66,8 @@ def _fingerprint(events: Rows, i: int) -> int:
             key = mix(key, token) if token else key
         for value in events.values[i]:
             key = key if np.isnan(value) else mix(key, _bits(value))
-    return key
+    low = (1 << HOME_BITS) - 1  # The other bits are the user's, so that the fingerprint can follow them to a rank.
+    return key & low | event.user & ~low  # type: ignore[no-any-return]
 
 
 @inner

@@ -69,6 +69,8 @@ _PLAIN: dict[str, tuple[str, float]] = {
     "kind": ("type", IMPRESSION),
     "fate": ("_fate", 0),
     "catalogue": ("_catalogue", False),
+    "now": ("_now", NO_TIME),
+    "steady": ("_steady", False),
     "ts": ("ts", NO_TIME),
     "published": ("published_at", 0),
     "seconds": ("watch_seconds", np.nan),

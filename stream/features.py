@@ -1,12 +1,16 @@
 """The live state behind all features: users, the catalogue and counters. The stream writes it; serving reads it."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
+
 import numpy as np
 
 from nextwatch.core.jit import Array, inner, kernel
 from nextwatch.core.keyed import find
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
-from nextwatch.core.state import Stateful
+from nextwatch.core.state import State, Stateful
+from nextwatch.core.team import home_of
 from nextwatch.stream import popularity
 from nextwatch.stream.catalogue import Catalogue
 from nextwatch.stream.counters import Counters
@@ -24,7 +28,7 @@ from nextwatch.stream.layout import COUNTERS, Layout
 from nextwatch.stream.record import Output, record_facts
 from nextwatch.stream.schema import YES, Schema
 from nextwatch.stream.settings import StreamSettings
-from nextwatch.stream.users import WATCHES, Users, recent
+from nextwatch.stream.users import STEP, WATCHES, Users, recent
 
 _EVER = -NO_TIME
 _OWN = np.zeros(1, np.int64)  # in place of a history: no item has this key
@@ -36,11 +40,18 @@ class FeatureStore(Stateful):
     def __init__(self, settings: StreamSettings) -> None:
         self.schema = Schema(settings)
         self.layout = Layout(self.schema, settings.history)
-        self.users = Users(self.schema.offsets, settings.history, settings.memory.users)
+        self._new_users = partial(Users, self.schema.offsets, settings.history, settings.memory.users)
+        self.users = self._new_users()
+        self.elsewhere: list[Users] = []  # a server's copies of the users of the trainer's further ranks
         self.catalogue = Catalogue(self.schema.offsets, settings.memory.items * 3 // 4)
         self.counters = Counters(settings.memory.items // 4)
         self.now = NO_TIME
         self._seed = settings.seed
+
+    def restore_elsewhere(self, parts: Iterable[State]) -> None:
+        for part in parts:
+            self.elsewhere.append(self._new_users())
+            self.elsewhere[-1].restore(part)
 
     def record(self, facts: Array, events: Rows) -> tuple[Rows, Rows]:
         """Take in the facts. Returns the features of the new impressions, and the samples for retrieval."""
@@ -54,7 +65,7 @@ class FeatureStore(Stateful):
         )
         steps = kinds[SHOWN] + kinds[PLAYED] + int(np.count_nonzero(events.keys[:, self.schema.offsets.query_keys :]))
         tallies = (len(COUNTERS) + 2) * (kinds[CLOSED] + kinds[CORRECTED])
-        record_facts(self._world(events.size, steps, tallies), facts, events, out, self._seed)
+        record_facts(self._world(self.users, events.size, steps, tallies), facts, events, out, self._seed)
         self.now = int(events.head["now"][-1])
         head = out.watches.head
         return out.impressions, out.watches.take(np.flatnonzero((head["emphasis"] != 0) | head["forget"]))
@@ -64,32 +75,44 @@ class FeatureStore(Stateful):
 
         `history` holds the keys of items, newest first, that stand in for each user's own watches.
         """
-        out = self.layout.blank_watches(requests.size)
-        _queries(self._world(), requests, _OWN if history is None else history, self.now, out)
-        return out
+        return self._describe(_queries, self.layout.blank_watches, requests, history)
 
     def pairs(self, requests: Rows, history: Array | None = None) -> Rows:
         """The ranker's input for each request, as if it were an impression shown now."""
-        out = self.layout.blank_impressions(requests.size)
-        _pairs(self._world(), requests, _OWN if history is None else history, self.now, out)
-        return out
+        return self._describe(_pairs, self.layout.blank_impressions, requests, history)
+
+    def _describe(
+        self, loop: Callable[..., None], blank: Callable[[int], Rows], requests: Rows, history: Array | None
+    ) -> Rows:
+        def described(users: Users, some: Rows) -> Rows:
+            loop(self._world(users), some, _OWN if history is None else history, self.now, out := blank(some.size))
+            return out
+
+        if not self.elsewhere:
+            return described(self.users, requests)
+        ranks, whole = [self.users, *self.elsewhere], blank(requests.size)
+        homes = home_of(requests.head["user"], len(ranks))
+        for home in np.unique(homes).tolist():
+            rows = np.flatnonzero(homes == home)
+            _, whole.keys[rows], whole.values[rows] = described(ranks[home], requests.take(rows))
+        return whole
 
     def items(self, rows: Array) -> tuple[Array, Array]:
         """The item tower's input, and the popularity, of these rows of the catalogue."""
         keys, chances = np.zeros((len(rows), self.layout.places.profile), np.int64), np.zeros(len(rows), np.float32)
-        _items(self._world(), rows, keys, chances)
+        _items(self._world(self.users), rows, keys, chances)
         return keys, chances
 
     def watched(self, users: Array) -> Array:
         """The keys of all that is remembered of each user's watches, newest first and padded with 0."""
-        world = self._world()
-        keys = np.zeros((len(users), world.trails.shape[1]), np.int64)
-        _watched(world, users.copy(), keys)
+        keys, ranks = np.zeros((len(users), self.users.reach), np.int64), [self.users, *self.elsewhere]
+        for home in set(home_of(users, len(ranks)).tolist()):
+            _watched(self._world(ranks[home]), users.copy(), keys)
         return keys[:, : np.count_nonzero(keys.any(axis=0))]
 
-    def _world(self, events: int = 0, steps: int = 0, tallies: int = 0) -> World:
-        parts = self.users.arrays(events, steps), self.catalogue.arrays(events), self.counters.arrays(tallies)
-        scratch = self.users.scratch(), np.zeros(3, np.int64), np.zeros(SUMS_SHAPE)
+    def _world(self, users: Users, events: int = 0, steps: int = 0, tallies: int = 0) -> World:
+        parts = users.arrays(events, steps), self.catalogue.arrays(events), self.counters.arrays(tallies)
+        scratch = np.zeros((3, users.reach), STEP), np.zeros(3, np.int64), np.zeros(SUMS_SHAPE)
         return World(*parts, self.layout.places, self.schema.leads, self.schema.number_salts, *scratch)
 
 

@@ -11,7 +11,7 @@ import polars as pl
 
 from nextwatch.core.errors import InputError
 from nextwatch.core.jit import Array
-from nextwatch.core.state import Stateful
+from nextwatch.core.state import State, Stateful
 from nextwatch.stream.ingest.normalise import as_json
 from nextwatch.stream.schema import FATES, FILTERED, TOO_LATE
 from nextwatch.stream.settings import InputSettings
@@ -23,33 +23,38 @@ log = logging.getLogger(__name__)
 
 
 class Ledger(Stateful):
-    saved = ("_fates",)
+    saved = ("fates",)
 
     def __init__(self, settings: InputSettings, keep: Callable[[pl.DataFrame], None]) -> None:
         self._max_bad_share, self._keep = settings.max_bad_share, keep
-        self._fates = np.zeros(len(FATES), np.int64)
+        self.fates, self._checked = np.zeros((2, len(FATES)), np.int64)
         self._recent, self._recent_bad, self._reason = 0.0, 0.0, ""
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._checked = self.fates.copy()
 
     @property
     def events_read(self) -> int:
-        return int(self._fates.sum())
+        return int(self.fates.sum())
 
     def counts(self) -> dict[str, int]:
-        return {"events_read": self.events_read} | dict(zip(FATES, self._fates.tolist(), strict=True))
+        return {"events_read": self.events_read} | dict(zip(FATES, self.fates.tolist(), strict=True))
 
-    def enter(self, frame: pl.DataFrame, fates: Array) -> None:
-        counts = np.bincount(fates, minlength=len(FATES))
-        self._fates += counts
-        judged, bad = len(fates) - counts[FILTERED], counts[TOO_LATE:].sum()
-        fade = math.exp(-judged / MEMORY)
-        self._recent, self._recent_bad = self._recent * fade + judged, self._recent_bad * fade + bad
-        if bad:
+    def enter(self, frame: pl.DataFrame, fates: Array, counted: Array | slice) -> None:
+        counts = np.bincount(fates[counted], minlength=len(FATES))
+        self.fates += counts
+        if counts[TOO_LATE:].any():
             letters = dead_letters(frame.filter(fates >= TOO_LATE))
             self._reason = commonest(letters["reason"])
             self._keep(letters)
 
     def check(self) -> None:
         """Raise if nearly all recent events were rejected or too late."""
+        counts, self._checked = self.fates - self._checked, self.fates.copy()
+        judged = counts.sum() - counts[FILTERED]
+        fade = math.exp(-judged / MEMORY)
+        self._recent, self._recent_bad = self._recent * fade + judged, self._recent_bad * fade + counts[TOO_LATE:].sum()
         if self._recent >= MIN_EVENTS and self._recent_bad > self._max_bad_share * self._recent * (1 + 1e-9):
             raise nearly_all_bad(self._recent_bad / self._recent, self._reason)
 

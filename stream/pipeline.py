@@ -75,12 +75,14 @@ class Pipeline(Stateful):
         return self._join.oldest
 
     def process(self, frame: pl.DataFrame) -> Samples:
-        """Take in a non-empty frame from `ingest.Normaliser`."""
-        events = self.encoder.encode(frame)
+        """Take in a non-empty frame from `ingest.Normaliser`, or from a `Dealer`, which has run the clock."""
+        events, dealt = self.encoder.encode(frame), "_now" in frame.columns
+        if not dealt:
+            self.clock.stamp(events.head)
         samples = self._run(events)
         if "item_id" in frame.columns:
             self.features.catalogue.name(events.head["item"], frame["item_id"])
-        self.ledger.enter(frame, events.head["fate"])
+        self.ledger.enter(frame, events.head["fate"], ~frame["_copy"].to_numpy() if dealt else slice(None))
         if not self._warned and self.full:
             self._warned = True
             log.warning(FULL)
@@ -97,10 +99,10 @@ class Pipeline(Stateful):
     def _signal(self, kind: int, ts: int) -> Samples:
         events = self.features.schema.blank_events(1)
         events.head["kind"], events.head["ts"] = kind, np.int64(ts)
+        self.clock.stamp(events.head)
         return self._run(events)
 
     def _run(self, events: Rows) -> Samples:
-        self.clock.stamp(events.head)
         self._dedup.mark(events)
         facts = self._join.process(events)
         self.outage.mark(facts, events.head)
@@ -108,4 +110,4 @@ class Pipeline(Stateful):
         shown, watches = self.features.record(facts, events)
         shown.head["event"] += self.ledger.events_read
         impressions = self.waiting.process(facts, events, shown, self._join.oldest)
-        return Samples(watches, impressions, self.clock.now, shown, facts)
+        return Samples(watches, impressions, self.features.now, shown, facts)

@@ -45,12 +45,12 @@ def _fade(since: int, now: int) -> float:
 @inner
 def advance(mixture: Record, clock: int) -> None:
     if mixture.clock != NO_TIME:
-        _cool(mixture, mixture.at + clock - mixture.clock)
+        cool(mixture, mixture.at + clock - mixture.clock)
     mixture.clock = clock
 
 
 @inner
-def _cool(heat: Record, now: int) -> None:
+def cool(heat: Record, now: int) -> None:
     """Bring an item's heat, or the mixture's totals, up to `now`."""
     if heat.at != now:
         fade = _fade(heat.at, now)
@@ -64,7 +64,7 @@ def _cool(heat: Record, now: int) -> None:
 
 @inner
 def warm(mixture: Record, heat: Record, signal: int, amount: float) -> None:
-    _cool(heat, mixture.at)
+    cool(heat, mixture.at)
     for scale in range(SCALES):
         heat.counts[scale, signal] += amount
         mixture.counts[scale, signal] += amount
@@ -88,7 +88,7 @@ def learn(mixture: Record, heat: Record, items: int, own_impression: float, show
 
     The watch's own impression is left out: it would foretell the watch perfectly.
     """
-    _cool(heat, mixture.at)
+    cool(heat, mixture.at)
     total, fade = mixture.uniform / items, _fade(shown_at, mixture.clock)
     for scale in range(SCALES):
         for signal in range(SIGNALS):

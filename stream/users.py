@@ -59,6 +59,7 @@ class Users(Stateful):
             numbers=np.zeros((0, offsets.context_values - offsets.user_values), np.float32),
         )
         self.depths = np.array([max(history, 64), 128, 16])
+        self.reach = int(self.depths.max()) + SLACK + PAGE  # No trail is longer.
         self._steps, self._older = np.zeros((1, PAGE), STEP), np.zeros(1, np.int32)
         self._pool = np.array([(1, 0, 0)], _POOL)
         self._page_limit = max(budget * 7 // 8 // (PAGE * STEP.itemsize), 1024)
@@ -79,10 +80,6 @@ class Users(Stateful):
     @property
     def occupancy(self) -> float:
         return min(max(self.table.occupancy, int(self._pool["used"][0]) / self._page_limit), 1)
-
-    def scratch(self) -> Array:
-        """Room for `recent` to put each trail in."""
-        return np.zeros((3, self.depths.max() + SLACK + PAGE), STEP)
 
     def state(self) -> State:
         used = self._pool["used"][0]

@@ -47,6 +47,7 @@ class Follower(Served):
         features = FeatureStore(config)
         super().__init__(config, features, Model(config, features))
         self.features.restore(unnest("features", snapshot.state))
+        self.features.restore_elsewhere(snapshot.parts)
         self.model.restore(unnest("model", snapshot.state))
         self.model.indexer.begin()
         self.version, self._lineage = snapshot.number, snapshot.document["lineage"]
@@ -97,6 +98,8 @@ class Follower(Served):
 
     def _apply(self, delta: Snapshot) -> None:
         self.features.patch(unnest("features", delta.state))
+        for users, part in zip(self.features.elsewhere, delta.parts, strict=True):
+            users.patch(part)
         if self.weights is None:
             self.model.patch(unnest("model", delta.state))
         self.version, self._told = delta.number, delta.document["stand_in"]

@@ -5,6 +5,7 @@ import logging
 from nextwatch.compatibility import fitted
 from nextwatch.config import Config
 from nextwatch.core.state import State, nest, unnest
+from nextwatch.core.team import Team
 from nextwatch.model import Learner, Model
 from nextwatch.snapshot import Damaged, Snapshot
 from nextwatch.storage import ModelDirectory
@@ -25,16 +26,18 @@ def weights_of(model: Model, learner: Learner) -> State:
     return {name: x for name, x in _state(model, learner).items() if not any(part in name for part in _SAMPLES)}
 
 
-def asked_for(directory: ModelDirectory) -> Snapshot | None:
+def asked_for(directory: ModelDirectory, team: Team) -> Snapshot | None:
     """The weights that `rollback --trainer` has chosen. A wish that cannot be met is dropped."""
-    if (version := directory.rewind.get()) is None:
+    if (version := team.leaders(directory.rewind.get())) is None:
         return None
     try:
-        if kept := directory.weights.read(version):
-            return kept
-        log.error("the weights of version %d are gone, so the trainer does not go back", version)
+        if not (kept := directory.weights.read(version)):
+            log.error("the weights of version %d are gone, so the trainer does not go back", version)
     except Damaged as error:
+        kept = None
         log.error("%s, so the trainer does not go back", error)
+    if team.everyone(kept is not None):
+        return kept
     directory.rewind.clear()
     return None
 

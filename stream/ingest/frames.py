@@ -6,9 +6,29 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from nextwatch.core.errors import InputError
+from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.stream.ingest.json_lines import as_text
+from nextwatch.stream.ingest.normalise import Normaliser
 from nextwatch.stream.ingest.raw import Raw
+from nextwatch.stream.settings import SourceSettings, StreamSettings
+
+
+class FrameReader:
+    def __init__(self, settings: StreamSettings) -> None:
+        self._settings, self._normalisers = settings, dict[str | None, Normaliser]()
+
+    def read(self, frame: Any, source: str | None, first_position: int) -> pl.DataFrame | None:
+        """Clean events, by the rules of `[sources.NAME]` if one is named. None if there are no rows."""
+        if source not in self._normalisers:
+            if source is not None and source not in self._settings.sources:
+                raise ConfigError(f"there is no [sources.{source}] in the config")
+            rules = SourceSettings() if source is None else self._settings.sources[source]
+            self._normalisers[source] = Normaliser(self._settings, source or "feed", rules)
+        raw = to_raw(frame, first_position)
+        if not len(raw.frame):
+            return None
+        self._normalisers[source].check_columns(raw.frame.columns)
+        return self._normalisers[source].normalise(raw)
 
 
 def to_raw(frame: Any, first_position: int = 0) -> Raw:

@@ -4,8 +4,10 @@ Partitions are assigned, not subscribed to, and the offsets live in the model's 
 time-out can lose or repeat an event. The consumer group only gets a copy, for the tools that watch lag.
 """
 
+import itertools
 import logging
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +19,7 @@ from kafka import KafkaConsumer, OffsetAndMetadata, TopicPartition
 
 from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.core.settings import micros
+from nextwatch.core.team import ALONE, Team
 from nextwatch.stream.clock import STEPS_PER_WINDOW
 from nextwatch.stream.ingest.normalise import Normaliser
 from nextwatch.stream.ingest.raw import Lines
@@ -57,7 +60,10 @@ def topic_readers(settings: StreamSettings, topics: Sequence[str]) -> dict[str, 
 
 
 class KafkaSource:
-    """`start` is where a topic that has no progress yet begins: "earliest", "latest", or a time in microseconds."""
+    """`start` is where a topic that has no progress yet begins: "earliest", "latest", or a time in microseconds.
+
+    Each rank of a `team` fetches its share of the partitions, and knows the progress of all.
+    """
 
     def __init__(
         self,
@@ -65,25 +71,23 @@ class KafkaSource:
         topics: Sequence[str],
         progress: dict[str, TopicProgress],
         start: str | int = "earliest",
+        team: Team = ALONE,
     ) -> None:
         self._settings, self._readers = settings, topic_readers(settings, topics)
-        self._progress, self._start = progress, start
-        self._merger = Merger(micros(settings.join.window) // STEPS_PER_WINDOW)
+        self._progress, self._start, self._team = progress, start, team
+        self._merger = Merger(micros(settings.join.window) // STEPS_PER_WINDOW, team)
         self._consumer: Any = None
         self._topics: dict[str, Topic] = {}
         self._fetched: dict[TopicPartition, int] = {}
         self._ends: dict[TopicPartition, int] = {}
         self._surveyed = self._complained = -np.inf
         self.trouble: str | None = None
+        self.caught_up = False
 
     @property
     def lag(self) -> int:
         """Messages at the broker that have not been passed on."""
         return sum(max(end - self._offset(partition), 0) for partition, end in self._ends.items())
-
-    @property
-    def caught_up(self) -> bool:
-        return self.trouble is None and bool(self._ends) and not self.lag
 
     def poll(self) -> pl.DataFrame | None:
         """The next events, if any come within a moment. The progress counts them as taken.
@@ -96,7 +100,6 @@ class KafkaSource:
         except _Absent as absence:
             self._complain(str(absence))
             time.sleep(0.5)
-            return None
         return self._release(final=False)
 
     def read_to_end(self, stopped: Callable[[], bool] = lambda: False) -> Iterator[pl.DataFrame]:
@@ -147,7 +150,7 @@ class KafkaSource:
             )
             partitions = self._partitions()
             ends = self._consumer.end_offsets(partitions, WAIT_MS)
-            if new := [partition for partition in partitions if partition not in self._fetched]:
+            if new := [partition for partition in partitions if partition not in self._ends]:
                 self._assign(new, ends)
         except kafka.errors.KafkaError as error:
             raise _absent_or_fatal(error, self._settings) from None
@@ -183,18 +186,21 @@ class KafkaSource:
             starts |= offsets_at(self._consumer, self._decode, {p: starts[p] for p in fresh}, ends, self._start)
         for partition in new:
             progress = self._progress.setdefault(partition.topic, TopicProgress(self._topics[partition.topic].id))
-            self._fetched[partition] = progress.offsets.setdefault(str(partition.partition), starts[partition])
-            self._merger.lanes[partition] = Lane()
+            offset = progress.offsets.setdefault(str(partition.partition), starts[partition])
+            if (zlib.crc32(partition.topic.encode()) + partition.partition) % self._team.size == self._team.rank:
+                self._fetched[partition], self._merger.lanes[partition] = offset, Lane()
         self._consumer.assign(list(self._fetched))
         for partition, offset in self._fetched.items():
             self._consumer.seek(partition, offset)
 
     def _fetch(self) -> None:
+        if not self._fetched:
+            return
         consumer, share = self._consumer, max(BUFFERED // len(self._fetched), 256)
         for partition, lane in self._merger.lanes.items():
             (consumer.pause if len(lane.keys) >= share else consumer.resume)(partition)
         try:
-            batches = consumer.poll(0 if self._merger.has_more else 100, FETCHES_AT_ONCE)
+            batches = consumer.poll(100 if self._merger.is_waiting else 0, FETCHES_AT_ONCE)
         except (kafka.errors.OffsetOutOfRangeError, kafka.errors.LogTruncationError):
             self._recover_offsets()
             return
@@ -224,11 +230,16 @@ class KafkaSource:
         return decoded
 
     def _release(self, final: bool) -> pl.DataFrame | None:
-        events = self._merger.release({p: self._fetched[p] >= end for p, end in self._ends.items()}, final)
+        caught_up = {partition: fetched >= self._ends.get(partition, 0) for partition, fetched in self._fetched.items()}
+        events, taken = self._merger.release(None if self.trouble else caught_up, final), []
         for partition, fetched in self._fetched.items():
             waiting = self._merger.lanes[partition].events
-            taken = int(waiting["_position"][0]) if len(waiting) else fetched
-            self._progress[partition.topic].offsets[str(partition.partition)] = taken
+            offset = int(waiting["_position"][0]) if len(waiting) else fetched
+            taken.append((partition.topic, self._progress[partition.topic].id, str(partition.partition), offset))
+        for topic, identity, number, offset in itertools.chain(*self._team.gather(taken)):
+            if topic in self._progress and self._progress[topic].id == identity:
+                self._progress[topic].offsets[number] = offset
+        self.caught_up = self._team.everyone(self.trouble is None and not self.lag)
         return events
 
     def _recover_offsets(self) -> None:

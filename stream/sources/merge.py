@@ -1,11 +1,13 @@
 """Merges partitions by event time. Each keeps its own order, so an offset says exactly what was taken."""
 
 from collections.abc import Hashable, Mapping
+from itertools import starmap
 
 import numpy as np
 import polars as pl
 
 from nextwatch.core.jit import Array
+from nextwatch.core.team import ALONE, Team
 from nextwatch.stream.sources.ordering import in_order, order_keys, stack
 
 LOOKAHEAD = 33  # Events that lie beyond most of so many successors have a wrong clock, and hold nothing up.
@@ -50,37 +52,53 @@ class Lane:
 
 
 class Merger:
-    """`slack`, in microseconds, is how far a partition may run ahead of one that has nothing more at the broker."""
+    """`slack`, in microseconds, is how far a partition may run ahead of one that has nothing more at the broker.
 
-    def __init__(self, slack: int) -> None:
+    Each rank of a `team` has some of the lanes, and all release up to the same time.
+    """
+
+    def __init__(self, slack: int, team: Team = ALONE) -> None:
+        self._team = team
         self.lanes: dict[Hashable, Lane] = {}
         self._slack = 2 * slack  # in the units of `order_keys`
-        self._seen = self._proven = _BEFORE_ALL
-        self.has_more = False  # Events that were ready were held back.
+        self._newest = self._seen = self._proven = _BEFORE_ALL
+        self.is_waiting = True  # Nothing more can be released until one of these lanes gets more.
 
     def mark(self) -> None:
         """Call when the end offsets have been fetched anew, at intervals longer than producers take to send.
 
         What was here at the previous call is then older than anything that a caught-up partition has yet to get.
         """
-        self._proven = self._seen
-        self._seen = max((int(lane.keys[-1]) for lane in self.lanes.values() if len(lane.keys)), default=self._seen)
+        self._proven, self._seen = self._seen, self._newest
 
-    def release(self, caught_up: Mapping[Hashable, bool], final: bool = False) -> pl.DataFrame | None:
-        """The events that no partition can still precede. With `final`, caught-up partitions are complete."""
+    def release(self, caught_up: Mapping[Hashable, bool] | None, final: bool = False) -> pl.DataFrame | None:
+        """The events that no partition can still precede; None if no rank has any.
+
+        With `final`, caught-up partitions are complete. `caught_up` is None while the broker cannot be asked.
+        """
 
         def bound(name: Hashable, lane: Lane) -> int:
-            if not caught_up[name]:
+            if not caught_up or not caught_up[name]:
                 return lane.known_up_to(False)
             return _AFTER_ALL if final else max(lane.known_up_to(True), self._proven) + self._slack
 
-        frontier = min((bound(name, lane) for name, lane in self.lanes.items()), default=_BEFORE_ALL)
-        share = AT_ONCE // max(len(self.lanes), 1)
-        enough = min(
-            (int(lane.keys[share]) for lane in self.lanes.values() if len(lane.keys) > share), default=frontier
+        own = _BEFORE_ALL if caught_up is None else min(starmap(bound, self.lanes.items()), default=_AFTER_ALL)
+        filled, share = (
+            [lane.keys for lane in self.lanes.values() if len(lane.keys)],
+            AT_ONCE // max(len(self.lanes), 1),
         )
-        frontier, self.has_more = min(frontier, enough), enough < frontier
+        enough = min((int(keys[share]) for keys in filled if len(keys) > share), default=_AFTER_ALL)
+        oldest, newest = (
+            min((int(keys[0]) for keys in filled), default=_AFTER_ALL + 1),
+            max((int(keys[-1]) for keys in filled), default=_BEFORE_ALL),
+        )
+        limits, oldests, newests = zip(*self._team.gather((min(own, enough), oldest, newest)), strict=True)
+        frontier, self.is_waiting = min(limits), own <= min(limits)
+        self._newest = max(newests) if max(newests) > _BEFORE_ALL else self._newest
+        if min(oldests) > frontier:
+            return None
         parts = [lane.take(frontier) for lane in self.lanes.values() if len(lane.keys) and lane.keys[0] <= frontier]
         if not parts:
-            return None
-        return in_order(stack([events for events, _ in parts]), np.concatenate([keys for _, keys in parts]))
+            return pl.DataFrame()
+        events, keys = stack([events for events, _ in parts]), np.concatenate([keys for _, keys in parts])
+        return in_order(events.with_columns(_order=keys) if self._team.size > 1 else events, keys)

@@ -80,8 +80,9 @@ class Replay:
         files: list[tuple[str, LogFile]],
         progress: Progress | None = None,
         now: int = NO_TIME,
+        chunk: int = CHUNK,
     ) -> None:
-        self._settings, self._files = settings, files
+        self._settings, self._files, self._chunk = settings, files, chunk
         self._progress = {} if progress is None else progress
         self._too_late_before = now - micros(settings.join.window + settings.join.horizon)
         self._reading: list[FileProgress] = []
@@ -105,6 +106,11 @@ class Replay:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._scratch.cleanup()
 
+    @property
+    def digests(self) -> list[str]:
+        """Of the files that there is something to read from."""
+        return list(self._new)
+
     def __iter__(self) -> Iterator[pl.DataFrame]:
         """The progress counts a frame as taken from the moment it is yielded."""
         self._progress |= self._new
@@ -115,7 +121,7 @@ class Replay:
                 ranks = events.select(pl.int_range(pl.len()).over("_file")).to_series().to_numpy()
                 events = events.filter(ranks >= to_skip[numbers])
                 to_skip = np.maximum(to_skip - np.bincount(numbers, minlength=len(to_skip)), 0)
-            for chunk in events.iter_slices(CHUNK):
+            for chunk in events.iter_slices(self._chunk):
                 for number, count in chunk["_file"].value_counts().iter_rows():
                     self._reading[number].taken += count
                 yield chunk.drop("_file")

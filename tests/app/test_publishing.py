@@ -293,7 +293,7 @@ def test_the_last_feed_is_published_though_no_other_follows(events):
         for item in "abc":
             trainer.feed([watch(0, "last", item) | now(trainer)])
         assert reader.refresh() and reader.history("last") == ["a", "b", "c"]
-        trainer._spare.run_if_left = lambda job: None  # as after a long burst
+        trainer._publishing_feeds.run_if_due = lambda job: None  # as after a long burst
         trainer.feed([event("user", 0, "last", None, forget=True) | now(trainer)])
         assert reader.refresh() and reader.history("last") == []
 

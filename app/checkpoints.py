@@ -1,0 +1,73 @@
+"""A checkpoint is the state of every rank, with the place in the files and topics at which it stood."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+
+from nextwatch.compatibility import fitted
+from nextwatch.config import Config
+from nextwatch.core.state import Stateful
+from nextwatch.core.team import Team
+from nextwatch.ranks.resharding import resharded
+from nextwatch.snapshot import Damaged, Document, Snapshot
+from nextwatch.storage import Shelf
+from nextwatch.stream.sources.kafka import TopicProgress
+from nextwatch.stream.sources.replay import FileProgress, Progress
+
+Topics = dict[str, TopicProgress]
+
+
+class Checkpoints:
+    """The sources keep `files` and `topics` up to date. Whoever changes the state counts that in `changes`."""
+
+    def __init__(self, config: Config, shelf: Shelf, team: Team) -> None:
+        self._config, self._shelf, self._team = config, shelf, team
+        self.files: Progress = {}
+        self.topics: Topics = {}
+        self.changes = 0
+        self.on_saved: Callable[[Topics], None] = lambda topics: None
+        self._saved: tuple[int, Topics] | None = None
+
+    def resume(self, trainer: Stateful) -> Document:
+        """Restore the newest checkpoint that is whole. Returns its document, which is empty if there is none."""
+        if not (snapshot := self._shelf.newest_by(self._read)):
+            return {}
+        document = snapshot.document
+        trainer.restore(fitted(snapshot.state, Config.stored(document["config"]), self._config))
+        self.files = {digest: FileProgress(**file) for digest, file in document["files"].items()}
+        self.topics = {name: TopicProgress(**topic) for name, topic in document["topics"].items()}
+        return document
+
+    def _read(self, number: int) -> Snapshot | None:
+        """With this rank's state. If any rank finds its own damaged, all fall back."""
+        found, damage = None, None
+        try:
+            if found := self._shelf.read(number, with_state=False):
+                ranks = found.document["ranks"]
+                if ranks == self._team.size:
+                    found = found._replace(state=self._shelf.part(number, self._team.rank))
+                else:
+                    parts = (self._shelf.part(number, rank) for rank in range(ranks))
+                    found = found._replace(state=resharded(parts, self._team))
+        except Damaged as error:
+            damage = str(error)
+        if damages := list(filter(None, self._team.gather(damage))):
+            raise Damaged(damages[0])
+        return found
+
+    def save(self, trainer: Stateful, more: Callable[[], Document]) -> None:
+        """Begin to write one, unless nothing has changed. `more` is for its document."""
+        # Offsets also move without events: past aborted transactions, and when `--from` is first applied.
+        moment = self.changes, copy.deepcopy(self.topics)
+
+        def saved() -> None:
+            self._saved = moment
+            self.on_saved(moment[1])
+
+        if self._team.leaders(self._saved != moment):
+            document = {
+                "config": self._config.model_dump(mode="json"),
+                "files": {digest: dataclasses.asdict(file) for digest, file in self.files.items()},
+                "topics": {name: dataclasses.asdict(topic) for name, topic in self.topics.items()},
+            }
+            self._shelf.put(document | more(), trainer.state(), then=saved)

@@ -1,0 +1,23 @@
+"""What the ranks of one job must have in common before they begin."""
+
+import secrets
+
+from nextwatch.config import Config
+from nextwatch.core.errors import ConfigError
+from nextwatch.core.team import Team
+from nextwatch.storage import ModelDirectory
+
+_OWN = {"threads", "kafka", "metrics", "log", "sources"}  # These may name what is on a node.
+
+
+def check_agreement(team: Team, config: Config, directory: ModelDirectory) -> None:
+    """The leader must hold the directory's lock."""
+    settings = team.gather(config.model_dump(mode="json", exclude=_OWN))
+    if differing := {name for one in settings for name in one if one[name] != settings[0][name]}:
+        raise ConfigError(f"the ranks differ in the settings under {min(differing)!r}; give all the same")
+    token = secrets.token_hex(8)
+    if team.leads:
+        directory.lock.write_text(token)
+    token = team.leaders(token)
+    if not team.everyone(directory.lock.is_file() and directory.lock.read_text() == token):
+        raise ConfigError(f"{directory.path} is not the same directory on every node; put it on a shared file system")

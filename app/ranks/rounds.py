@@ -1,0 +1,34 @@
+"""All that the ranks share, and the round in which they merge it."""
+
+from nextwatch.core.merging import Shared
+from nextwatch.core.state import State, nest, unnest
+from nextwatch.core.team import Team
+from nextwatch.model import Learner, Model
+from nextwatch.models.merging import SharedCalibration, SharedEmbeddings, SharedLayers
+from nextwatch.stream.merging import SharedCatalogue, SharedCounters, SharedLedger
+from nextwatch.stream.pipeline import Pipeline
+
+
+class Commons:
+    """Make it when every rank holds the same weights, catalogue and counters. After each `merge` they do again."""
+
+    def __init__(self, team: Team, pipeline: Pipeline, model: Model, learner: Learner) -> None:
+        features, towers, ranker = pipeline.features, learner.towers.optimiser, learner.ranker.optimiser
+        self._team = team
+        self._parts: list[Shared] = [
+            SharedLedger(pipeline.ledger),
+            SharedCatalogue(features.catalogue, features.schema.leads, lambda: features.now),
+            SharedCounters(features.counters, lambda: features.now),
+            *(SharedEmbeddings(table, team.rank) for table in (*learner.towers.tables, *learner.ranker.tables)),
+            SharedLayers(towers, [towers.network], model.towers.quantiles, team),
+            SharedLayers(ranker, [ranker.network, model.ranker.network], model.ranker.quantiles, team),
+            SharedCalibration(model.ranker, ranker),
+        ]
+
+    def merge(self) -> None:
+        news: State = {}
+        for number, part in enumerate(self._parts):
+            news |= nest(str(number), part.news())
+        everyones = self._team.share(news)
+        for number, part in enumerate(self._parts):
+            part.merge([unnest(str(number), one) for one in everyones])

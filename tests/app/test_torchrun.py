@@ -1,0 +1,125 @@
+"""Real ranks under torchrun: on a real broker, with real kills, and on two nodes."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import polars as pl
+import psutil
+import pytest
+
+from nextwatch import Recommender, Trainer
+from nextwatch.storage import ModelDirectory
+from nextwatch.stream.ingest.json_lines import to_json
+from nextwatch.stream.pipeline import Pipeline
+from tests.broker import free_port
+from tests.conftest import unavailable
+from tests.helpers import KEEP_ALL, SMALL, as_flags, configured, nextwatch, send, simulated, wait_for
+
+RULES = (*SMALL, KEEP_ALL, "checkpoint.every=0", "metrics.port=0", "ranks.merge_every=1000", "ranks.timeout=2m")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--max-restarts", "2")
+USERS = [f"u{n}" for n in range(200)]
+
+
+@contextlib.contextmanager
+def started(*command):
+    with Path("out.txt").open("a") as out, Path("log.txt").open("a") as log:
+        process = psutil.Popen(list(map(str, command)), stdout=out, stderr=log)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for member in (*process.children(recursive=True), process):
+                member.kill()
+        process.wait()
+
+
+def torchrun(ranks, *arguments):
+    place = "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()
+    return started(*TORCHRUN, *place, "-m", "nextwatch", *arguments, "-m", "model", "--json", *as_flags(*RULES))
+
+
+def saved():
+    checkpoint = ModelDirectory("model").checkpoints.newest(with_state=False)
+    return checkpoint.document["status"]["events_read"] if checkpoint else 0
+
+
+def kill_rank(agent, rank):
+    for child in agent.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if child.environ().get("RANK") == str(rank):
+                return child.kill()
+    raise AssertionError(f"there is no rank {rank}")
+
+
+def outcome(directory, events=()):
+    """What became of the events, how many samples were learned from, and what a server knows of the users."""
+    with Trainer(configured(*RULES), directory) as trainer:
+        trainer.feed(events)
+        trainer.idle(Pipeline.drain)
+    reader = Recommender.open(directory)
+    return trainer.pipeline.ledger.counts(), trainer.ranker.samples, [sorted(reader.history(user)) for user in USERS]
+
+
+def test_a_killed_rank_and_changes_from_two_to_three_to_one_lose_and_repeat_nothing(broker, new_topic):
+    """The topics are not keyed by user, and differ in their number of partitions; one rank of three has none."""
+    events = simulated(24_000).sort("ts", maintain_order=True)
+    pages, plays = new_topic(2), new_topic(1)
+    run = "run", "--brokers", broker.address, "--topic", pages, "--topic", plays
+
+    def produce(part):
+        for topic, count, kinds in ((pages, 2, pl.col("type") != "watch"), (plays, 1, pl.col("type") == "watch")):
+            for partition in range(count):
+                messages = to_json(part.filter(kinds).gather_every(count, partition)).cast(pl.Binary)
+                send(broker, topic, messages, partition)
+
+    produce(events[:12_000])
+    with torchrun(2, *run) as agent:
+        wait_for(saved)
+        kill_rank(agent, 1)
+        wait_for(lambda: Path("log.txt").read_text().count("metrics are at") == 2 and saved() == 12_000)
+        assert nextwatch("status", "-m", "model", "--json").json["ranks"] == 2
+        produce(events[12_000:12_200])
+        agent.terminate()
+        agent.wait(60)
+    assert json.loads(Path("out.txt").read_text())["events_read"] == saved()
+
+    produce(events[12_200:18_000])
+    with torchrun(3, *run, "--until-caught-up") as agent:
+        assert agent.wait(200) == 0 and saved() == 18_000, Path("log.txt").read_text()
+    produce(events[18_000:])
+    assert nextwatch(*run, "--until-caught-up", "-m", "model", *as_flags(*RULES)).status == 0
+    assert outcome("model") == outcome("single", events)
+
+
+NODES = """
+ip link set lo up
+unshare --net sleep 600 & other=$!
+until [ "$(readlink /proc/$other/ns/net)" != "$(readlink /proc/self/ns/net)" ]; do sleep 0.01; done
+ip link add wire type veth peer name wire netns $other
+node='ip link set lo up; ip address add 10.77.0.$0/24 dev wire; ip link set wire up; export PET_LOCAL_ADDR=10.77.0.$0
+export PET_RDZV_CONF=is_host=$((2 - $0)) GLOO_SOCKET_IFNAME=wire; exec "$@"'
+nsenter --net=/proc/$other/ns/net sh -ec "$node" 2 "$@" > second.txt & second=$!
+sh -ec "$node" 1 "$@"
+wait $second
+kill $other
+"""
+
+
+def test_two_nodes_in_separate_network_namespaces_train_one_model_though_the_leader_is_killed():
+    namespace = "unshare", "--map-root-user", "--net"
+    if subprocess.run([*namespace, "ip", "link", "add", "type", "veth"], capture_output=True).returncode:
+        unavailable("network namespaces cannot be made here")
+    events = simulated(100_000)
+    events.write_parquet("log.parquet")
+    nodes = "--nnodes", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "10.77.0.1:29400", "--rdzv-id", "job"
+    replay = "-m", "nextwatch", "replay", "log.parquet", "-m", "model", "--json", *as_flags(*RULES)
+    with started(*namespace, "sh", "-ec", NODES, "nodes", *TORCHRUN, *nodes, *replay) as job:
+        wait_for(saved)
+        kill_rank(job, 0)
+        assert saved() < len(events)
+        assert job.wait(300) == 0, Path("log.txt").read_text()
+    assert json.loads(Path("out.txt").read_text() + Path("second.txt").read_text())["ranks"] == 2
+    assert outcome("model") == outcome("single", events)
