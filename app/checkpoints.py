@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from nextwatch.compatibility import fitted
 from nextwatch.config import Config
+from nextwatch.core.errors import NextwatchError
 from nextwatch.core.state import Stateful
 from nextwatch.core.team import Team
 from nextwatch.ranks.resharding import resharded
@@ -30,6 +31,8 @@ class Checkpoints:
 
     def resume(self, trainer: Stateful) -> Document:
         """Restore the newest checkpoint that is whole. Returns its document, which is empty if there is none."""
+        if not self._team.alike(self._shelf.numbers()):
+            raise NextwatchError(f"the nodes see different files in {self._shelf.folder}; start again in a moment")
         if not (snapshot := self._shelf.newest_by(self._read)):
             return {}
         document = snapshot.document
@@ -43,11 +46,10 @@ class Checkpoints:
         found, damage = None, None
         try:
             if found := self._shelf.read(number, with_state=False):
-                ranks = found.document["ranks"]
-                if ranks == self._team.size:
+                if found.ranks == self._team.size:
                     found = found._replace(state=self._shelf.part(number, self._team.rank))
                 else:
-                    parts = (self._shelf.part(number, rank) for rank in range(ranks))
+                    parts = (self._shelf.part(number, rank) for rank in range(found.ranks))
                     found = found._replace(state=resharded(parts, self._team))
         except Damaged as error:
             damage = str(error)

@@ -52,6 +52,8 @@ class Daemon:
 
     def __init__(self, trainer: Trainer, topics: Sequence[str], start: str | int | None = None) -> None:
         self._trainer, self._team, config = trainer, trainer.team, trainer.config
+        if not self._team.alike([sorted(topics), start]):
+            raise ConfigError("the ranks differ in --topic or --from; give all the same")
         clock, progress = trainer.pipeline.clock.now, trainer.checkpoints.topics
         self._files_ended = clock if clock != NO_TIME and not progress else None
         if start is not None and progress:
@@ -76,7 +78,7 @@ class Daemon:
                     trainer.checkpoints.on_saved = source.mirror
                     self._address = metrics.enter_context(serving_metrics(trainer.config.metrics, self._latest_status))
                     log.info("metrics are at %s/metrics", self._address)
-                while not self._team.anyone(stop.is_set()) and not (until_caught_up and source.caught_up):
+                while not self._team.anyone(stop.is_set() or (until_caught_up and source.caught_up)):
                     self._turn()
                     trainer.keep_up()
                     reports.run_if_due(self._report)

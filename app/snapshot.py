@@ -26,6 +26,10 @@ class Snapshot(NamedTuple):
     state: State
     parts: tuple[State, ...] = ()  # those of the further ranks
 
+    @property
+    def ranks(self) -> int:
+        return int(self.document.get("ranks", 1))
+
 
 class Damaged(NextwatchError):
     pass

@@ -133,7 +133,7 @@ class Shelf:
         """None if it is not there."""
         try:
             found = snapshot.read(self.path(number), with_state)
-            ranks = range(1, found.document["ranks"] if with_state else 1)
+            ranks = range(1, found.ranks if with_state else 1)
             return found._replace(parts=tuple(self.part(number, rank) for rank in ranks))
         except FileNotFoundError:
             return None

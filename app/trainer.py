@@ -138,7 +138,7 @@ class Trainer(Stateful):
         chunk = CHUNK if self.team.size == 1 else self.team.size * self.config.ranks.merge_every
         replay = Replay(self.config, files, self.checkpoints.files, self.pipeline.clock.now, chunk)
         with self._turn, self.publisher.not_keeping(), replay:  # One step back is then to before this replay.
-            if not self.team.everyone(self.team.leaders(replay.digests) == replay.digests):
+            if not self.team.alike(replay.digests):
                 raise InputError("the ranks have found different logs; every node must see the same files")
             for events in replay:
                 self.take(events)
@@ -156,7 +156,7 @@ class Trainer(Stateful):
         """
         with self._changing():
             for mine in self._dealer.rounds(events) if self._commons else [events]:
-                self._learn(map(self.pipeline.process, mine.iter_slices(STRIDE)))
+                self._learn(self.pipeline.in_strides(mine, STRIDE))
             if judged and self.team.leads:
                 self.pipeline.ledger.check()
 

@@ -59,9 +59,7 @@ def join_nextwatch(path):
     events = Normaliser(config, "log", SourceSettings()).normalise(to_raw(pl.read_parquet(path)))
 
     def work():
-        pipeline = Pipeline(config, print)
-        for chunk in events.iter_slices(4096):
-            pipeline.process(chunk)
+        assert sum(samples.impressions.size for samples in Pipeline(config, print).in_strides(events, 4096))
 
     return len(events) / best_of(2, work)
 

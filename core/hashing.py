@@ -30,9 +30,11 @@ def hash_text(texts: pl.Series, salt: int = 0) -> Array:
     """The key of each text; 0 for a null or an empty one."""
     keys = np.zeros(len(texts), np.int64)
     if texts.null_count() < len(texts):
-        column = (texts.fill_null("") if texts.has_nulls() else texts).rechunk().to_arrow()
+        column = texts.rechunk().to_arrow()
         _, offsets, data = column.buffers()
         _hash_all(_view(data, np.uint8), _view(offsets, np.int64)[column.offset :], salt, keys)
+        if column.null_count:  # Text may lie under a null.
+            keys *= column.is_valid().to_numpy(zero_copy_only=False)
     return keys
 
 

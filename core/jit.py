@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Record: TypeAlias = Any  # One element of a structured array; inside a kernel its fields read as attributes.
 
+LANES = 8
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Kernels never allocate, so they go without numba's reference counting, which would cost more than their work.
@@ -49,3 +51,19 @@ def prefetch(context: Any, array: Any, row: Any) -> Any:
             builder.call(hint, [line, word(0), word(3), word(1)])
 
     return numba.void(array, row), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def add_where(context: Any, sums: Any, row: Any, bits: Any, amount: Any) -> Any:
+    """In a kernel, add `amount` to those of the LANES floats of `sums[row]` whose bit is set, in one instruction."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        view, floats = context.make_array(sums)(context, builder, arguments[0]), ir.VectorType(ir.FloatType(), LANES)
+        place = builder.gep(builder.bitcast(view.data, floats.as_pointer()), [arguments[1]])
+        mask = builder.bitcast(builder.trunc(arguments[2], ir.IntType(LANES)), ir.VectorType(ir.IntType(1), LANES))
+        amounts, old = floats(None), builder.load(place, align=4)
+        for lane in range(LANES):
+            amounts = builder.insert_element(amounts, arguments[3], ir.IntType(32)(lane))
+        builder.store(builder.select(mask, builder.fadd(old, amounts), old), place, align=4)
+
+    return numba.void(sums, numba.intp, numba.int64, numba.float32), emit

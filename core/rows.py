@@ -55,6 +55,7 @@ def scatter(target: Array, rows: Array, source: Array) -> None:
 
 
 BASE, FIRST, NEXT = range(3)
+_SLACK = 32 * 2**20  # bytes
 
 
 class Queue(Stateful):
@@ -66,6 +67,7 @@ class Queue(Stateful):
 
     def __init__(self, *columns: Array) -> None:
         self.columns = [column[:0].copy() for column in columns]
+        self.row_bytes = sum(column.itemsize * int(np.prod(column.shape[1:])) for column in columns)
         self.span = np.ones(3, np.int64)
 
     def __len__(self) -> int:
@@ -79,25 +81,23 @@ class Queue(Stateful):
     def next(self) -> int:
         return int(self.span[NEXT])
 
-    @property
-    def row_bytes(self) -> int:
-        return sum(column.itemsize * int(np.prod(column.shape[1:])) for column in self.columns)
-
     def live(self) -> list[Array]:
         """Views of the rows in the queue, oldest first. They hold until the next `reserve` or `push`."""
         base, first, end = self.span
         return [column[first - base : end - base] for column in self.columns]
 
     def reserve(self, extra: int) -> None:
+        """A large queue moves its rows up early, so the far end of its arrays is not touched and takes no memory."""
         base, first, end = self.span.tolist()
-        if end - base + extra > len(self.columns[0]):
+        wasteful = (first - base) * self.row_bytes > max(len(self) * self.row_bytes // 8, _SLACK)
+        if end - base + extra > len(self.columns[0]) or wasteful:
             needed = len(self) + extra
             for i, column in enumerate(self.columns):
                 if needed * 4 // 3 <= len(column) <= 6 * needed:  # Fresh pages would cost more than the move.
                     assign(column[: len(self)], column[first - base : end - base])
-                    _bytes(column[len(self) :])[:] = 0
+                    _bytes(column[len(self) : end - base])[:] = 0
                 else:
-                    self.columns[i] = regrown(column, needed * 3 // 2, first - base, end - base)
+                    self.columns[i] = regrown(column, needed * 2, first - base, end - base)
             self.span[BASE] = first
 
     def push(self, *columns: Array) -> None:

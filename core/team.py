@@ -47,6 +47,10 @@ class Team:
     def everyone(self, flag: bool) -> bool:
         return all(self.gather(bool(flag)))
 
+    def alike(self, value: object) -> bool:
+        first, *others = self.gather(value)
+        return all(other == first for other in others)
+
     def meet(self) -> None:
         self.gather(None)
 

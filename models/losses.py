@@ -1,16 +1,39 @@
 """The losses. Each is a sum over the batch."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, softplus
+from torch.nn.functional import softplus
+
+HIDDEN = -1e4  # a score that has no chance
+_SCORES_AT_ONCE = 2**17  # They stay in the processor's cache.
 
 
 def sampled_softmax(scores: Tensor, correction: Tensor, targets: Tensor, emphasis: Tensor) -> Tensor:
-    """Softmax over sampled candidates that estimates the one over all items.
+    """Softmax over sampled candidates that estimates the one over all items. It overwrites `scores`.
 
     `correction` holds -logQ, for each candidate's chance to be among them. The target is corrected like the others.
     """
-    return (cross_entropy(scores + correction, targets, reduction="none") * emphasis).sum()
+    return cast(Tensor, _Softmax.apply(scores, correction, targets, emphasis))  # type: ignore[no-untyped-call]
+
+
+class _Softmax(torch.autograd.Function):
+    """`cross_entropy`, with its gradient taken in the same pass over the scores: the chances, less 1 at the target."""
+
+    @staticmethod
+    def forward(context: Any, scores: Tensor, correction: Tensor, targets: Tensor, emphasis: Tensor) -> Tensor:
+        rows = max(_SCORES_AT_ONCE // scores.shape[1], 1) if scores.is_cpu else len(scores)
+        context.gradient, hits = scores.detach(), []
+        for block, target, weight in zip(*(x.split(rows) for x in (context.gradient, targets, emphasis)), strict=True):
+            chances = block.float().add_(correction).softmax(dim=1)
+            hits.append(chances.gather(1, target[:, None]))
+            block.copy_(chances.scatter_(1, target[:, None], hits[-1] - 1).mul_(weight[:, None]))
+        return -torch.cat(hits).squeeze(1).clamp(min=1e-30).log() @ emphasis
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        return context.gradient if outer[0] == 1 else context.gradient * outer[0], None, None, None
 
 
 def watch_loss(logits: Tensor, exposure: Tensor, watched: Tensor) -> Tensor:

@@ -3,17 +3,16 @@
 A fourth form is the number's logarithm: it keeps what quantiles lose, how far out an extreme value lies.
 """
 
-import math
-
 import numpy as np
 
-from nextwatch.core.jit import Array, inner, kernel
+from nextwatch.core.jit import Array, vector_kernel
 from nextwatch.core.state import State, Stateful
 
 KNOTS = 33
 RESERVOIR = 4096
 REFIT_EVERY = 32768
 FORMS = 4
+_BLOCK = 128  # rows
 
 
 class Quantiles(Stateful):
@@ -43,41 +42,56 @@ class Quantiles(Stateful):
     def patch(self, delta: State) -> None:
         self._knots[:] = delta["_knots"]
 
-    def __call__(self, values: Array) -> Array:
-        out = np.empty((len(values), FORMS * values.shape[1]), np.float32)
-        _transform(self._knots, np.ascontiguousarray(values), out)
+    def __call__(self, values: Array, out: Array | None = None) -> Array:
+        """`out` gets the forms in its last columns."""
+        out = np.empty((len(values), FORMS * values.shape[1]), np.float32) if out is None else out
+        columns = np.ascontiguousarray(values.T)
+        sizes, marks = _size(columns), _size(self._knots[:, [2, KNOTS // 2, -3]])
+        _transform(self._knots, marks, columns, sizes, np.empty((2, _BLOCK), np.float32), out)
         return out
 
 
-@kernel
-def _transform(knots: Array, values: Array, out: Array) -> None:
+def _size(values: Array) -> Array:
+    sizes: Array = np.log(np.abs(values) + np.float32(0.05))
+    return sizes
+
+
+@vector_kernel
+def _transform(knots: Array, marks: Array, columns: Array, sizes: Array, scratch: Array, out: Array) -> None:
     """All forms are centred on 0. An absent value gets a mix of them that no present one has."""
-    for j in range(values.shape[1]):
-        middle = _size(knots[j, KNOTS // 2])
-        scale = 2 / (abs(_size(knots[j, -3]) - _size(knots[j, 2])) + 0.3)
-        for i in range(len(values)):
-            value, forms = values[i, j], out[i, FORMS * j :]
-            if np.isnan(value):
-                forms[0], forms[1], forms[2], forms[3] = 0, 1, -1, 0
-            else:
-                x = _rank(knots[j], value) / (KNOTS - 1)
-                forms[0], forms[1], forms[2] = 2 * x - 1, 2 * x * x - 2 / 3, 2 * math.sqrt(x) - 4 / 3
-                forms[3] = min(max((_size(value) - middle) * scale, -3), 3)
+    one, first = np.float32(1), out.shape[1] - FORMS * len(columns)
+    for start in range(0, len(out), _BLOCK):
+        for j in range(len(columns)):
+            values, logs = columns[j, start : start + _BLOCK], sizes[j, start : start + _BLOCK]
+            ranks, roots = scratch[0], scratch[1]
+            _rank(knots[j], values, ranks)
+            for i in range(len(values)):
+                roots[i] = np.sqrt(ranks[i])
+            middle, scale = marks[j, 1], np.float32(2 / (abs(marks[j, 2] - marks[j, 0]) + 0.3))
+            for i in range(len(values)):
+                x, forms, absent = ranks[i], out[start + i, first + FORMS * j :], np.isnan(values[i])
+                forms[0] = np.float32(0) if absent else x + x - one
+                forms[1] = one if absent else (x + x) * x - np.float32(2 / 3)
+                forms[2] = -one if absent else roots[i] + roots[i] - np.float32(4 / 3)
+                spread = min(max((logs[i] - middle) * scale, np.float32(-3)), np.float32(3))
+                forms[3] = np.float32(0) if absent else spread
 
 
-@inner
-def _size(value: float) -> float:
-    return math.log(np.float32(abs(value) + 0.05))
-
-
-@inner
-def _rank(knots: Array, value: float) -> float:
-    below = up_to = np.int32(0)
-    for k in range(KNOTS):
-        below += knots[k] < value
-        up_to += knots[k] <= value
-    if up_to > below:  # A tied value takes the middle of its ranks.
-        return float((below + up_to - 1) / 2)
-    if below == 0 or below == KNOTS:
-        return float(below - (below > 0))
-    return float(below - (knots[below] - value) / (knots[below] - knots[below - 1]))
+@vector_kernel
+def _rank(knots: Array, values: Array, ranks: Array) -> None:
+    """From 0 to 1: how far each value has come through each gap between knots. A tied value takes the middle."""
+    ranks[:], step, low = 0, np.float32(1 / (KNOTS - 1)), 0
+    while low < KNOTS - 1:
+        knot, high = knots[low], low + 1
+        if knots[high] > knot:
+            slope = np.float32(1) / (knots[high] - knot)
+            for i in range(len(values)):
+                part = (values[i] - knot) * slope
+                ranks[i] += step if part >= 1 else step * part if part > 0 else np.float32(0)
+        else:
+            while high < KNOTS - 1 and knots[high + 1] == knot:
+                high += 1
+            half = np.float32(high - low) * step / np.float32(2)
+            for i in range(len(values)):
+                ranks[i] += half * (np.float32(values[i] >= knot) + np.float32(values[i] > knot))
+        low = high

@@ -38,7 +38,9 @@ class Ranker(Stateful):
     def look_up(self, pairs: Rows) -> tuple[Lookup, Array]:
         """The embeddings, and the network's whole input, which begins with them."""
         lookup = self.embeddings.pool(pairs.keys, self._bags)
-        return lookup, np.hstack([lookup.pooled, self.quantiles(pairs.values)])
+        inputs = np.empty((pairs.size, len(self.input_labels)), np.float32)
+        inputs[:, : lookup.pooled.shape[1]] = lookup.pooled
+        return lookup, self.quantiles(pairs.values, inputs)
 
     def logits(self, inputs: Array) -> Array:
         """The logit of a watch, and z, the log of the expected watch time. Both are before calibration."""

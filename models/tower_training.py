@@ -9,12 +9,11 @@ from nextwatch.core.state import Stateful
 from nextwatch.models.batching import Batcher
 from nextwatch.models.dense import Optimiser, mixed_precision
 from nextwatch.models.embeddings import EmbeddingTrainer
-from nextwatch.models.losses import sampled_softmax
+from nextwatch.models.losses import HIDDEN, sampled_softmax
 from nextwatch.models.towers import Towers
 
 NEGATIVES = 256  # A smaller batch is also set against the watches just before it.
 PADDING = 32  # Candidates are padded to a multiple of this, so that the products have few shapes.
-HIDDEN = -1e4
 HISTORY_PACE = 4  # A history row is averaged with many others, so it takes longer steps than an item row.
 
 
@@ -86,7 +85,6 @@ class TowerTrainer(Stateful):
         rows = [tensor(lookup.pooled).requires_grad_(embeddings) for lookup in (items, history, tokens)]
         with mixed_precision(self._settings.mixed_precision and size == self._settings.batch_size):
             scores = towers.user_tower(rows[1], rows[2], tensor(numbers)) @ rows[0].T
-        scores = scores.float()
         scores.detach().view(-1)[tensor(self._watched(batch, keys[:, 0], targets, scores.shape[1]))] = HIDDEN
         correction = np.pad(correction, (0, padding), constant_values=HIDDEN)
         loss = sampled_softmax(scores, *map(tensor, (correction, targets, batch.head["emphasis"].copy())))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.hashing import mix
-from nextwatch.core.jit import Array, Record, inner
+from nextwatch.core.jit import LANES, Array, Record, add_where, inner
 from nextwatch.core.keyed import find
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME, SECOND
@@ -34,8 +34,7 @@ SESSION, DAY = 1800 * SECOND, 86400 * SECOND
 SITE = 1  # the key of the counter of all impressions
 _FIRST_GUESS = Usual(0.2, 2.0)
 _SHOWN, _EXPECTED, _EXPECTED_DWELL, _WATCHED, _WATCHED_DWELL, _WATCHES, _DWELL, _FULL = range(8)
-_LANES = 8  # at least USER_GROUPS, and as many as one vector instruction takes
-SUMS_SHAPE = (8, _LANES)
+SUMS_SHAPE = (8, LANES)  # a lane for each of USER_GROUPS
 
 
 class World(NamedTuple):
@@ -216,20 +215,16 @@ def _describe_habits(
     totals, words = world.sums, (np.int32(scene), topic, channel)
     totals[:] = 0
     for step in world.trails[WATCHES, : world.lengths[WATCHES]]:
-        members, share = _groups(step, words, duration, ts), (step.ts >= since) * step.share
+        members, share = _groups(step, words, duration, ts), np.float32(step.ts >= since) * step.share
         full = math.log(np.float32(1 + step.duration)) ** 2 if step.duration > 0 else step.dwell
-        _add(totals[_WATCHED], members, share)
-        _add(totals[_WATCHED_DWELL], members, share * step.dwell)
-        _add(totals[_WATCHES], members, np.float32(1))
-        _add(totals[_DWELL], members, step.dwell)
-        _add(totals[_FULL], members, full)
+        for kind, amount in enumerate((share, share * step.dwell, np.float32(1), step.dwell, np.float32(full))):
+            add_where(totals, _WATCHED + kind, members, amount)
     for step in world.trails[IMPRESSIONS, : world.lengths[IMPRESSIONS]]:
         if step.ts < since:
             break
         members = _groups(step, words, duration, ts)
-        _add(totals[_SHOWN], members, np.float32(1))
-        _add(totals[_EXPECTED], members, step.share)
-        _add(totals[_EXPECTED_DWELL], members, step.dwell)
+        for kind, amount in enumerate((np.float32(1), step.share, step.dwell)):
+            add_where(totals, _SHOWN + kind, members, amount)
     for group in range(len(USER_GROUPS)):
         sums, stats = world.sums[:, group], out[group * len(USER_STATS) :]
         actual, expected = (
@@ -255,12 +250,6 @@ def _groups(step: Record, words: tuple[np.int32, ...], duration: float, ts: int)
         | (step.ts >= ts - DAY) << 5
         | ((duration / 2 < step.duration) & (step.duration < duration * 2)) << 6
     )
-
-
-@inner
-def _add(totals: Array, members: int, amount: float | np.float32) -> None:
-    for group in range(len(totals)):
-        totals[group] += amount * np.float32((members >> group) & 1)
 
 
 @inner

@@ -1,5 +1,7 @@
 """Turns a frame of clean events into arrays. Ids and categories are hashed here, once."""
 
+import functools
+
 import numpy as np
 import polars as pl
 
@@ -27,15 +29,16 @@ class Encoder:
         return int(self.keys(field, pl.Series([value]))[0])
 
     def encode(self, frame: pl.DataFrame) -> Rows:
-        events, columns = self._schema.blank_events(len(frame)), frame.to_dict()
-        head = events.head
-        head["seconds"], head["boost"], head["favour"] = np.nan, -1, 1
+        events = self._schema.blank_events(len(frame))
+        head, columns = events.head, {column.name: column for column in frame if column.null_count() < len(frame)}
+        head["ts"], head["seconds"], head["boost"], head["favour"] = NO_TIME, np.nan, -1, 1
         for field, name in _IDS.items():
             if name in columns:
                 head[field] = hash_text(columns[name])
         for field, (name, absent) in _PLAIN.items():
             if name in columns:
-                head[field] = columns[name].fill_null(absent).to_numpy()
+                column = columns[name]
+                head[field] = (column.fill_null(absent) if column.has_nulls() else column).to_numpy()
         for flag in ("watched", "available", "forget"):
             if flag in columns:
                 head[flag] = (columns[flag].cast(pl.UInt8) + NO).fill_null(UNSAID).to_numpy()
@@ -46,7 +49,7 @@ class Encoder:
             if attribute.name in columns:
                 events.values[:, slot] = columns[attribute.name].to_numpy()
         if "query" in columns:
-            asked = columns["query"].is_not_null().arg_true().to_numpy()
+            asked = np.flatnonzero(columns["query"].is_not_null())
             tokens = np.zeros((len(asked), QUERY_WIDTH), np.int64)
             _spread(tokenise(columns["query"].drop_nulls()), 0, tokens)
             events.keys[asked, -QUERY_WIDTH:] = tokens
@@ -98,9 +101,14 @@ def _spread(values: pl.Series, salt: int, out: Array) -> None:
 
 def tokenise(queries: pl.Series) -> pl.Series:
     """Lower-case words. Scripts without spaces give overlapping pairs of characters, which need no dictionary."""
+    return queries.to_frame("text").select(_tokens()).to_series()
+
+
+@functools.cache
+def _tokens() -> pl.Expr:
     text = pl.col("text").str.head(256).str.normalize("NFKC").str.to_lowercase()
     unspaced = f"[{_UNSPACED}]"
     words = text.str.extract_all(rf"[\p{{L}}\p{{N}}\p{{M}}--{unspaced}]+")
     pairs = text.str.extract_all(f"{unspaced}{{1,2}}")
     shifted = text.str.replace_all(f"{unspaced}({unspaced}*)", " $1").str.extract_all(f"{unspaced}{{2}}")
-    return queries.to_frame("text").select(pl.concat_list(words, pairs, shifted)).to_series()
+    return pl.concat_list(words, pairs, shifted)

@@ -112,7 +112,7 @@ class FeatureStore(Stateful):
 
     def _world(self, users: Users, events: int = 0, steps: int = 0, tallies: int = 0) -> World:
         parts = users.arrays(events, steps), self.catalogue.arrays(events), self.counters.arrays(tallies)
-        scratch = np.zeros((3, users.reach), STEP), np.zeros(3, np.int64), np.zeros(SUMS_SHAPE)
+        scratch = np.zeros((3, users.reach), STEP), np.zeros(3, np.int64), np.zeros(SUMS_SHAPE, np.float32)
         return World(*parts, self.layout.places, self.schema.leads, self.schema.number_salts, *scratch)
 
 

@@ -23,27 +23,27 @@ log = logging.getLogger(__name__)
 
 
 class Ledger(Stateful):
-    saved = ("fates",)
+    saved = ("_fates",)
 
     def __init__(self, settings: InputSettings, keep: Callable[[pl.DataFrame], None]) -> None:
         self._max_bad_share, self._keep = settings.max_bad_share, keep
-        self.fates, self._checked = np.zeros((2, len(FATES)), np.int64)
+        self._fates, self._checked = np.zeros((2, len(FATES)), np.int64)
         self._recent, self._recent_bad, self._reason = 0.0, 0.0, ""
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._checked = self.fates.copy()
+        self._checked = self._fates.copy()
 
     @property
     def events_read(self) -> int:
-        return int(self.fates.sum())
+        return int(self._fates.sum())
 
     def counts(self) -> dict[str, int]:
-        return {"events_read": self.events_read} | dict(zip(FATES, self.fates.tolist(), strict=True))
+        return {"events_read": self.events_read} | dict(zip(FATES, self._fates.tolist(), strict=True))
 
     def enter(self, frame: pl.DataFrame, fates: Array, counted: Array | slice) -> None:
         counts = np.bincount(fates[counted], minlength=len(FATES))
-        self.fates += counts
+        self._fates += counts
         if counts[TOO_LATE:].any():
             letters = dead_letters(frame.filter(fates >= TOO_LATE))
             self._reason = commonest(letters["reason"])
@@ -51,7 +51,7 @@ class Ledger(Stateful):
 
     def check(self) -> None:
         """Raise if nearly all recent events were rejected or too late."""
-        counts, self._checked = self.fates - self._checked, self.fates.copy()
+        counts, self._checked = self._fates - self._checked, self._fates.copy()
         judged = counts.sum() - counts[FILTERED]
         fade = math.exp(-judged / MEMORY)
         self._recent, self._recent_bad = self._recent * fade + judged, self._recent_bad * fade + counts[TOO_LATE:].sum()

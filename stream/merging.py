@@ -32,6 +32,9 @@ class SharedCatalogue(SharedTable[Catalogue]):
         _bring_up_to(agreed.mixture, old_heat, self._now())
         new = touched.agreed_rows < 0
         items["published"] *= items["published"] != old_items["published"]
+        items["decided"][items[["decided", "withdrawn"]] == old_items[["decided", "withdrawn"]]] = (
+            NO_TIME - 1
+        )  # no news
         changed = np.flatnonzero((tokens != old_tokens).any(axis=1))
         said = np.zeros_like(tokens)  # A list is sent whole if any of it has changed.
         said[changed] = tokens[changed] * ((tokens != old_tokens)[changed] @ (self._leads[:, None] == self._leads))
@@ -128,10 +131,10 @@ def _sums(tallies: Array) -> Array:
 
 class SharedLedger(Shared):
     def __init__(self, ledger: Ledger) -> None:
-        self._fates, self._agreed = ledger.fates, ledger.fates.copy()
+        self._ledger, self._agreed = ledger, ledger.state()["_fates"].copy()
 
     def news(self) -> State:
-        return {"fates": self._fates - self._agreed}
+        return {"fates": self._ledger.state()["_fates"] - self._agreed}
 
     def merge(self, news: Sequence[State]) -> None:
-        self._fates[:] = self._agreed = self._agreed + sum(one["fates"] for one in news)
+        self._ledger.state()["_fates"][:] = self._agreed = self._agreed + sum(one["fates"] for one in news)

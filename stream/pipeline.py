@@ -1,7 +1,7 @@
 """The one path from clean events to samples, whatever their source."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from nextwatch.stream.settings import StreamSettings
 from nextwatch.stream.waiting import WaitingRoom
 
 FULL = "memory.join is full, so the horizon is shorter than join.horizon"
+_STRIDES_ENCODED = 8
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +77,17 @@ class Pipeline(Stateful):
 
     def process(self, frame: pl.DataFrame) -> Samples:
         """Take in a non-empty frame from `ingest.Normaliser`, or from a `Dealer`, which has run the clock."""
-        events, dealt = self.encoder.encode(frame), "_now" in frame.columns
-        if not dealt:
+        return self._take(frame, self.encoder.encode(frame))
+
+    def in_strides(self, frame: pl.DataFrame, stride: int) -> Iterator[Samples]:
+        """`process`, so many events at a time. Each call into Polars has a cost, so it encodes several strides."""
+        for block in frame.iter_slices(_STRIDES_ENCODED * stride):
+            events = self.encoder.encode(block)
+            for start in range(0, len(block), stride):
+                yield self._take(block[start : start + stride], events.between(start, start + stride))
+
+    def _take(self, frame: pl.DataFrame, events: Rows) -> Samples:
+        if not (dealt := "_now" in frame.columns):
             self.clock.stamp(events.head)
         samples = self._run(events)
         if "item_id" in frame.columns:

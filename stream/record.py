@@ -37,20 +37,34 @@ class Output(NamedTuple):
     parts: Array  # scratch space for the popularity mixture
 
 
+class _Page(NamedTuple):
+    """What was last recalled. The impressions of one page follow each other, and all have the same past."""
+
+    user: int
+    ts: int
+    playback: int
+    shown: int  # the length that the user's trail of impressions has, unless some of it has been dropped since
+
+
+_NO_PAGE = _Page(0, 0, 0, 0)
+
+
 @kernel
 def record_facts(world: World, facts: Array, events: Rows, out: Output, seed: int) -> None:
     impressions = watches = 0
+    page = _NO_PAGE
     for n, fact in enumerate(facts):
         _foresee(world, facts, n)
         popularity.advance(world.catalogue.mixture[0], events.head[fact.event].now)
         if fact.kind == SHOWN:
-            _shown(world, fact, events, out.impressions, impressions)
+            page = _shown(world, fact, events, out.impressions, impressions, page)
             impressions += 1
         elif fact.kind in (PLAYED, BOOSTED):
             _watched(world, fact, events, out, watches, seed)
-            watches += 1
+            watches, page = watches + 1, _NO_PAGE
         elif fact.kind == PROGRESSED:
             set_dwell(world.users, enrol(world.users, fact.user), fact.playback, dwell_of(fact.seconds))
+            page = _NO_PAGE
         elif fact.kind in (CLOSED, CORRECTED) and not fact.unheard:
             _count_outcome(world, fact, events.head[fact.event].now)
         elif fact.kind == NOTED:
@@ -93,14 +107,17 @@ def action_weight(boost: float) -> float:
 
 
 @inner
-def _shown(world: World, fact: Record, events: Rows, out: Rows, n: int) -> None:
+def _shown(world: World, fact: Record, events: Rows, out: Rows, n: int, page: _Page) -> _Page:
     user, item = enrol(world.users, fact.user), stock(world.catalogue, fact.item)
-    recall(world, user, fact.ts, fact.playback)
+    shown = world.users.people[user].length[IMPRESSIONS]
+    if page != _Page(fact.user, fact.ts, np.int64(fact.playback), np.int64(shown)):  # type: ignore[arg-type]
+        recall(world, user, fact.ts, fact.playback)
     usual = describe_pair(world, user, item, events, fact.event, fact.ts, out.keys[n], out.values[n])
     out.head[n].number, out.head[n].event, out.head[n].ts = fact.sample, fact.event, fact.ts
     usual = Usual(0.0, 0.0) if fact.unheard else usual
     _fill(add_step(world.users, user, IMPRESSIONS), fact, fact.ts, 0, out.keys[n, 1:], out.values[n], usual)
     popularity.warm(world.catalogue.mixture[0], world.catalogue.heat[item], popularity.SHOWN, _exposure(fact))
+    return _Page(fact.user, fact.ts, np.int64(fact.playback), shown + 1)  # type: ignore[arg-type]
 
 
 @inner

@@ -14,9 +14,9 @@ class ThreadTeam(Team):
         self.bytes_shared = 0
 
     def _all(self, kind, value):
-        self._slots[self.rank] = kind, value
+        self._slots[self.rank] = kind, copy.deepcopy(value)
         self._barrier.wait()
-        kinds, values = zip(*copy.deepcopy(self._slots), strict=True)
+        kinds, values = zip(*self._slots, strict=True)
         self._barrier.wait()
         assert set(kinds) == {kind}, "the ranks are out of step"
         return list(values)
@@ -32,7 +32,7 @@ class ThreadTeam(Team):
         return [sent[self.rank] for sent in self._all("swap", messages)]
 
     def add_up(self, tensor):
-        tensor.copy_(sum(self._all("add", tensor.clone())))
+        tensor.copy_(sum(self._all("add", tensor)))
 
 
 def on_ranks(size, work):

@@ -24,6 +24,7 @@ from nextwatch.stream.sources.replay import CHUNK, Replay
 HELD_BACK = {"hourly": 3600 * SECOND, "daily": 86400 * SECOND, "frozen": -NO_TIME}
 MAX_STEPS = 4000
 MAX_WATCHES, MAX_IMPRESSIONS = 200_000, 1_000_000  # about so many are judged
+MAX_PAIRS = 20_000_000_000  # Each watch is set against every item, so a large catalogue has fewer judged.
 PERIODS = 24  # points in a plot over time
 _DURATIONS = (15, 30, 60, 120, 300, 600, 1800)
 
@@ -112,7 +113,8 @@ class _Trial:
         return copy
 
     def _judge(self, samples: Samples, share: float) -> None:
-        watches = distinct_watches(samples, int(MAX_WATCHES * share) + 1)
+        affordable = min(MAX_WATCHES, MAX_PAIRS // max(len(self._features.catalogue), 1))
+        watches = distinct_watches(samples, int(affordable * share) + 1)
         for name, model in self._models.items() if watches.size else ():
             ranks, covered = rank_watches(model, self._features, watches, model.indexer.unchanged())
             self._ranks[name].append(ranks)

@@ -1,18 +1,19 @@
 """What the ranks of one job must have in common before they begin."""
 
 import secrets
+from typing import Any
 
 from nextwatch.config import Config
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.team import Team
 from nextwatch.storage import ModelDirectory
 
-_OWN = {"threads", "kafka", "metrics", "log", "sources"}  # These may name what is on a node.
+_OWN: Any = dict.fromkeys(("threads", "kafka", "metrics", "log"), True) | {"sources": {"__all__": {"files"}}}
 
 
 def check_agreement(team: Team, config: Config, directory: ModelDirectory) -> None:
     """The leader must hold the directory's lock."""
-    settings = team.gather(config.model_dump(mode="json", exclude=_OWN))
+    settings = team.gather(config.model_dump(mode="json", exclude=_OWN) | {"device": config.device.partition(":")[0]})
     if differing := {name for one in settings for name in one if one[name] != settings[0][name]}:
         raise ConfigError(f"the ranks differ in the settings under {min(differing)!r}; give all the same")
     token = secrets.token_hex(8)

@@ -16,7 +16,7 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from nextwatch.config import Config
-from nextwatch.core.errors import NextwatchError
+from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.core.state import State
 from nextwatch.core.team import ALONE, Team
 from nextwatch.models.dense import device_of
@@ -33,6 +33,8 @@ def team_of(config: Config) -> Iterator[Team]:
         return
     if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:  # Users' events need not leave the machine.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if ":" in config.device and os.environ.get("LOCAL_WORLD_SIZE") != "1":
+        raise ConfigError('device: the ranks of a node cannot share a GPU; "cuda" gives each its own')
     timeout, device = timedelta(seconds=config.ranks.timeout), device_of(config.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -1,5 +1,8 @@
 """Reads a column as times, in microseconds since the epoch. A value that cannot be read becomes null."""
 
+import bisect
+
+import numpy as np
 import polars as pl
 
 from nextwatch.core.errors import InputError
@@ -13,6 +16,7 @@ _FORMATS = [date + clock + zone for date in _DATES for clock in _CLOCKS for zone
 _FORMATS += ["%Y%m%d %H%M%S%.f%#z", "%Y%m%d %H%M%S%.f"]
 _DAY_AND_MONTH = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b"
 _SERIALS, _SERIAL_OF_1970 = (36526, 73051), 25569  # how a spreadsheet numbers the days of this century
+_UNIT_BOUNDS = (1e11, 1e14, 1e17)
 _COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{6})?$"
 
 
@@ -35,7 +39,7 @@ class TimeReader:
             if times.null_count() == text.null_count():
                 break
             rest = text if times.null_count() == len(times) else where(times.is_null(), text)
-            times = times.fill_null(read(rest))
+            times = read(rest) if rest is text else times.fill_null(read(rest))
         return times
 
     def _as_told(self, text: pl.Series) -> pl.Series:
@@ -93,17 +97,18 @@ class TimeReader:
 
 def _from_integers(text: pl.Series) -> pl.Series:
     numbers = text.cast(pl.Int64, strict=False)
-    present = numbers.drop_nulls()
-    if len(present) and text.filter(numbers.is_not_null()).head(100).str.contains(_COMPACT_DATE).all():
-        form = "%Y%m%d" if present[0] < 10**8 else "%Y%m%d%H%M%S"
+    first = text.filter(numbers.is_not_null()).head(100)
+    if len(first) and first.str.contains(_COMPACT_DATE).all():
+        form = "%Y%m%d" if len(first[0]) == 8 else "%Y%m%d%H%M%S"
         return _parse(text, form)  # As epoch times these would lie in 1970, or centuries ahead.
     return numbers * _by_unit(numbers, (10**6, 10**3, 1, 1)) // _by_unit(numbers, (1, 1, 1, 1000))
 
 
-def _by_unit(epochs: pl.Series, choices: tuple[float, ...]) -> pl.Series:
+def _by_unit(epochs: pl.Series, choices: tuple[float, ...]) -> pl.Series | float:
     """For each epoch time, the choice for seconds, milli-, micro- or nanoseconds, as its size tells."""
-    size = epochs.cast(pl.Float64).abs().fill_null(0)
-    return pl.Series(choices).gather(sum((size >= bound).cast(pl.UInt32) for bound in (1e11, 1e14, 1e17)))
+    sizes = epochs.cast(pl.Float64).abs()
+    least, most = (bisect.bisect(_UNIT_BOUNDS, size or 0) for size in (sizes.min(), sizes.max()))
+    return choices[most] if least == most else pl.Series(np.take(choices, np.digitize(sizes, _UNIT_BOUNDS)))
 
 
 def _parse(text: pl.Series, form: str) -> pl.Series:

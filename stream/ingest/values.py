@@ -54,7 +54,8 @@ def read_category(values: pl.Series) -> pl.Series:
         exact = 2.0**24 if values.dtype == pl.Float32 else 2.0**53
         values = where(values.abs() < exact, values)
     text = read_text(values)
-    if text.str.contains(r"[.+]").any():
+    everything = text.str.join().item()  # One search is far quicker than one for each row.
+    if "." in everything or "+" in everything:
         text = where(~text.str.contains(ROUNDED), text.str.replace(r"^(-?\d+)\.0+$", "$1"))
     return where(text != "", text) if (text == "").any() else text
 
@@ -95,6 +96,9 @@ def _split_one(text: str) -> list[str | None]:
 
 
 def read_list(values: pl.Series) -> pl.Series:
+    if 0 < 2 * values.count() < len(values):  # Work on lists is slow even where there are none.
+        present = values.is_not_null()
+        return read_list(values.drop_nulls()).gather(where(present, present.cum_sum() - 1))
     lists = split_list(values)
     if lists.dtype.inner.is_nested():  # type: ignore[attr-defined]
         return nulls_like(values, pl.List(pl.String))

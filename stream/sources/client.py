@@ -99,3 +99,9 @@ def describe_topics(consumer: Any, topics: Collection[str], timeout_ms: int) -> 
     return {
         topic: Topic(id and str(id), sorted(cluster.partitions_for_topic(topic) or ())) for topic, id in ids.items()
     }
+
+
+def positions(consumer: Any) -> dict[Any, int]:
+    """Of all assigned partitions. The public `position` walks them all for each one, and may raise `poll`'s errors."""
+    assigned = consumer._subscription.assignment
+    return {partition: state.position.offset for partition, state in assigned.items() if state.position}

@@ -25,7 +25,7 @@ from nextwatch.stream.ingest.normalise import Normaliser
 from nextwatch.stream.ingest.raw import Lines
 from nextwatch.stream.settings import SourceSettings, StreamSettings
 from nextwatch.stream.sources.batches import Messages, in_whole_fetches
-from nextwatch.stream.sources.client import Topic, connect, describe_topics
+from nextwatch.stream.sources.client import Topic, connect, describe_topics, positions
 from nextwatch.stream.sources.merge import Lane, Merger
 from nextwatch.stream.sources.ordering import in_order, stack
 from nextwatch.stream.sources.seeking import offsets_at
@@ -201,15 +201,17 @@ class KafkaSource:
             (consumer.pause if len(lane.keys) >= share else consumer.resume)(partition)
         try:
             batches = consumer.poll(100 if self._merger.is_waiting else 0, FETCHES_AT_ONCE)
-        except (kafka.errors.OffsetOutOfRangeError, kafka.errors.LogTruncationError):
+        except kafka.errors.OffsetOutOfRangeError:
             self._recover_offsets()
+            return
+        except kafka.errors.LogTruncationError as error:
+            self._go_back(error.divergent_offsets)
             return
         except kafka.errors.KafkaError as error:
             raise _absent_or_fatal(error, self._settings) from None
         for partition, events in self._decode(batches).items():
             self._merger.lanes[partition].add(events)
-        for partition in self._fetched:  # The position also passes transaction markers and compacted gaps.
-            self._fetched[partition] = consumer.position(partition, 0) or self._fetched[partition]
+        self._fetched |= positions(consumer)  # These also pass transaction markers and compacted gaps.
 
     def _decode(self, fetched: dict[TopicPartition, list[Messages]]) -> dict[TopicPartition, pl.DataFrame]:
         """A topic's partitions are parsed together: on a live stream, the cost of a call outweighs that of its rows."""
@@ -259,10 +261,22 @@ class KafkaSource:
             self._fetched[partition] = offset if starts[partition] <= offset <= ends[partition] else starts[partition]
             self._consumer.seek(partition, self._fetched[partition])
 
+    def _go_back(self, divergent: dict[TopicPartition, OffsetAndMetadata | None]) -> None:
+        """A new leader lacked messages that were read, and others may stand at their offsets now."""
+        names = ", ".join(f"{partition.topic}/{partition.partition}" for partition in divergent)
+        self._lost(f"the broker has cut back {names}, and lost messages that this model has read")
+        for partition, point in divergent.items():
+            if point:
+                start = min(point.offset, self._offset(partition))
+            else:
+                start = self._consumer.beginning_offsets([partition], WAIT_MS)[partition]
+            self._fetched[partition], self._merger.lanes[partition] = start, Lane()
+            self._consumer.seek(partition, start)
+
     def _lost(self, what: str) -> None:
         if not self._settings.kafka.skip_lost:
-            raise NextwatchError(f"{what}. To go on from the oldest message there is, set kafka.skip_lost = true.")
-        log.warning("%s; going on from the oldest message there is", what)
+            raise NextwatchError(f"{what}. To go on with the messages that there are, set kafka.skip_lost = true.")
+        log.warning("%s; going on with the messages that there are", what)
 
 
 class _Absent(Exception):

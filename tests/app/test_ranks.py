@@ -201,6 +201,16 @@ def test_attributes_that_reach_different_ranks_in_one_round_are_all_kept():
         assert by_key(tables[0], column).tolist() == by_key(tables[1], column).tolist()
 
 
+@pytest.mark.parametrize("withdrawing", [0, 1])
+def test_a_withdrawal_stands_though_another_rank_shows_the_item_at_that_instant(withdrawing):
+    def work(trainer):
+        trainer.feed([event("item", 0, None, available=True)])
+        trainer.feed([shown(0, users_of(n, 2)[0], available=False if n == withdrawing else None) for n in range(2)])
+
+    train(2, work)
+    assert Recommender.open("model").recommend(["new"]).is_empty()
+
+
 def test_a_round_sends_the_rows_touched_and_not_the_table():
     def sent(items):
         def work(trainer):
@@ -254,6 +264,8 @@ def test_a_server_follows_the_users_of_every_rank_through_a_rollback(events):
 def test_ranks_that_differ_in_settings_directory_or_logs_are_refused():
     with pytest.raises(ConfigError, match="settings under 'join'"):
         on_ranks(2, lambda team: Trainer(configured(f"join.window={team.rank + 1}"), "model", team))
+    with pytest.raises(ConfigError, match="settings under 'sources'"):
+        on_ranks(2, lambda team: Trainer(configured(f"sources.a.topic=t{team.rank}"), "model", team))
     with pytest.raises(ConfigError, match="shared file system"):
         on_ranks(2, lambda team: Trainer(configured(), f"model-{team.rank}", team))
     for rank in range(2):

@@ -8,7 +8,8 @@ import time
 
 import polars as pl
 import pytest
-from kafka import KafkaConsumer, KafkaProducer, TopicPartition
+from kafka import KafkaConsumer, KafkaProducer, OffsetAndMetadata, TopicPartition
+from kafka.errors import LogTruncationError
 from polars.testing import assert_frame_equal
 
 from nextwatch import NextwatchError
@@ -209,3 +210,16 @@ def test_whole_fetches_hold_what_the_stock_consumer_reads(broker, new_topic, cod
     stock = [(record.offset, (record.value or b"").replace(b"\n", b" ")) for record in read(lambda consumer: consumer)]
     ours = [(offset, part.values[row]) for part in read(in_whole_fetches) for row, offset in enumerate(part.offsets)]
     assert ours == stock and len(stock) == 393
+
+
+def test_a_log_that_a_new_leader_has_cut_back_is_refused_or_read_again_from_the_cut(broker, new_topic):
+    """One broker cannot lose an election, so the library's verdict is given by hand."""
+    topic = new_topic(1)
+    send(broker, topic, watches(range(100)))
+    cut = LogTruncationError({TopicPartition(topic, 0): OffsetAndMetadata(80, "", 1)})
+    for skip in ("false", "true"):
+        with reading(broker, topic, f"kafka.skip_lost={skip}") as source:
+            read(source, 100)
+            source._consumer._fetcher._cached_log_truncation = cut
+            with contextlib.nullcontext() if skip == "true" else pytest.raises(NextwatchError, match="cut back"):
+                assert read(source, 20) == list(range(80, 100))

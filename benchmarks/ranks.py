@@ -1,0 +1,84 @@
+"""What a second rank gives, from files and from Kafka, and what a round costs. Every rank has one thread.
+
+python -m benchmarks.ranks [EVENTS]
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import polars as pl
+
+from benchmarks.timing import report
+from nextwatch import Config, Trainer
+from nextwatch.storage import ModelDirectory
+from nextwatch.stream.simulator import Site
+from tests.broker import free_port, new_broker
+from tests.helpers import NEXTWATCH
+from tests.threads import on_ranks
+
+USERS, ITEMS = 20_000, 10_000
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
+
+
+def whole_command(ranks, folder, *arguments):
+    """Seconds from starting torchrun to its exit, and the events read."""
+    place = "--nproc-per-node", str(ranks), "--master-addr", "127.0.0.1", "--master-port", str(free_port())
+    with tempfile.TemporaryDirectory(dir=folder) as model:
+        command = sys.executable, "-m", "torch.distributed.run", *place, "-m", "nextwatch", *arguments, "-m", model
+        start = time.perf_counter()
+        done = subprocess.run(command, cwd=folder, env=os.environ | ONE_THREAD, capture_output=True, text=True)
+        assert not done.returncode, done.stderr
+        status = ModelDirectory(model).checkpoints.newest(with_state=False).document["status"]
+        return time.perf_counter() - start, status["events_read"]
+
+
+def measure_speed(events):
+    with tempfile.TemporaryDirectory() as folder, new_broker() as broker:
+        kafka = "--brokers", broker.address, "--topic", "events"
+        pl.concat(Site(USERS, ITEMS).events(events)).write_parquet(Path(folder, "log.parquet"))
+        pl.concat(Site(50, 50).events(5000)).write_parquet(Path(folder, "small.parquet"))
+        subprocess.run([*NEXTWATCH, "produce", "log.parquet", *kafka], cwd=folder, check=True, capture_output=True)
+        whole_command(2, folder, "replay", "small.parquet")  # compiles
+        for arguments in (("replay", "log.parquet"), ("run", *kafka, "--until-caught-up", "--set", "metrics.port=0")):
+            (one, read), (two, read_too) = (whole_command(ranks, folder, *arguments) for ranks in (1, 2))
+            assert read == read_too == events
+            report(f"{arguments[0]}, 1 rank", events / one, "events/s")
+            report(f"{arguments[0]}, 2 ranks", events / two, f"events/s; {one / two:.2f} times as many")
+
+
+def measure_rounds(ranks, users, items):
+    """The ranks are threads here, so this is each one's processor time, without the network."""
+    size = ranks * Config().ranks.merge_every
+    rounds = list(pl.concat(Site(users, items).events(items + 30 * size)).iter_slices(size))
+
+    def work(team):
+        with Trainer(Config(threads=1), folder, team) as trainer:
+            merge, costs = trainer._commons.merge, []
+
+            def timed_merge():
+                start, sent = time.thread_time(), team.bytes_shared
+                merge()
+                costs.append((time.thread_time() - start, team.bytes_shared - sent))
+
+            trainer._commons.merge = timed_merge
+            for events in rounds:
+                trainer.feed(events)
+        return pl.DataFrame(costs[-11:-1], orient="row").mean().row(0)
+
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, sent = on_ranks(ranks, work)[-1]
+    report(f"a merge of {ranks} ranks, {items:,} items", 1000 * seconds, f"ms; each sends {sent / 1e6:.1f} MB of rows")
+
+
+def main(events=3_000_000):
+    measure_speed(int(events))
+    for ranks in (2, 4):
+        measure_rounds(ranks, 10 * USERS, 10 * ITEMS)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
