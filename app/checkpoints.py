@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import logging
 from collections.abc import Callable
 
-from nextwatch.compatibility import fitted
+from nextwatch.compatibility import check_changes, fitted
 from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.state import Stateful
@@ -16,6 +17,8 @@ from nextwatch.stream.sources.kafka import TopicProgress
 from nextwatch.stream.sources.replay import FileProgress, Progress
 
 Topics = dict[str, TopicProgress]
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoints:
@@ -34,9 +37,12 @@ class Checkpoints:
         if not self._team.alike(self._shelf.numbers()):
             raise NextwatchError(f"the nodes see different files in {self._shelf.folder}; start again in a moment")
         if not (snapshot := self._shelf.newest_by(self._read)):
+            log.info("a new model begins in %s", self._shelf.folder.parent)
             return {}
-        document = snapshot.document
-        trainer.restore(fitted(snapshot.state, Config.stored(document["config"]), self._config))
+        document, stored = snapshot.document, Config.stored(snapshot.document["config"])
+        check_changes(stored, self._config)
+        trainer.restore(fitted(snapshot.state, stored, self._config))
+        log.info("the model goes on from %d events", document["status"]["events_read"])
         self.files = {digest: FileProgress(**file) for digest, file in document["files"].items()}
         self.topics = {name: TopicProgress(**topic) for name, topic in document["topics"].items()}
         return document

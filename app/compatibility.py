@@ -1,8 +1,9 @@
 """Fits stored state to changed settings, or refuses the setting by name."""
 
 import fnmatch
+import json
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -65,6 +66,23 @@ def fitted(state: State, stored: Config, config: Config) -> State:
             state[key] = state[key].take(sources, old.axis)
             np.moveaxis(state[key], old.axis, 0)[sources < 0] = old.absent
     return state
+
+
+def check_changes(stored: Config, config: Config) -> None:
+    """A trainer takes its settings anew at each start, so a forgotten `-c` must neither pass unseen nor do harm."""
+    if missing := sorted(stored.features.keys() - config.features.keys() - set(config.drop_features)):
+        raise ConfigError(
+            f"this model has features.{missing[0]}, and these settings lack it. Give its config with -c, or remove "
+            f"it for good with --set 'drop_features={json.dumps(missing)}'"
+        )
+    before, now = (dict(_flat(one.model_dump(mode="json", exclude={"features"}))) for one in (stored, config))
+    for name in sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name)):
+        log.info("%s was %r, and is now %r", name, before.get(name), now.get(name))
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
 
 
 def _refuse_change(name: str, before: Any, now: Any) -> None:

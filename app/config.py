@@ -53,6 +53,7 @@ class Config(BaseSettings, StreamSettings):
 
     threads: int | None = Field(None, ge=1)
     device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$", exclude=True)  # Servers do not take it over.
+    drop_features: list[str] = Field([], exclude=True)
     ranks: RanksSettings = RanksSettings()
     retrieval: RetrievalSettings = RetrievalSettings()
     ranker: RankerSettings = RankerSettings()

@@ -19,6 +19,7 @@ from nextwatch.publishing.publisher import Publisher
 from nextwatch.quality.monitor import Monitor
 from nextwatch.status import Status, with_ages
 from nextwatch.stream.ingest.times import TimeReader
+from nextwatch.stream.ledger import MIN_DOUBTED, MIN_EVENTS
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.schema import ACCEPTED
 from nextwatch.stream.sources.kafka import KafkaSource
@@ -82,6 +83,7 @@ class Daemon:
                     self._turn()
                     trainer.keep_up()
                     reports.run_if_due(self._report)
+            trainer.vouch(MIN_DOUBTED)
             trainer.publisher.hurry()
             trainer.directory.checkpoints.abandon()  # The last one replaces it, and a stop must not wait for both.
             trainer.checkpoint()
@@ -95,7 +97,8 @@ class Daemon:
         events = self._source.poll()
         if events is not None:
             self._report_gap(events)
-            self._trainer.take(events, judged=True)
+            self._trainer.take(events)
+            self._trainer.vouch(MIN_EVENTS)
             pass_verdict(self._monitor, self._trainer.publisher)
         self._last_turn = time.monotonic()
         now = self._team.leaders(self._last_turn)

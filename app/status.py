@@ -5,7 +5,7 @@ import json
 import time
 from typing import IO, Any
 
-from nextwatch.core.errors import NextwatchError
+from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.storage import ModelDirectory, replacing
 
 Status = dict[str, Any]
@@ -13,6 +13,8 @@ Status = dict[str, Any]
 
 def lock(directory: ModelDirectory) -> IO[str]:
     """Become the one trainer of the directory, until the file is closed or the process ends."""
+    if foreign := directory.foreign():
+        raise ConfigError(f"{directory.path} is no model directory, and holds {foreign[0].name}; name another with -m")
     try:
         directory.path.mkdir(parents=True, exist_ok=True)
         file = directory.lock.open("a")

@@ -16,6 +16,7 @@ from nextwatch.snapshot import Damaged, Document, Snapshot
 
 FORK_ABOVE = 64 * 2**20  # Less than this is written before a fork would pay.
 PATIENCE = 8  # Outside the daemon so many times more is, so that a call seldom leaves a writer behind.
+_NUMBER = "[0-9]" * 9
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +36,7 @@ class Shelf:
 
     def numbers(self) -> list[int]:
         """Newest first."""
-        stems = (path.stem for path in self.folder.glob("*.safetensors"))
-        return sorted((int(stem) for stem in stems if stem.isdigit()), reverse=True)
+        return sorted((int(path.stem) for path in self.folder.glob(f"{_NUMBER}.safetensors")), reverse=True)
 
     def path(self, number: int, rank: int = 0) -> Path:
         return self.folder / f"{number:09d}{f'.{rank}' if rank else ''}.safetensors"
@@ -88,16 +88,16 @@ class Shelf:
 
     def _remove_leftovers(self) -> None:
         numbers = {f"{number:09d}" for number in self.numbers()}
-        orphans = [part for part in self.folder.glob("*.*.safetensors") if part.name.partition(".")[0] not in numbers]
-        for leftover in (*self.folder.glob("unfinished*"), *self.folder.glob(".tmp*"), *orphans):
+        orphans = [part for part in self.folder.glob(f"{_NUMBER}.*.safetensors") if part.name[:9] not in numbers]
+        for leftover in (*self.folder.glob("unfinished-[0-9]*"), *self.folder.glob(".tmp*"), *orphans):
             if self._team.leads:
                 leftover.unlink(missing_ok=True)
 
     def remove(self, numbers: list[int]) -> None:
         doomed = {f"{number:09d}" for number in numbers if self._team.leads}
         # The leader's part goes first: without it, the others are not missed.
-        for path in sorted(self.folder.glob("*.safetensors"), reverse=True) if doomed else ():
-            if path.name.partition(".")[0] in doomed:
+        for path in sorted(self.folder.glob(f"{_NUMBER}.*"), reverse=True) if doomed else ():
+            if path.name[:9] in doomed:
                 path.unlink(missing_ok=True)
 
     @property
@@ -189,23 +189,23 @@ class Mark:
     """A file that names one version, or is absent."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
 
     def get(self) -> int | None:
         try:
-            return int(self._path.read_text())
+            return int(self.path.read_text())
         except FileNotFoundError:
             return None
         except ValueError:
-            raise NextwatchError(f"{self._path} does not hold the number of a version; delete it") from None
+            raise NextwatchError(f"{self.path} does not hold the number of a version; delete it") from None
 
     def set(self, version: int) -> None:
-        with replacing(self._path) as unfinished:
+        with replacing(self.path) as unfinished:
             unfinished.write_text(f"{version}\n")
             _sync(unfinished)
 
     def clear(self) -> None:
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
 
 
 class ModelDirectory:
@@ -220,3 +220,11 @@ class ModelDirectory:
         self.dead_letters = self.path / "dead-letters.jsonl"
         self.status = self.path / "status.json"
         self.lock = self.path / "trainer.lock"
+
+    def foreign(self) -> list[Path]:
+        """In a folder that no trainer has used, what stands under the names that one would write to."""
+        shelves = self.checkpoints, self.published, self.weights
+        if self.lock.exists() or any(shelf.numbers() for shelf in shelves):
+            return []
+        paths = *(shelf.folder for shelf in shelves), self.pin.path, self.rewind.path, self.dead_letters, self.status
+        return [path for path in paths if path.is_file() or any(path.glob("*"))]

@@ -26,7 +26,7 @@ from nextwatch.status import Status, lock, write_status
 from nextwatch.storage import ModelDirectory
 from nextwatch.stream.dealing import Dealer
 from nextwatch.stream.ingest.frames import FrameReader
-from nextwatch.stream.ledger import DeadLetterFile
+from nextwatch.stream.ledger import MIN_DOUBTED, DeadLetterFile
 from nextwatch.stream.pipeline import Pipeline, Samples
 from nextwatch.stream.sources.replay import CHUNK, Replay, find_logs
 
@@ -103,7 +103,8 @@ class Trainer(Stateful):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if error and self.team.size > 1:  # The ranks are out of step, and can do nothing more together.
+        # After an error, ranks are out of step. And a trainer that never began is to leave no empty model behind.
+        if error and (self.team.size > 1 or not self.checkpoints.changes):
             self._open = False
             self._held.close()
         self.close()
@@ -149,16 +150,19 @@ class Trainer(Stateful):
         self.checkpoints.changes += 1  # The files are now marked as finished.
         return True
 
-    def take(self, events: pl.DataFrame, judged: bool = False) -> None:
-        """Learn from clean events, as a source gives them.
-
-        If they are `judged` and nearly all are bad, the trainer fails, so that no checkpoint passes over them.
-        """
+    def take(self, events: pl.DataFrame) -> None:
+        """Learn from clean events, as a source gives them."""
         with self._changing():
             for mine in self._dealer.rounds(events) if self._commons else [events]:
                 self._learn(self.pipeline.in_strides(mine, STRIDE))
-            if judged and self.team.leads:
-                self.pipeline.ledger.check()
+
+    def vouch(self, at_least: int) -> None:
+        """Fail for good if nearly all of the recent events were bad, so that no checkpoint passes over them."""
+        self._check_usable()
+        self._sound = False
+        if self.team.leads:  # It has the reason.
+            self.pipeline.ledger.check(at_least)
+        self._sound = True
 
     def idle(self, step: Callable[[Pipeline], Samples]) -> None:
         """Let a silent stream's time pass, and learn all samples that wait for a batch."""
@@ -190,7 +194,8 @@ class Trainer(Stateful):
         self._publishing.run_if_due(lambda: self.publish(wait=False))
         if self.team.leads and (self._live or self.model.indexer.large):
             self._indexing.run_if_due(lambda: self._refresh_index(briefly=True))
-        if self.directory.checkpoints.settle():
+        doubted = self._live and self.team.leaders(self.pipeline.ledger.is_nearly_all_bad(MIN_DOUBTED))
+        if self.directory.checkpoints.settle() and not doubted:
             self._checkpointing.run_if_due(lambda: self.checkpoint(wait=False))
         self._reporting.run_if_due(self.report)
 

@@ -6,7 +6,7 @@ import numpy as np
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import regrown
 from nextwatch.index_updater.partition import Partition
-from nextwatch.index_updater.search import Found, exact, threads_for
+from nextwatch.index_updater.search import Found, exact, threads_for_pairs
 
 
 class Cells:
@@ -33,7 +33,7 @@ class Cells:
         cells = self.cell_of[rows].astype(np.int64)
         cells[cells < 0] = self.partition.assign(vectors[cells < 0]).clip(min=0)
         rows, vectors = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(vectors, np.float32)
-        with threads_for(len(rows)):
+        with threads_for_pairs(len(rows)):
             self._lists.add_core(len(rows), *map(faiss.swig_ptr, (vectors, rows, cells)))
         self.cell_of[rows], self._present[rows] = cells, True
         self._sizes += np.bincount(cells, minlength=len(self))
@@ -56,7 +56,7 @@ class Cells:
         if allowed is not None:
             bits = np.packbits(allowed, bitorder="little")
             options.sel = selector = faiss.IDSelectorBitmap(len(bits), faiss.swig_ptr(bits))  # noqa: F841 (kept alive)
-        with threads_for(len(queries) * probes * len(self)):
+        with threads_for_pairs(len(queries) * probes * len(self)):
             return Found(*self._lists.search(queries, k, params=options))
 
     def probes_to_find(self, queries: Array, rows: Array) -> Array:

@@ -23,13 +23,13 @@ class Found(NamedTuple):
 def exact(queries: Array, vectors: Array, k: int) -> Found:
     if not (len(queries) and len(vectors) and k):
         return Found(np.full((len(queries), k), GONE, np.float32), np.full((len(queries), k), -1))
-    with threads_for(len(queries) * len(vectors)):
+    with threads_for_pairs(len(queries) * len(vectors)):
         scores, rows = faiss.knn(queries, vectors, k, faiss.METRIC_INNER_PRODUCT)
     return Found(scores, np.where(scores > GONE / 2, rows, -1))
 
 
 @contextlib.contextmanager
-def threads_for(pairs: int) -> Iterator[None]:
+def threads_for_pairs(pairs: int) -> Iterator[None]:
     """A small search gains nothing from a second thread, and waits for it if its core is busy."""
     usual = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(min(max(pairs // _PAIRS_PER_THREAD, 1), usual))

@@ -46,10 +46,9 @@ class Network(nn.Module, Stateful):
     ) -> None:
         super().__init__()
         self._width, self.device = layers[0], device
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            self.first = nn.Linear(inputs, layers[0] + shortcut * outputs)
-            later = [nn.Linear(*pair) for pair in itertools.pairwise([*layers, outputs])]
+        dice = torch.Generator().manual_seed(seed)  # Not torch's own: other threads may be drawing from that.
+        self.first = _linear(inputs, layers[0] + shortcut * outputs, dice)
+        later = [_linear(*pair, dice) for pair in itertools.pairwise([*layers, outputs])]
         self.rest = nn.Sequential(*itertools.chain(*((nn.ReLU(), layer) for layer in later)))
         if shortcut:
             for part in (*later[-1].parameters(), *(weights[self._width :] for weights in self.first.parameters())):
@@ -79,6 +78,13 @@ class Network(nn.Module, Stateful):
     def restore(self, state: State) -> None:
         for name, weights in self.state_dict().items():
             weights.copy_(torch.tensor(matching(to_host(weights), state[name])))
+
+
+def _linear(inputs: int, outputs: int, dice: torch.Generator) -> nn.Linear:
+    layer, bound = nn.Linear(inputs, outputs, device="meta"), inputs**-0.5
+    layer.weight = nn.Parameter(torch.empty(outputs, inputs).uniform_(-bound, bound, generator=dice))
+    layer.bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound, generator=dice))
+    return layer
 
 
 class Optimiser(Stateful):

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 HIDDEN = -1e4  # a score that has no chance
+_FAINTEST = -50  # Below this, e^x is slow, and so are products with it.
 _SCORES_AT_ONCE = 2**17  # They stay in the processor's cache.
 
 
@@ -15,7 +16,7 @@ def sampled_softmax(scores: Tensor, correction: Tensor, targets: Tensor, emphasi
 
     `correction` holds -logQ, for each candidate's chance to be among them. The target is corrected like the others.
     """
-    return cast(Tensor, _Softmax.apply(scores, correction, targets, emphasis))  # type: ignore[no-untyped-call]
+    return cast(Tensor, _Softmax.apply(scores, correction, targets, emphasis))
 
 
 class _Softmax(torch.autograd.Function):
@@ -24,12 +25,13 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, scores: Tensor, correction: Tensor, targets: Tensor, emphasis: Tensor) -> Tensor:
         rows = max(_SCORES_AT_ONCE // scores.shape[1], 1) if scores.is_cpu else len(scores)
-        context.gradient, hits = scores.detach(), []
+        context.gradient, log_chances = scores.detach(), []
         for block, target, weight in zip(*(x.split(rows) for x in (context.gradient, targets, emphasis)), strict=True):
-            chances = block.float().add_(correction).softmax(dim=1)
-            hits.append(chances.gather(1, target[:, None]))
-            block.copy_(chances.scatter_(1, target[:, None], hits[-1] - 1).mul_(weight[:, None]))
-        return -torch.cat(hits).squeeze(1).clamp(min=1e-30).log() @ emphasis
+            logs = block.float().add_(correction).log_softmax(dim=1)
+            log_chances.append(logs.gather(1, target[:, None]))
+            chances = logs.clamp_(min=_FAINTEST).exp_()
+            block.copy_(chances.scatter_(1, target[:, None], log_chances[-1].expm1()).mul_(weight[:, None]))
+        return -torch.cat(log_chances).squeeze(1) @ emphasis
 
     @staticmethod
     def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:

@@ -16,7 +16,8 @@ from nextwatch.stream.ingest.normalise import as_json
 from nextwatch.stream.schema import FATES, FILTERED, TOO_LATE
 from nextwatch.stream.settings import InputSettings
 
-MIN_EVENTS = 1000  # A stream is not judged on fewer.
+MIN_EVENTS = 1000  # A running stream is not stopped on fewer,
+MIN_DOUBTED = 20  # but no checkpoint passes over as many as this.
 MEMORY = 100_000  # A shorter burst of bad events does not stop a stream that was sound.
 
 log = logging.getLogger(__name__)
@@ -49,14 +50,17 @@ class Ledger(Stateful):
             self._reason = commonest(letters["reason"])
             self._keep(letters)
 
-    def check(self) -> None:
+    def check(self, at_least: int = MIN_EVENTS) -> None:
         """Raise if nearly all recent events were rejected or too late."""
+        if self.is_nearly_all_bad(at_least):
+            raise nearly_all_bad(self._recent_bad / self._recent, self._reason)
+
+    def is_nearly_all_bad(self, at_least: int) -> bool:
         counts, self._checked = self._fates - self._checked, self._fates.copy()
         judged = counts.sum() - counts[FILTERED]
         fade = math.exp(-judged / MEMORY)
         self._recent, self._recent_bad = self._recent * fade + judged, self._recent_bad * fade + counts[TOO_LATE:].sum()
-        if self._recent >= MIN_EVENTS and self._recent_bad > self._max_bad_share * self._recent * (1 + 1e-9):
-            raise nearly_all_bad(self._recent_bad / self._recent, self._reason)
+        return bool(self._recent >= at_least and self._recent_bad > self._max_bad_share * self._recent * (1 + 1e-9))
 
 
 TOO_LATE_REASON = "too late: older than join.window plus join.horizon, against the newest events seen"

@@ -2,16 +2,24 @@
 
 import contextlib
 import io
+import json
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
+from urllib.request import urlopen
 
+import polars as pl
 import pytest
 from pydantic import BaseModel
+from torch.distributed.run import parse_args as parse_torchrun
 
 from nextwatch import Config
-from tests.helpers import nextwatch
+from nextwatch.export import write_frames
+from nextwatch.stream.ingest.json_lines import to_json
+from tests.broker import free_port
+from tests.helpers import background, nextwatch, send, simulated, wait_for
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -45,6 +53,41 @@ def test_the_worked_examples(name):
         elif language in ("sh", "python"):
             printed = (run_shell if language == "sh" else run_python)(text)
     assert printed is not None
+
+
+def deploy(line, broker, topic):
+    """Run a line that is meant for a site's own machines, on this one."""
+    line = re.sub(r"\w+:9092", broker.address, line).replace("--topic events", f"--topic {topic}")
+    program, *words = shlex.split(re.sub(r"/(var/lib|shared)/nextwatch", "model", line), comments=True)
+    words += ["--until-caught-up", "--set", "metrics.port=0"] if "run" in words else []
+    if program == "make":  # CI is `make test`, and `make demo` is the command that test_cli.py runs.
+        subprocess.run([program, "--dry-run", "-C", ROOT, *words], check=True, capture_output=True)
+    elif program == "torchrun":
+        here = "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())
+        options = parse_torchrun(words)  # test_torchrun.py runs the options for several nodes.
+        if options.nnodes == "1:1":
+            command = sys.executable, "-m", "torch.distributed.run", *here, *words[words.index("-m") :]
+            subprocess.run(command, check=True, capture_output=True)
+    elif words[0] == "serve":
+        with background(*words, "--port", port := free_port()):
+            wait_for(lambda: "serving version" in Path("log.txt").read_text())
+            assert json.load(urlopen(f"http://127.0.0.1:{port}/recommend?user_id=u1"))["items"]
+    else:
+        assert (result := nextwatch(*words)).status == 0, result.err
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/production.md", "docs/scaling.md"])
+def test_the_commands_for_a_site(name, broker, new_topic):
+    events, topic = simulated(3000), new_topic()
+    Path("last-month").mkdir()
+    write_frames([events[:2500]], Path("last-month/day.csv"))
+    write_frames([events[:2500].rename({"item_id": "video_id"})], Path("log.csv"))
+    events.filter(type="item").write_parquet("videos.parquet")
+    send(broker, topic, to_json(events[2500:]).cast(pl.Binary))
+    scripts = [text.replace("\\\n", "") for language, text in blocks(ROOT / name) if language == "sh"]
+    for line in "".join(scripts).splitlines():
+        deploy(line, broker, topic)
+    assert nextwatch("status", "-m", "model", "--json").json["accepted"] > 450
 
 
 @pytest.mark.parametrize("text", [text for page in PAGES for language, text in blocks(page) if language == "toml"])

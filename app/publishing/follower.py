@@ -37,7 +37,7 @@ class Follower(Served):
 
     def __init__(self, directory: ModelDirectory, own: dict[str, Any]) -> None:
         self._directory, self._own = directory, own
-        self._seen = self._newest_snapshot()
+        self._seen = directory.published.written_at()
         snapshot = directory.published.newest()
         if snapshot is None:
             raise NextwatchError(
@@ -104,13 +104,9 @@ class Follower(Served):
             self.model.patch(unnest("model", delta.state))
         self.version, self._told = delta.number, delta.document["stand_in"]
 
-    def _newest_snapshot(self) -> tuple[int, float | None] | None:
-        shelf = self._directory.published
-        return (numbers[0], shelf.written_at()) if (numbers := shelf.numbers()) else None
-
     def _left_behind(self) -> bool:
         """Whether there is a snapshot that the deltas do not lead to."""
-        newest = self._newest_snapshot()
+        newest = self._directory.published.written_at()
         if newest in (None, self._seen) or not (snapshot := self._directory.published.newest(with_state=False)):
             return False
         same = snapshot.document["lineage"] == self._lineage

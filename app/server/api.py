@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import polars as pl
-from fastapi import APIRouter, HTTPException, Query
+from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
 
 from nextwatch.core.errors import InputError
@@ -91,8 +91,14 @@ class History(Answer):
     items: list[str]
 
 
+async def _refuse_unknown_parameters(request: Request) -> None:
+    known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
+    if unknown := request.query_params.keys() - known:
+        raise HTTPException(422, f"{min(unknown)!r} is not a parameter; there are: {', '.join(known) or 'none'}")
+
+
 def routes(following: Following) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(dependencies=[Depends(_refuse_unknown_parameters)])
 
     def answer(field: str, work: Callable[[Recommender], Any]) -> dict[str, Any]:
         if (recommender := following.recommender) is None:

@@ -89,6 +89,7 @@ def _build_app(following: Following, config: Config, registry: CollectorRegistry
         title="nextwatch",
         version=importlib.metadata.version("nextwatch"),
         lifespan=lifespan,
+        docs_url=None,  # Both would run scripts from the internet where they can read histories.
         redoc_url=None,
         max_body_size=MAX_BODY,
         exception_handlers={RequestValidationError: _explain},

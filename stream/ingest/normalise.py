@@ -4,7 +4,6 @@ Besides the fields, a clean frame has `_source`, `_position`, `_catalogue` and `
 `_problem` says why and `_raw` holds them as they came. `type` is an index into TYPES; times are microseconds.
 """
 
-import json
 import time
 from collections.abc import Callable, Collection
 
@@ -15,11 +14,13 @@ from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import micros
 from nextwatch.stream.ingest import values
+from nextwatch.stream.ingest.doubts import Doubts
 from nextwatch.stream.ingest.json_lines import parse_json, to_json
 from nextwatch.stream.ingest.mapping import Columns, Formula, plain
-from nextwatch.stream.ingest.raw import Lines, Raw, shown
+from nextwatch.stream.ingest.raw import Lines, Raw
 from nextwatch.stream.ingest.times import TimeReader
-from nextwatch.stream.schema import ACTION, FILTERED, IMPRESSION, ITEM, REJECTED, SEARCH, TYPES, USER, WATCH, Schema
+from nextwatch.stream.ingest.verdicts import Verdicts, text_of
+from nextwatch.stream.schema import ACTION, FILTERED, IMPRESSION, ITEM, SEARCH, TYPES, USER, WATCH, Schema
 from nextwatch.stream.settings import SourceSettings, StreamSettings
 
 _IDS = ("user_id", "item_id", "request_id")
@@ -38,22 +39,6 @@ _EXPECTED = {
     "time": "is not ISO 8601, an epoch time with all its digits, or in input.time_format",
 }
 _LARGEST = 1e30  # Features are single precision.
-
-
-class _Verdicts:
-    """Each row's fate, and the first reason to reject it."""
-
-    def __init__(self, size: int) -> None:
-        self.fates = np.zeros(size, np.uint8)
-        self.problems: dict[int, str] = {}
-
-    def reject(self, which: pl.Series | Array | None, reason: str, column: pl.Series | None = None) -> None:
-        if which is not None and which.any():
-            mask = which.fill_null(False).to_numpy() if isinstance(which, pl.Series) else which
-            rows = np.flatnonzero(mask & (self.fates == 0))
-            self.fates[rows] = REJECTED
-            details = [""] * len(rows) if column is None else [f": {x!r:.80}" for x in column.gather(rows).to_list()]
-            self.problems |= {row: reason + detail for row, detail in zip(rows.tolist(), details, strict=True)}
 
 
 class Normaliser:
@@ -85,9 +70,14 @@ class Normaliser:
         paths = [*self._kinds, *self._explode, *(path for formula in formulas for path in formula.paths)]
         self._wanted = list(dict.fromkeys([*paths, *(path.split(".")[0] for path in paths)]))
         self._plain_wanted = set(map(plain, self._wanted))
+        own = [formula for field, formula in self._formulas.items() if field in source.map or not self.catalogue]
+        self._doubts = Doubts(name, [*own, *([self._where] if self._where else [])], self._explode)
 
     def knows(self, column: str) -> bool:
         return plain(column) in self._plain_wanted
+
+    def reads_only_watches(self, columns: Collection[str]) -> bool:
+        return not (self.catalogue or {"type", "watched"} & {*self._formulas, *map(plain, columns)})
 
     def parse_json(self, lines: Lines, positions: Array, also: Collection[str] = ()) -> Raw:
         """`also` names fields as this input spells them."""
@@ -124,19 +114,17 @@ class Normaliser:
 
     def normalise(self, raw: Raw) -> pl.DataFrame:
         columns, origins = self._exploded(raw)
-        verdicts = _Verdicts(len(origins))
-        for row, (problem, _) in raw.problems.items():
-            at = int(np.searchsorted(origins, row))
-            verdicts.fates[at], verdicts.problems[at] = REJECTED, problem
+        verdicts = Verdicts(raw, origins)
+        forgetting = self._forgetting(columns, verdicts)
         if self._where:
             wanted = values.read_flag(self._evaluate(self._where, "flag", columns, verdicts)).fill_null(False)
-            verdicts.fates[~wanted.to_numpy() & (verdicts.fates == 0)] = FILTERED
+            verdicts.fates[~wanted.to_numpy() & ~forgetting & (verdicts.fates == 0)] = FILTERED
         fields = {}
         for field, kind in self._kinds.items():
             column = self._column(field, kind, columns, verdicts)
             if column is not None:
                 fields[field] = self._read(field, kind, column, verdicts)
-        kinds = self._types(fields, raw, origins, verdicts)
+        kinds = np.where(forgetting, np.uint8(USER), self._types(fields, raw, origins, verdicts))
         self._check(fields, kinds, verdicts)
         if (action := fields.pop("action", None)) is not None:
             single = pl.select(pl.concat_list(pl.lit(action))).to_series()
@@ -145,8 +133,18 @@ class Normaliser:
         fields |= {"type": pl.Series(kinds), "_position": pl.Series(raw.positions[origins])}
         fields.setdefault("ts", values.nulls_like(fields["type"], pl.Int64))
         frame = pl.DataFrame(fields | {"_fate": pl.Series(verdicts.fates)})
-        notes = _notes(raw, origins, verdicts.problems) if verdicts.problems else []
-        return frame.with_columns(*notes, _source=pl.lit(self.name, pl.Categorical), _catalogue=self.catalogue)
+        if self._live or isinstance(raw.texts, Lines):
+            self._doubts.note(columns, verdicts.fates)
+        return frame.with_columns(
+            *verdicts.notes(), _source=pl.lit(self.name, pl.Categorical), _catalogue=self.catalogue
+        )
+
+    def _forgetting(self, columns: Columns, verdicts: Verdicts) -> Array:
+        """A `forget` is a user event, whatever the source's `where` and `type` would make of it."""
+        column = None if self._only == ITEM else self._column("forget", "flag", columns, verdicts)
+        if column is None:
+            return np.zeros(columns.height, bool)
+        return values.read_flag(column).fill_null(False).to_numpy()
 
     def _exploded(self, raw: Raw) -> tuple[Columns, Array]:
         """The columns with one row for each event, and the raw row that each came from."""
@@ -160,7 +158,7 @@ class Normaliser:
             return columns, origins
         lengths = [column.list.len().fill_null(1).to_numpy() for column in lists.values()]
         for row in np.flatnonzero(np.ptp(lengths, axis=0)).tolist():
-            raw.problems[row] = (f"lists of different lengths: {', '.join(lists)}", _text(raw, row))
+            raw.problems[row] = (f"lists of different lengths: {', '.join(lists)}", text_of(raw, row))
         counts = lengths[0].astype(np.int64)
         counts[list(raw.problems)] = 1
         origins = np.repeat(origins, counts)
@@ -168,19 +166,19 @@ class Normaliser:
         items = [column.gather(origins).list.get(places, null_on_oob=True) for column in lists.values()]
         return Columns(raw.frame[origins].with_columns(items)), origins
 
-    def _column(self, field: str, kind: str, columns: Columns, verdicts: _Verdicts) -> pl.Series | None:
+    def _column(self, field: str, kind: str, columns: Columns, verdicts: Verdicts) -> pl.Series | None:
         formula = self._formulas.get(field)
         if formula is None or (self.catalogue and any(columns.get(path) is None for path in formula.paths)):
             return columns.get(field)
         return self._evaluate(formula, kind, columns, verdicts)
 
-    def _evaluate(self, formula: Formula, kind: str, columns: Columns, verdicts: _Verdicts) -> pl.Series:
+    def _evaluate(self, formula: Formula, kind: str, columns: Columns, verdicts: Verdicts) -> pl.Series:
         result, unreadable = formula.evaluate(columns, kind in ("category", "text", "list"), self._numbers)
         for column, mask in unreadable:
             verdicts.reject(mask, f"{column.name} {_EXPECTED['number']}", column)
         return result
 
-    def _read(self, field: str, kind: str, column: pl.Series, verdicts: _Verdicts) -> pl.Series:
+    def _read(self, field: str, kind: str, column: pl.Series, verdicts: Verdicts) -> pl.Series:
         column = column.alias(field)
         if field != "watch_seconds" and column.dtype.is_float():
             column = column.fill_nan(None)  # how numpy and pandas write "absent"
@@ -200,7 +198,7 @@ class Normaliser:
             verdicts.reject(read.abs() > _LARGEST, f"{field} is too large", read)
         return read.clip(-_LARGEST, _LARGEST) if kind == "number" else read
 
-    def _types(self, fields: dict[str, pl.Series], raw: Raw, origins: Array, verdicts: _Verdicts) -> Array:
+    def _types(self, fields: dict[str, pl.Series], raw: Raw, origins: Array, verdicts: Verdicts) -> Array:
         kinds = np.full(len(origins), WATCH if self._only is None else self._only, np.uint8)
         if self._only is not None:
             fields.pop("user_id" if self._only == ITEM else "item_id", None)
@@ -220,7 +218,7 @@ class Normaliser:
             verdicts.reject(values.unreadable(named, codes), f"type is none of {', '.join(TYPES)}", named)
         return codes.to_physical().cast(pl.UInt8).fill_null(pl.Series(kinds)).to_numpy()
 
-    def _check(self, fields: dict[str, pl.Series], kinds: Array, verdicts: _Verdicts) -> None:
+    def _check(self, fields: dict[str, pl.Series], kinds: Array, verdicts: Verdicts) -> None:
         if not self.catalogue:
             verdicts.reject(~_present(fields, "ts", len(kinds)), "ts is missing")
         if (ts := fields.get("ts")) is not None:
@@ -237,22 +235,6 @@ class Normaliser:
 
 def _present(fields: dict[str, pl.Series], field: str, size: int) -> Array:
     return fields[field].is_not_null().to_numpy() if field in fields else np.zeros(size, bool)
-
-
-def _text(raw: Raw, row: int) -> bytes:
-    if row in raw.problems:
-        return raw.problems[row][1]
-    return raw.texts[row] if raw.texts else json.dumps(raw.frame.row(row, named=True), default=str).encode()
-
-
-def _notes(raw: Raw, origins: Array, problems: dict[int, str]) -> list[pl.Series]:
-    rows = sorted(problems)
-    notes = {
-        "_problem": [problems[row] for row in rows],
-        "_raw": [shown(_text(raw, int(origins[row]))) for row in rows],
-    }
-    blank = pl.Series([], dtype=pl.String).extend_constant(None, len(origins))
-    return [blank.alias(name).scatter(rows, texts) for name, texts in notes.items()]
 
 
 def as_json(frame: pl.DataFrame) -> pl.Series:

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import io
 import itertools
+import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from nextwatch.stream.settings import InputSettings
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 JSON, PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
 _SUFFIXES = (*JSON, *PARQUET, ".csv", ".tsv", ".txt", ".log")
+
+log = logging.getLogger(__name__)
 
 
 def expand(pattern: str | Path) -> list[Path]:
@@ -59,8 +62,18 @@ class LogFile:
             for number, raw in enumerate(self._read()):
                 if number == 0 and not self.columns:  # JSON has no header, so its fields are judged row by row.
                     self.normaliser.check_columns(raw.frame.columns, optional_maps)
+                    self._mention_unused(raw.frame.columns)
                 if len(raw.frame):
                     yield self.normaliser.normalise(raw)
+
+    def _mention_unused(self, columns: list[str]) -> None:
+        unused = [name for name in columns if not self.normaliser.knows(name)]
+        if unused and self.normaliser.reads_only_watches(columns):
+            log.warning(
+                "%s has no `type` or `watched`, so every row counts as a watch. If one of %s says whether it was, "
+                "give --map watched=COLUMN, and train in a new directory.",
+                *(self.path, ", ".join(unused)),
+            )
 
     @contextlib.contextmanager
     def named_in_errors(self) -> Iterator[None]:

@@ -17,17 +17,15 @@ import numpy as np
 import polars as pl
 from kafka import KafkaConsumer, OffsetAndMetadata, TopicPartition
 
-from nextwatch.core.errors import ConfigError, NextwatchError
+from nextwatch.core.errors import NextwatchError
 from nextwatch.core.settings import micros
 from nextwatch.core.team import ALONE, Team
 from nextwatch.stream.clock import STEPS_PER_WINDOW
-from nextwatch.stream.ingest.normalise import Normaliser
-from nextwatch.stream.ingest.raw import Lines
-from nextwatch.stream.settings import SourceSettings, StreamSettings
-from nextwatch.stream.sources.batches import Messages, in_whole_fetches
+from nextwatch.stream.settings import StreamSettings
+from nextwatch.stream.sources.batches import in_whole_fetches
 from nextwatch.stream.sources.client import Topic, connect, describe_topics, positions
+from nextwatch.stream.sources.decoding import Decoder
 from nextwatch.stream.sources.merge import Lane, Merger
-from nextwatch.stream.sources.ordering import in_order, stack
 from nextwatch.stream.sources.seeking import offsets_at
 
 FETCHES_AT_ONCE = 16
@@ -44,21 +42,6 @@ class TopicProgress:
     offsets: dict[str, int] = field(default_factory=dict)  # by partition: the first message not yet taken
 
 
-def topic_readers(settings: StreamSettings, topics: Sequence[str]) -> dict[str, list[Normaliser]]:
-    """The topics of all `[sources]`, and those given, which are read by the plain rules unless a source names them."""
-    sources = [(topic, source) for source in settings.sources.values() for topic in source.topic]
-    claimed = {topic for topic, _ in sources}
-    readers: dict[str, list[Normaliser]] = {}
-    for topic, source in [
-        *sources,
-        *((topic, SourceSettings()) for topic in dict.fromkeys(topics) if topic not in claimed),
-    ]:
-        readers.setdefault(topic, []).append(Normaliser(settings, topic, source, live=True))
-    if not readers:
-        raise ConfigError("there is nothing to read: give --topic, or `topic` in a [sources.NAME] table")
-    return readers
-
-
 class KafkaSource:
     """`start` is where a topic that has no progress yet begins: "earliest", "latest", or a time in microseconds.
 
@@ -73,7 +56,8 @@ class KafkaSource:
         start: str | int = "earliest",
         team: Team = ALONE,
     ) -> None:
-        self._settings, self._readers = settings, topic_readers(settings, topics)
+        self._settings, self._decode = settings, Decoder(settings, topics)
+        self._readers = self._decode.readers
         self._progress, self._start, self._team = progress, start, team
         self._merger = Merger(micros(settings.join.window) // STEPS_PER_WINDOW, team)
         self._consumer: Any = None
@@ -212,24 +196,6 @@ class KafkaSource:
         for partition, events in self._decode(batches).items():
             self._merger.lanes[partition].add(events)
         self._fetched |= positions(consumer)  # These also pass transaction markers and compacted gaps.
-
-    def _decode(self, fetched: dict[TopicPartition, list[Messages]]) -> dict[TopicPartition, pl.DataFrame]:
-        """A topic's partitions are parsed together: on a live stream, the cost of a call outweighs that of its rows."""
-        decoded: dict[TopicPartition, pl.DataFrame] = {}
-        for topic in {partition.topic for partition in fetched}:
-            partitions = [partition for partition in fetched if partition.topic == topic]
-            parts = [part for partition in partitions for part in fetched[partition]]
-            lines, offsets = Lines.joined([part.values for part in parts]), np.concatenate([p.offsets for p in parts])
-            events = stack([r.normalise(r.parse_json(lines, np.arange(len(lines)))) for r in self._readers[topic]])
-            events = in_order(events, events["_position"].to_numpy())
-            sizes = [sum(len(part.offsets) for part in fetched[partition]) for partition in partitions]
-            rows = events["_position"].to_numpy()
-            cuts = np.searchsorted(rows, np.cumsum([0, *sizes])).tolist()
-            names = pl.Series([f"{topic}/{partition.partition}" for partition in partitions], dtype=pl.Categorical)
-            sources = names.gather(np.arange(len(names)).repeat(np.diff(cuts)))
-            events = events.with_columns(_position=offsets[rows], _source=sources)
-            decoded |= {partition: events[cuts[n] : cuts[n + 1]] for n, partition in enumerate(partitions)}
-        return decoded
 
     def _release(self, final: bool) -> pl.DataFrame | None:
         caught_up = {partition: fetched >= self._ends.get(partition, 0) for partition, fetched in self._fetched.items()}

@@ -135,7 +135,8 @@ class Replay:
             digest = _digest(role, file.path, size)
         known = self._progress.get(digest)
         if (known and known.finished) or digest in self._new:
-            log.warning("%s is skipped: %s", file.path, "this model has had it" if known else "it is a second copy")
+            had = "this model has had it; to read it by other rules, train in a new directory"
+            log.warning("%s is skipped: %s", file.path, had if known else "it is a second copy")
             self.skipped.append(str(file.path))
             return tally
         progress = self._new[digest] = known or FileProgress(file.path.name, size, self._had(role, file.path, size))

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
+from nextwatch import Recommender
 from tests.helpers import SMALL, as_flags, nextwatch, simulated, watch
 
 
@@ -81,3 +83,46 @@ def test_ids_cannot_drive_the_terminal():
 def test_mistakes_are_explained_with_the_right_exit_status(command, status, words):
     result = nextwatch(*command.split())
     assert (result.status, result.out) == (status, "") and words in result.err
+
+
+@pytest.mark.parametrize("name", ["checkpoints/3.safetensors", "weights/unfinished-1.txt", "status.json"])
+def test_a_folder_of_other_peoples_files_is_refused_and_left_alone(name):
+    pl.DataFrame([watch(0)]).write_csv("log.csv")
+    path = Path("model", name)
+    path.parent.mkdir(parents=True)
+    path.write_text("mine")
+    result = replay("log.csv")
+    assert result.status == 2 and "no model directory" in result.err and path.read_text() == "mine"
+
+
+def test_a_replay_that_cannot_begin_leaves_no_empty_model():
+    assert replay("absent.csv").status == 1
+    assert "no published model" in nextwatch("recommend", "u", "-m", "model").err
+
+
+def test_a_start_says_where_the_model_stands_and_which_settings_have_changed():
+    pl.DataFrame([watch(0)]).write_csv("log.csv")
+    assert "a new model begins" in replay("log.csv", "--set", "join.window=2m").err
+    told = replay("log.csv").err
+    assert "goes on from 1 events" in told and "join.window was 120.0, and is now 300.0" in told
+
+
+def test_a_table_whose_outcome_may_have_been_overlooked_is_pointed_out():
+    pl.DataFrame([watch(0, clicked=0)]).drop("type").write_csv("log.csv")
+    assert "every row counts as a watch. If one of clicked" in replay("log.csv").err
+    shutil.rmtree("model")
+    assert "every row" not in replay("log.csv", "--map", "watched=clicked").err
+
+
+def test_a_forget_counts_whatever_its_source_says_of_types_and_filters():
+    watches = [{"ts": n, "who": "ann", "item_id": f"v{n}", "is_bot": False} for n in (1, 2)]
+    pl.DataFrame([*watches, {"ts": 3, "who": "ann", "forget": True}]).write_ndjson("log.jsonl")
+    source = """sources.plays={files="log.jsonl", where="not is_bot", map={type="'watch'", user_id="who"}}"""
+    assert replay("--set", source).json["accepted"] == 3
+    assert Recommender.open("model").history("ann") == []
+
+
+def test_a_field_that_no_message_has_and_a_filter_that_lets_none_through_are_named():
+    pl.DataFrame([watch(n, is_bot=False, played=5) for n in range(300)]).write_ndjson("log.jsonl")
+    told = replay("--set", """sources.a={files="log.jsonl", where="not is_bott", map={watch_seconds="played"}}""").err
+    assert "has 'is_bott'" in told and "left out all" in told and "'played'" not in told

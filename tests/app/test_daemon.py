@@ -114,13 +114,15 @@ def test_from_says_where_a_new_model_begins_and_a_restart_keeps_to_it(broker, ne
     )
 
 
-def test_a_topic_of_the_wrong_shape_stops_the_daemon_and_loses_nothing(broker, new_topic):
+@pytest.mark.parametrize("count", [50, 3000])
+def test_a_topic_of_the_wrong_shape_stops_the_daemon_and_loses_nothing(broker, new_topic, count):
     topic = new_topic(1)
-    send(broker, topic, [{"user_id": "u", "video": n, "ts": START + n} for n in range(3000)])
-    result = nextwatch(*run(broker, topic), "--until-caught-up")
+    send(broker, topic, [{"user_id": "u", "video": n, "ts": START + n} for n in range(count)])
+    result = nextwatch(*run(broker, topic, "checkpoint.every=0"), "--until-caught-up")
     assert result.status == 1 and "item_id is missing" in result.err
     assert (
-        nextwatch(*run(broker, topic), "--until-caught-up", "--json", "--map", "item_id=video").json["accepted"] == 3000
+        nextwatch(*run(broker, topic), "--until-caught-up", "--json", "--map", "item_id=video").json["accepted"]
+        == count
     )
 
 

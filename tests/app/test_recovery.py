@@ -167,9 +167,12 @@ FEATURES = [
 ]
 
 
+NAMES = [rule.split(".")[1].split("=")[0] for rule in FEATURES]
+DROP = f"drop_features={[*NAMES, 'a_first']}"
+
+
 def with_features(events):
-    names = [rule.split(".")[1].split("=")[0] for rule in FEATURES]
-    return events.with_columns(**dict.fromkeys(names, pl.int_range(pl.len()) % 3))
+    return events.with_columns(**dict.fromkeys(NAMES, pl.int_range(pl.len()) % 3))
 
 
 def answers(trainer):
@@ -181,20 +184,22 @@ def test_new_features_start_with_no_effect_and_removing_them_restores_everything
     before = train(events[:8000], *kept)
     wider = train(events[:0], *FEATURES, 'features.a_first={kind="number", owner="item"}')
     assert_frame_equal(answers(wider), answers(before), rel_tol=1e-4)
-    assert_same_state(train(events[:0], *kept).state(), before.state())
+    with pytest.raises(ConfigError, match=r"has features\.a_first, and these settings lack it"):
+        train(events[:0], *kept)
+    assert_same_state(train(events[:0], *kept, DROP).state(), before.state())
 
 
 def test_training_goes_on_after_features_come_and_go(events):
     events = with_features(events)
     train(events[:4000], *FEATURES[:5])
-    trainer = train(events[4000:], *FEATURES[3:])
+    trainer = train(events[4000:], *FEATURES[3:], DROP)
     assert trainer.status()["accepted"] > 11_500 and sum(trainer.status()["skipped_batches"].values()) == 0
     slots = [
         trainer.recommender().score([{"user_id": "u1", "item_id": "jazz-2", "context_number_x": n}]) for n in (0, 2)
     ]
     assert slots[0]["watch_probability"][0] != slots[1]["watch_probability"][0]
     with pytest.raises(ConfigError, match=r"^features\.user_list_x is "):
-        train(events[:0], 'features.user_list_x={kind="number", owner="user"}')
+        train(events[:0], 'features.user_list_x={kind="number", owner="user"}', DROP)
 
 
 def test_memory_and_disk_level_off_with_ever_new_users_and_items():

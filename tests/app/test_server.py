@@ -166,6 +166,7 @@ def test_every_answer_is_of_one_version_while_versions_fly_by(client, trainer):
     [
         ("/recommend", None, {"user_id": "u", "k": 1001}, 422, "k: Input should be less than or equal to 1000"),
         ("/recommend", None, {"user_id": ""}, 422, "not a valid user_id"),
+        ("/recommend", None, {"user_id": "u", "exclude": "a"}, 422, "'exclude' is not a parameter"),
         ("/recommend", {"user_ids": ["u"] * 1001}, {}, 422, "at most 1000 items"),
         ("/recommend", {"user_ids": ["u"] * 1000, "k": 101}, {}, 422, "at most 100000"),
         ("/recommend", {"user_ids": ["u"], "only": {"colour": "red"}}, {}, 422, "'colour' is none of"),
@@ -223,9 +224,16 @@ def test_a_token_guards_all_that_tells_of_users(trainer, browser, tmp_path):
     Path("model").symlink_to(trainer.directory.path)
     with serving(tmp_path, env=os.environ | {"NEXTWATCH_SERVING__TOKEN": "8675309"}) as guarded:
         wait_for(lambda: guarded.health() == 200)
-        for path in ("/recommend", "/history", "/similar", "/status", "/metrics"):
+        user, item = {"user_id": "u1"}, {"item_id": "a"}
+        for path, query in {
+            "/recommend": user,
+            "/history": user,
+            "/similar": item,
+            "/status": {},
+            "/metrics": {},
+        }.items():
             codes = [
-                guarded.ask(path, headers={"Authorization": given}, user_id="u1", item_id="a")[0]
+                guarded.ask(path, headers={"Authorization": given}, **query)[0]
                 for given in ("", "Bearer wrong", "Bearer 8675309")
             ]
             assert codes == [401, 401, 200]

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import polars as pl
 import psutil
-import pytest
 
 from nextwatch import Recommender, Trainer
 from nextwatch.storage import ModelDirectory

@@ -2,6 +2,7 @@ import random
 
 import polars as pl
 import pytest
+import torch
 from polars.testing import assert_frame_equal
 
 from nextwatch import Config, ConfigError, InputError, NextwatchError, Recommender, Trainer
@@ -146,3 +147,19 @@ def test_settings_come_from_arguments_then_the_file_then_the_environment(tmp_pat
     }
     with pytest.raises(ConfigError, match=r"join\.windw: there is no such setting"):
         Config(join={"windw": 1})
+
+
+def test_a_gpu_that_is_not_there_is_named():
+    with pytest.raises(ConfigError, match="there is no cuda:99"):
+        Trainer(configured("device=cuda:99"), "model")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_gpu_learns_what_the_cpu_does_and_a_server_needs_none():
+    pairs, found = {"user_id": ["u1", "u2"], "item_id": ["jazz-2", "jazz-10"]}, []
+    for device in ("cpu", "cuda"):
+        for part in simulated(4000).iter_slices(2000):
+            with Trainer(configured(*SMALL, f"device={device}"), device) as trainer:
+                trainer.feed(part)
+        found.append(Recommender.open(device).score(pairs)["watch_probability"].to_list())
+    assert found[1] == pytest.approx(found[0], rel=0.05)

@@ -184,7 +184,7 @@ def test_a_stalled_broker_is_reported_and_waited_for(broker, new_topic):
 @pytest.mark.parametrize("codec", [None, "zstd"])
 @pytest.mark.parametrize("batch_size", [1, 16384])
 def test_whole_fetches_hold_what_the_stock_consumer_reads(broker, new_topic, codec, batch_size):
-    partition, dice = TopicPartition(new_topic(1), 0), random.Random(0)
+    partition, dice = TopicPartition(new_topic(1, **{"retention.ms": "-1"}), 0), random.Random(0)
     with KafkaProducer(
         bootstrap_servers=broker.address, compression_type=codec, batch_size=batch_size, linger_ms=50
     ) as producer:
