@@ -25,7 +25,7 @@ class PublishSettings(Settings):
 
 
 class RanksSettings(Settings):
-    merge_every: int = Field(8192, ge=1, le=65536)
+    merge_every: int = Field(32768, ge=1, le=65536)
     timeout: Duration = Field(600, gt=0)
 
 

@@ -26,6 +26,7 @@ from nextwatch.stream.sources.kafka import KafkaSource
 from nextwatch.trainer import Trainer
 
 IDLE_AFTER = 0.5  # seconds of silence after which waiting samples are learned
+BACKLOG = 100_000  # messages. So far behind, catching up does more for freshness than publishing.
 REPORT_EVERY = 10
 STALLED_AFTER = 300
 
@@ -95,6 +96,7 @@ class Daemon:
 
     def _turn(self) -> None:
         events = self._source.poll()
+        self._trainer.favour_freshness(self._source.lag < BACKLOG)
         if events is not None:
             self._report_gap(events)
             self._trainer.take(events)

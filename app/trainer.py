@@ -32,7 +32,7 @@ from nextwatch.stream.sources.replay import CHUNK, Replay, find_logs
 
 STRIDE = 4096  # events that go through the pipeline while the ranker learns the ones before
 REPORT_EVERY, INDEX_EVERY = 1, 1  # seconds
-# The share of the time that publishing, or the index, may take: working off files, and on a live stream.
+# The share of the time that publishing, or the index, may take: working off files or a backlog, and on a live stream.
 BATCH_SHARE, LIVE_SHARE = 0.05, 0.5
 
 
@@ -59,9 +59,10 @@ class Trainer(Stateful):
         self._frames, self._dealer = FrameReader(config), Dealer(team, self.pipeline, config.ranks.merge_every)
         self._checkpointing = Schedule(config.checkpoint.every, team=team)
         self._reporting = Schedule(REPORT_EVERY, team=team)
-        self._publishing = Schedule(config.publish.every, BATCH_SHARE, team=team)
+        self._publishing = Schedule(config.publish.every, team=team)
         self._publishing_feeds = Schedule(0, BATCH_SHARE, burst=1, team=team)
-        self._indexing = Schedule(INDEX_EVERY, BATCH_SHARE)
+        self._indexing = Schedule(INDEX_EVERY)
+        self.favour_freshness(False)
         self._live, self._open = False, True
         self._sound = True  # false while a step is half done, and for good if one fails
         self._recommender = Recommender(Served(config, self.pipeline.features, self.model), self._refresh_index)
@@ -92,9 +93,13 @@ class Trainer(Stateful):
         if self.team.leads:
             self.directory.rewind.clear()
 
+    def favour_freshness(self, over_throughput: bool) -> None:
+        """All ranks wait while the leader publishes, so for throughput it does that less often the more there are."""
+        self._publishing.share = self._indexing.share = LIVE_SHARE if over_throughput else BATCH_SHARE / self.team.size
+
     def go_live(self) -> None:
-        """From here on, freshness counts for more than throughput, and a quick stop for more than a tidy one."""
-        self._live, self._publishing.share, self._indexing.share = True, LIVE_SHARE, LIVE_SHARE
+        """From here on, no write holds up training, and a quick stop counts for more than a tidy one."""
+        self._live = True
         for shelf in (self.directory.checkpoints, self.directory.published, self.directory.weights):
             shelf.prompt = True
         self.publisher.go_live()

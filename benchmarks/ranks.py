@@ -38,22 +38,31 @@ def whole_command(ranks, folder, *arguments):
 
 def measure_speed(events):
     with tempfile.TemporaryDirectory() as folder, new_broker() as broker:
-        kafka = "--brokers", broker.address, "--topic", "events"
+        kafka = "--brokers", broker.address, "--topic"
         pl.concat(Site(USERS, ITEMS).events(events)).write_parquet(Path(folder, "log.parquet"))
         pl.concat(Site(50, 50).events(5000)).write_parquet(Path(folder, "small.parquet"))
-        subprocess.run([*NEXTWATCH, "produce", "log.parquet", *kafka], cwd=folder, check=True, capture_output=True)
+        for name in ("log", "small"):
+            command = *NEXTWATCH, "produce", f"{name}.parquet", *kafka, name
+            subprocess.run(command, cwd=folder, check=True, capture_output=True)
         whole_command(2, folder, "replay", "small.parquet")  # compiles
-        for arguments in (("replay", "log.parquet"), ("run", *kafka, "--until-caught-up", "--set", "metrics.port=0")):
-            (one, read), (two, read_too) = (whole_command(ranks, folder, *arguments) for ranks in (1, 2))
-            assert read == read_too == events
-            report(f"{arguments[0]}, 1 rank", events / one, "events/s")
-            report(f"{arguments[0]}, 2 ranks", events / two, f"events/s; {one / two:.2f} times as many")
+        commands = {
+            "replay": lambda name: ("replay", f"{name}.parquet"),
+            "run": lambda name: ("run", *kafka, name, "--until-caught-up", "--set", "metrics.port=0"),
+        }
+        for title, command in commands.items():
+            rates = []
+            for ranks in (1, 2):
+                (idle, few), (busy, read) = (whole_command(ranks, folder, *command(name)) for name in ("small", "log"))
+                assert read == events
+                rates.append((read - few) / (busy - idle))
+                report(f"{title}, {ranks} ranks", rates[-1], f"events/s, and {idle:.0f} s to start and stop")
+            report(f"{title}, gain", rates[1] / rates[0])
 
 
 def measure_rounds(ranks, users, items):
     """The ranks are threads here, so this is each one's processor time, without the network."""
     size = ranks * Config().ranks.merge_every
-    rounds = list(pl.concat(Site(users, items).events(items + 30 * size)).iter_slices(size))
+    rounds = list(pl.concat(Site(users, items).events(items + 6 * size)).iter_slices(size))
 
     def work(team):
         with Trainer(Config(threads=1), folder, team) as trainer:
@@ -67,14 +76,14 @@ def measure_rounds(ranks, users, items):
             trainer._commons.merge = timed_merge
             for events in rounds:
                 trainer.feed(events)
-        return pl.DataFrame(costs[-11:-1], orient="row").mean().row(0)
+        return pl.DataFrame(costs[-4:-1], orient="row").mean().row(0)
 
     with tempfile.TemporaryDirectory() as folder:
         seconds, sent = on_ranks(ranks, work)[-1]
     report(f"a merge of {ranks} ranks, {items:,} items", 1000 * seconds, f"ms; each sends {sent / 1e6:.1f} MB of rows")
 
 
-def main(events=3_000_000):
+def main(events=2_000_000):
     measure_speed(int(events))
     for ranks in (2, 4):
         measure_rounds(ranks, 10 * USERS, 10 * ITEMS)

@@ -31,10 +31,10 @@ def hash_text(texts: pl.Series, salt: int = 0) -> Array:
     keys = np.zeros(len(texts), np.int64)
     if texts.null_count() < len(texts):
         column = texts.rechunk().to_arrow()
-        _, offsets, data = column.buffers()
+        valid, offsets, data = column.buffers()
         _hash_all(_view(data, np.uint8), _view(offsets, np.int64)[column.offset :], salt, keys)
         if column.null_count:  # Text may lie under a null.
-            keys *= column.is_valid().to_numpy(zero_copy_only=False)
+            keys *= np.unpackbits(_view(valid, np.uint8), bitorder="little")[column.offset :][: len(keys)]
     return keys
 
 

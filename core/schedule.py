@@ -14,12 +14,11 @@ class Schedule:
 
     def __init__(self, every: float, share: float = 0.2, burst: float = 0, team: Team = ALONE) -> None:
         self._every, self.share, self._burst, self._team = every, share, burst, team
-        self._due = self._paid_up = time.monotonic()
-        self._due += every
+        self._last, self._debt = time.monotonic(), 0.0  # when it last ran, and the seconds that it then owed
 
     def run_if_due(self, job: Callable[[], object]) -> None:
         start = time.monotonic()
-        if self._team.leaders(start >= self._due):
+        debt = max(0, self._debt - (start - self._last) * self.share)
+        if self._team.leaders(start - self._last >= self._every and debt <= self._burst):
             job()
-            self._paid_up = max(self._paid_up, start) + (time.monotonic() - start) / self.share
-            self._due = max(start + self._every, self._paid_up - self._burst / self.share)
+            self._last, self._debt = start, debt + time.monotonic() - start

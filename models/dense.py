@@ -46,9 +46,9 @@ class Network(nn.Module, Stateful):
     ) -> None:
         super().__init__()
         self._width, self.device = layers[0], device
-        dice = torch.Generator().manual_seed(seed)  # Not torch's own: other threads may be drawing from that.
-        self.first = _linear(inputs, layers[0] + shortcut * outputs, dice)
-        later = [_linear(*pair, dice) for pair in itertools.pairwise([*layers, outputs])]
+        dice = torch.Generator().manual_seed(seed)
+        self.first = _Linear(inputs, layers[0] + shortcut * outputs, dice)
+        later = [_Linear(*pair, dice) for pair in itertools.pairwise([*layers, outputs])]
         self.rest = nn.Sequential(*itertools.chain(*((nn.ReLU(), layer) for layer in later)))
         if shortcut:
             for part in (*later[-1].parameters(), *(weights[self._width :] for weights in self.first.parameters())):
@@ -80,11 +80,14 @@ class Network(nn.Module, Stateful):
             weights.copy_(torch.tensor(matching(to_host(weights), state[name])))
 
 
-def _linear(inputs: int, outputs: int, dice: torch.Generator) -> nn.Linear:
-    layer, bound = nn.Linear(inputs, outputs, device="meta"), inputs**-0.5
-    layer.weight = nn.Parameter(torch.empty(outputs, inputs).uniform_(-bound, bound, generator=dice))
-    layer.bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound, generator=dice))
-    return layer
+class _Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, dice: torch.Generator) -> None:
+        super().__init__(inputs, outputs)
+        for weights in self.parameters():
+            nn.init.uniform_(weights, -(inputs**-0.5), inputs**-0.5, dice)
+
+    def reset_parameters(self) -> None:
+        """Torch's own generator is left alone: other threads may be drawing from it."""
 
 
 class Optimiser(Stateful):

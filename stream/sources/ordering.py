@@ -25,7 +25,7 @@ def stack(frames: list[pl.DataFrame]) -> pl.DataFrame:
 
 
 def in_order(events: pl.DataFrame, keys: Array) -> pl.DataFrame:
-    return events if (keys[1:] >= keys[:-1]).all() else events[np.argsort(keys, kind="stable")]
+    return events if (keys[1:] >= keys[:-1]).all() else events.rechunk()[np.argsort(keys, kind="stable")]
 
 
 class Sorter:
