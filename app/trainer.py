@@ -175,7 +175,12 @@ class Trainer(Stateful):
             self._learn(iter([step(self.pipeline)]), flush=True)
 
     def _learn(self, stream: Iterator[Samples], flush: bool = False) -> None:
-        self.learner.learn(stream, self.on_samples, flush)
+        def before(samples: Samples) -> None:
+            self.on_samples(samples)
+            if self._commons:
+                self._commons.note_changes()
+
+        self.learner.learn(stream, before, flush)
         if self._commons:
             self._commons.merge()
 

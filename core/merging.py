@@ -52,9 +52,17 @@ class SharedTable(Shared, Generic[H]):
         self.own, self.agreed = own, copy.deepcopy(own)
         self.agreed.delta()
         self._changes, self._rows = Changes(own.table.log), np.zeros(0, np.int64)
+        self._noted: list[tuple[Array, Array]] = []
+
+    def note_changes(self) -> None:
+        """Call often within a round: the table's log is a ring, and a whole round could overrun it."""
+        self._noted.append(self._changes.take_counted(len(self.own.table)))
 
     def news(self) -> State:
-        self._rows, touches = self._changes.take_counted(len(self.own.table))
+        self.note_changes()
+        rows, counts = map(np.concatenate, zip(*self._noted, strict=True))
+        self._rows, places = np.unique(rows, return_inverse=True)
+        touches, self._noted = np.bincount(places, counts), []
         keys = self.own.table.owners[self._rows]
         touched = Touched(self._rows, keys, self.agreed.table.find(keys), touches)
         return {"keys": keys, "touches": touches.astype(np.float32)} | self._differences(touched)

@@ -1,6 +1,8 @@
 """All that the ranks share, and the round in which they merge it."""
 
-from nextwatch.core.merging import Shared
+from typing import Any
+
+from nextwatch.core.merging import Shared, SharedTable
 from nextwatch.core.state import State, nest, unnest
 from nextwatch.core.team import Team
 from nextwatch.model import Learner, Model
@@ -15,15 +17,22 @@ class Commons:
     def __init__(self, team: Team, pipeline: Pipeline, model: Model, learner: Learner) -> None:
         features, towers, ranker = pipeline.features, learner.towers.optimiser, learner.ranker.optimiser
         self._team = team
-        self._parts: list[Shared] = [
-            SharedLedger(pipeline.ledger),
+        self._tables: list[SharedTable[Any]] = [
             SharedCatalogue(features.catalogue, features.schema.leads, lambda: features.now),
             SharedCounters(features.counters, lambda: features.now),
             *(SharedEmbeddings(table, team.rank) for table in (*learner.towers.tables, *learner.ranker.tables)),
+        ]
+        self._parts: list[Shared] = [
+            *self._tables,
+            SharedLedger(pipeline.ledger),
             SharedLayers(towers, [towers.network], model.towers.quantiles, team),
             SharedLayers(ranker, [ranker.network, model.ranker.network], model.ranker.quantiles, team),
             SharedCalibration(model.ranker, ranker),
         ]
+
+    def note_changes(self) -> None:
+        for table in self._tables:
+            table.note_changes()
 
     def merge(self) -> None:
         news: State = {}

@@ -83,15 +83,11 @@ class Merger:
             return _AFTER_ALL if final else max(lane.known_up_to(True), self._proven) + self._slack
 
         own = _BEFORE_ALL if caught_up is None else min(starmap(bound, self.lanes.items()), default=_AFTER_ALL)
-        filled, share = (
-            [lane.keys for lane in self.lanes.values() if len(lane.keys)],
-            AT_ONCE // max(len(self.lanes), 1),
-        )
+        filled = [lane.keys for lane in self.lanes.values() if len(lane.keys)]
+        share = AT_ONCE // max(len(self.lanes), 1)
         enough = min((int(keys[share]) for keys in filled if len(keys) > share), default=_AFTER_ALL)
-        oldest, newest = (
-            min((int(keys[0]) for keys in filled), default=_AFTER_ALL + 1),
-            max((int(keys[-1]) for keys in filled), default=_BEFORE_ALL),
-        )
+        oldest = min((int(keys[0]) for keys in filled), default=_AFTER_ALL + 1)
+        newest = max((int(keys[-1]) for keys in filled), default=_BEFORE_ALL)
         limits, oldests, newests = zip(*self._team.gather((min(own, enough), oldest, newest)), strict=True)
         frontier, self.is_waiting = min(limits), own <= min(limits)
         self._newest = max(newests) if max(newests) > _BEFORE_ALL else self._newest

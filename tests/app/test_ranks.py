@@ -7,8 +7,11 @@ import polars as pl
 import pytest
 
 from nextwatch import ConfigError, InputError, Recommender, Trainer, storage
+from nextwatch.core.changes import RING
 from nextwatch.core.hashing import hash_text, key_of
 from nextwatch.core.team import home_of
+from nextwatch.models.embeddings import Embeddings, EmbeddingTrainer
+from nextwatch.models.merging import SharedEmbeddings
 from nextwatch.publishing.kept import roll_back
 from nextwatch.storage import ModelDirectory
 from nextwatch.stream.pipeline import Pipeline
@@ -223,6 +226,16 @@ def test_a_round_sends_the_rows_touched_and_not_the_table():
         return train(2, work, "retrieval.min_count=1", directory=f"{items}")[0][0].team.bytes_shared
 
     assert sent(10_000) < 1.2 * sent(1000)
+
+
+def test_a_round_that_touches_more_rows_than_a_log_holds_still_sends_only_those():
+    trainer = EmbeddingTrainer(Embeddings(4, 10**6), 0.1, 1, 0, 0)
+    trainer.admit(np.arange(1, 1000))
+    shared = SharedEmbeddings(trainer, 0)
+    for _ in range(3):
+        trainer.admit(np.full(RING // 2, 7))
+        shared.note_changes()
+    assert shared.news()["keys"].tolist() == [7]
 
 
 def test_a_server_follows_the_users_of_every_rank_through_a_rollback(events):
