@@ -25,9 +25,9 @@ def commands(events, address):
     yield "replay", "replay log.parquet -m model"
     yield "status", "status -m model"
     yield "recommend", "recommend u1 -m model"
+    yield "evaluate", "evaluate log.parquet -o report.html"
     yield "produce", f"produce log.parquet {kafka}"
     yield "run", f"run -m live {kafka} --until-caught-up --set metrics.port=0"
-    yield "evaluate", "evaluate log.parquet -o report.html"
 
 
 def measure(command, folder):

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import polars as pl
 import psutil
+import pytest
 
 from nextwatch import Recommender, Trainer
 from nextwatch.storage import ModelDirectory
 from nextwatch.stream.ingest.json_lines import to_json
 from nextwatch.stream.pipeline import Pipeline
 from tests.broker import free_port
-from tests.conftest import unavailable
 from tests.helpers import KEEP_ALL, SMALL, as_flags, configured, nextwatch, send, simulated, wait_for
 
 RULES = (*SMALL, KEEP_ALL, "checkpoint.every=0", "metrics.port=0", "ranks.merge_every=1000", "ranks.timeout=2m")
@@ -110,7 +110,7 @@ kill $other
 def test_two_nodes_in_separate_network_namespaces_train_one_model_though_the_leader_is_killed():
     namespace = "unshare", "--map-root-user", "--net"
     if subprocess.run([*namespace, "ip", "link", "add", "type", "veth"], capture_output=True).returncode:
-        unavailable("network namespaces cannot be made here")
+        pytest.skip("network namespaces cannot be made here")
     events = simulated(100_000)
     events.write_parquet("log.parquet")
     nodes = "--nnodes", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "10.77.0.1:29400", "--rdzv-id", "job"

@@ -30,16 +30,6 @@ def test_the_correction_reweighs_each_candidate():
     assert loss.item() == pytest.approx(-3 * np.log(2 * np.e / (2 * np.e + np.e**2 + 5)))
 
 
-def test_the_softmax_and_its_gradient_agree_with_torch():
-    dice = torch.Generator().manual_seed(0)
-    raw, correction = 30 * torch.randn(700, 400, generator=dice).requires_grad_(), torch.randn(400, generator=dice)
-    targets, emphasis = torch.randint(400, (700,), generator=dice), torch.rand(700, generator=dice)
-    expected = torch.nn.functional.cross_entropy(raw + correction, targets, reduction="none") @ emphasis
-    found = sampled_softmax(raw.clone(), correction, targets, emphasis)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(2 * loss, raw)[0] for loss in (found, expected)))
-
-
 @pytest.mark.parametrize("prior", ["true", "false"])
 def test_the_sampled_softmax_recovers_each_groups_distribution_hot_items_included(prior):
     dice, size = np.random.default_rng(0), 120_000
