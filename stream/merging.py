@@ -32,9 +32,8 @@ class SharedCatalogue(SharedTable[Catalogue]):
         _bring_up_to(agreed.mixture, old_heat, self._now())
         new = touched.agreed_rows < 0
         items["published"] *= items["published"] != old_items["published"]
-        items["decided"][items[["decided", "withdrawn"]] == old_items[["decided", "withdrawn"]]] = (
-            NO_TIME - 1
-        )  # no news
+        undecided = items[["decided", "withdrawn"]] == old_items[["decided", "withdrawn"]]
+        items["decided"][undecided] = NO_TIME - 1  # older than anything, so it overrules no other rank
         changed = np.flatnonzero((tokens != old_tokens).any(axis=1))
         said = np.zeros_like(tokens)  # A list is sent whole if any of it has changed.
         said[changed] = tokens[changed] * ((tokens != old_tokens)[changed] @ (self._leads[:, None] == self._leads))
