@@ -27,7 +27,7 @@ bench: | $(BIN)/uv
 kafka: install
 	$(BIN)/python -m tests.broker $(PORT)
 
-install: .venv/compiled
+install: .venv/installed
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -40,9 +40,4 @@ $(BIN)/uv:
 .venv/installed: pyproject.toml .venv/sources
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package nextwatch --editable '.[dev]' \
 		--config-settings-package nextwatch:editable_mode=strict
-	@touch $@
-
-# numba does not notice when a function that a cached loop calls in another file has changed.
-.venv/compiled: .venv/installed $(filter core/% stream/% models/%,$(SOURCES))
-	@find build -name '*.nb[ci]' -delete
 	@touch $@

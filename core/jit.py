@@ -9,6 +9,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from nextwatch.core.compiled import CodeCache
+
 Array: TypeAlias = NDArray[Any]
 Record: TypeAlias = Any  # One element of a structured array; inside a kernel its fields read as attributes.
 
@@ -22,12 +24,18 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 
 def kernel(function: F) -> F:
     """Compile a loop that Python calls. The machine code is cached on disk."""
-    return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
+    return _cached(function)
 
 
 def vector_kernel(function: F) -> F:
     """A kernel whose sums may be reordered, so that they use the processor's vector units."""
-    return cast(F, numba.njit(cache=True, fastmath={"reassoc", "contract"}, **_OPTIONS)(function))
+    return _cached(function, fastmath={"reassoc", "contract"})
+
+
+def _cached(function: F, **options: Any) -> F:
+    compiled = numba.njit(**options, **_OPTIONS)(function)
+    compiled._cache = CodeCache(function)
+    return cast(F, compiled)
 
 
 def inner(function: F) -> F:
