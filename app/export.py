@@ -1,7 +1,7 @@
 """Writes events and samples to files."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import polars as pl
@@ -15,7 +15,7 @@ from nextwatch.stream.ingest.json_lines import ISO, to_json
 from nextwatch.stream.ledger import DeadLetterFile
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.sample_table import SampleTable
-from nextwatch.stream.sources.files import CODECS, JSON, PARQUET, suffix
+from nextwatch.stream.sources.finding import CODECS, JSON, PARQUET, suffix
 from nextwatch.stream.sources.kafka import KafkaSource
 from nextwatch.stream.sources.replay import Replay, find_logs
 
@@ -68,7 +68,11 @@ def write_samples(
         else:
             letters.clear()
             events = sources.enter_context(contextlib.closing(KafkaSource(config, topics, {}))).read_to_end()
-        rows = write_frames(SampleTable(pipeline).frames(events), path)
-    if topics is not None:
-        pipeline.ledger.check()
+
+        def frames() -> Iterator[pl.DataFrame]:
+            yield from SampleTable(pipeline).frames(events)
+            if topics is not None:  # Files were checked beforehand. Failing here leaves no output.
+                pipeline.ledger.check(at_least=1)
+
+        rows = write_frames(frames(), path)
     return pipeline.counts() | {"samples": rows}

@@ -17,9 +17,8 @@ from nextwatch.model import Learner, Model
 from nextwatch.quality import measures
 from nextwatch.quality.judging import Wagers, distinct_watches, rank_watches
 from nextwatch.stream.pipeline import Pipeline, Samples
-from nextwatch.stream.schema import ACCEPTED
 from nextwatch.stream.sources.ordering import stack
-from nextwatch.stream.sources.replay import CHUNK, Replay
+from nextwatch.stream.sources.replay import CHUNK, Replay, is_traffic
 
 HELD_BACK = {"hourly": 3600 * SECOND, "daily": 86400 * SECOND, "frozen": -NO_TIME}
 MAX_STEPS = 4000
@@ -32,21 +31,22 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(config: Config, replay: Replay, on_progress: Callable[[int, int], None]) -> dict[str, Any]:
-    trial = _Trial(config, replay.total)
-    for events in _steps(replay, micros(config.evaluate.step), replay.total // MAX_STEPS):
+    trial = _Trial(config, replay.traffic)
+    for events in _steps(replay, micros(config.evaluate.step), replay.traffic // MAX_STEPS):
         trial.take(events)
         on_progress(trial.pipeline.ledger.events_read, replay.total)
     return trial.results()
 
 
 def _steps(frames: Iterable[pl.DataFrame], step: int, at_least: int) -> Iterator[pl.DataFrame]:
-    """Cut the events where a step of time ends, into frames of from `at_least` to CHUNK events."""
+    """Cut the events where a step of time ends, into frames with `at_least` rows of traffic, or else CHUNK rows."""
     rest = pl.DataFrame()
     for frame in frames:
         rest = stack([rest, frame]) if len(rest) else frame
         periods, start = rest["ts"].fill_null(0).to_numpy() // step, 0
+        before = np.concatenate([[0], is_traffic(rest).to_numpy().cumsum()])
         while True:
-            last = min(start + max(at_least, 1), len(rest)) - 1
+            last = min(max(int(np.searchsorted(before, before[start] + at_least)) - 1, start), len(rest) - 1)
             stop = min(int(np.searchsorted(periods, periods[last], "right")), start + CHUNK)
             if stop >= len(rest):
                 break
@@ -58,9 +58,9 @@ def _steps(frames: Iterable[pl.DataFrame], step: int, at_least: int) -> Iterator
 
 
 class _Trial:
-    def __init__(self, config: Config, total: int) -> None:
-        self._config, self._warm_up = config, int(config.evaluate.warm_up * total)
-        self._judged_events = max(total - self._warm_up, 1)
+    def __init__(self, config: Config, traffic: int) -> None:
+        self._config, self._warm_up = config, int(config.evaluate.warm_up * traffic)
+        self._taken, self._judged_events = 0, max(traffic - self._warm_up, 1)
         self.pipeline = Pipeline(config, self._mention)
         features = self._features = self.pipeline.features
         self._online = Model(config, features)
@@ -85,13 +85,13 @@ class _Trial:
             )
 
     def take(self, events: pl.DataFrame) -> None:
-        judged = self.pipeline.ledger.events_read >= self._warm_up
-        start = events.filter(_fate=ACCEPTED)["ts"].drop_nulls().first()
-        if judged and isinstance(start, int):
-            self._refresh(start)
+        times, judged = events["ts"].filter(is_traffic(events)), self._taken >= self._warm_up
+        self._taken += len(times)
+        if judged and len(times):
+            self._refresh(times[0])
         samples = self.pipeline.process(events)
         if judged and self._periods:
-            self._judge(samples, len(events) / self._judged_events)
+            self._judge(samples, len(times) / self._judged_events)
             if "scene" in events.columns and len(self._scenes) < 1000:
                 scenes = events["scene"].drop_nulls().unique()
                 self._scenes |= zip(self.pipeline.encoder.keys("scene", scenes).tolist(), scenes, strict=True)

@@ -1,12 +1,12 @@
-"""Finds log files and reads them as raw rows, a block at a time."""
+"""Reads a log file as raw rows, a block at a time."""
 
 import contextlib
-import glob
 import io
 import itertools
 import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from urllib.parse import urlencode
 
 import numpy as np
 import polars as pl
@@ -16,55 +16,62 @@ import pyarrow.parquet
 from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.stream.ingest.delimited import read_delimited
 from nextwatch.stream.ingest.json_lines import field_names
+from nextwatch.stream.ingest.mapping import plain
 from nextwatch.stream.ingest.normalise import Normaliser
 from nextwatch.stream.ingest.raw import Lines, Raw, line_blocks
+from nextwatch.stream.ingest.values import read_text
 from nextwatch.stream.settings import InputSettings
-
-CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-JSON, PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
-_SUFFIXES = (*JSON, *PARQUET, ".csv", ".tsv", ".txt", ".log")
+from nextwatch.stream.sources.finding import CODECS, JSON, OTHER_CODECS, PARQUET, partition, suffix
 
 log = logging.getLogger(__name__)
-
-
-def expand(pattern: str | Path) -> list[Path]:
-    """The file, the logs under the folder, or those that the glob matches, in order of name."""
-    path = Path(pattern).expanduser()
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    files = []
-    for match in matches:
-        inside = sorted(match.rglob("*")) if match.is_dir() else []
-        files += [file for file in inside if _is_log(file, match)] if match.is_dir() else [match]
-    if not files:
-        raise InputError(f"{pattern}: " + ("it holds no log files" if matches else "there is no such file"))
-    for file in files:
-        if not file.is_file():
-            raise InputError(f"{file}: logs are read more than once, so this must be a regular file, not a pipe")
-    return list(dict.fromkeys(files))
-
-
-def _is_log(file: Path, folder: Path) -> bool:
-    hidden = any(part.startswith((".", "_")) for part in file.relative_to(folder).parts)
-    return file.is_file() and not hidden and suffix(file) in _SUFFIXES
-
-
-def suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in CODECS else path).suffix.lower()
 
 
 class LogFile:
     def __init__(self, path: Path, normaliser: Normaliser, settings: InputSettings) -> None:
         self.path, self.normaliser, self._settings = path, normaliser, settings
+        self.codec = CODECS.get(path.suffix.lower())
         self.columns: list[str] = []
+        self._from_folders = {name: value for name, value in partition(path).items() if normaliser.knows(name)}
+        self.partition = urlencode(sorted(self._from_folders.items()))  # Equal bytes are equal events only within one.
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Within this, every reading sees the same bytes, though the log be appended to or renamed meanwhile."""
+        with self.named_in_errors():
+            if self.path.suffix.lower() in OTHER_CODECS:
+                raise InputError(f"{self.path.suffix} cannot be read; unpack it, or compress it with gzip or zstd")
+            self._file = pa.OSFile(str(self.path))
+        with self._file:
+            with self.named_in_errors():
+                self._size = self._file.size()
+                self.is_parquet = suffix(self.path) in PARQUET or self.content().read(4) == b"PAR1"
+            yield
+
+    def stored(self) -> pa.NativeFile:
+        return self._file.get_stream(0, self._size)
+
+    def content(self) -> pa.NativeFile:
+        return pa.CompressedInputStream(self.stored(), self.codec) if self.codec else self.stored()
 
     def events(self, optional_maps: Collection[str]) -> Iterator[pl.DataFrame]:
         with self.named_in_errors():
             for number, raw in enumerate(self._read()):
+                raw.frame = self._with_folders(raw.frame)
                 if number == 0 and not self.columns:  # JSON has no header, so its fields are judged row by row.
                     self.normaliser.check_columns(raw.frame.columns, optional_maps)
                     self._mention_unused(raw.frame.columns)
                 if len(raw.frame):
                     yield self.normaliser.normalise(raw)
+
+    def _with_folders(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """A row's own value comes before its folder's."""
+        for name, value in self._from_folders.items():
+            own = next((column for column in frame if plain(column.name) == plain(name)), None)
+            if own is None or not own.count():
+                frame = frame.with_columns(pl.lit(value, pl.String).alias(name if own is None else own.name))
+            elif own.has_nulls() and value is not None and not own.dtype.is_nested():
+                frame = frame.with_columns(read_text(own).fill_null(value))
+        return frame
 
     def _mention_unused(self, columns: list[str]) -> None:
         unused = [name for name in columns if not self.normaliser.knows(name)]
@@ -83,15 +90,14 @@ class LogFile:
             raise InputError(f"{self.path}: {error}") from None
 
     def _read(self) -> Iterator[Raw]:
-        with pa.input_stream(self.path, CODECS.get(self.path.suffix.lower())) as stream:
-            if suffix(self.path) in PARQUET:
-                yield from _read_parquet(stream if stream.seekable() else pa.BufferReader(stream.read_buffer()))
-                return
-            try:
-                text = io.TextIOWrapper(stream, self._settings.encoding, errors="surrogateescape")
-            except LookupError as error:
-                raise ConfigError(f"input.encoding: {error}") from None
-            yield from self._read_text(text)
+        if self.is_parquet:
+            yield from _read_parquet(pa.BufferReader(self.content().read()) if self.codec else self._file)
+            return
+        try:
+            text = io.TextIOWrapper(self.content(), self._settings.encoding, errors="surrogateescape")
+        except LookupError as error:
+            raise ConfigError(f"input.encoding: {error}") from None
+        yield from self._read_text(text)
 
     def _read_text(self, text: io.TextIOWrapper) -> Iterator[Raw]:
         limit = self._settings.max_event_size
@@ -108,7 +114,7 @@ class LogFile:
             return
         if start.startswith(b"[") or first[0][0].strip() == b"{":
             raise InputError("this is one JSON document, but JSON Lines is needed: one object on each line")
-        self.columns = field_names(first[0][:1000]) or ["none"]
+        self.columns = [*field_names(first[0][:1000]), *self._from_folders] or ["none"]
         for lines, numbers in blocks:
             filled = list(map(bytes.strip, lines))
             numbers = numbers[np.fromiter(map(bool, filled), bool, len(filled))] if b"" in filled else numbers
@@ -118,6 +124,7 @@ class LogFile:
 
 def _read_parquet(stream: pa.NativeFile) -> Iterator[Raw]:
     row = 1
-    for batch in pyarrow.parquet.ParquetFile(stream).iter_batches(131072):
+    # In nanoseconds, which is the default, a date after 2262 would wrap round.
+    for batch in pyarrow.parquet.ParquetFile(stream, coerce_int96_timestamp_unit="us").iter_batches(131072):
         yield Raw(pl.DataFrame(batch), np.arange(row, row + len(batch)))
         row += len(batch)

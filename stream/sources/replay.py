@@ -1,8 +1,6 @@
 """Log files as one stream in time order, less what a model has had from them already."""
 
-import hashlib
-import logging
-import tempfile
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,25 +15,14 @@ from nextwatch.stream.ingest.normalise import Normaliser
 from nextwatch.stream.ledger import TOO_LATE_REASON, commonest, nearly_all_bad
 from nextwatch.stream.schema import ACCEPTED, FILTERED, ITEM, REJECTED, USER, Schema
 from nextwatch.stream.settings import SourceSettings, StreamSettings
-from nextwatch.stream.sources.files import LogFile, expand
+from nextwatch.stream.sources.files import LogFile
+from nextwatch.stream.sources.finding import UnlistedError, expand
 from nextwatch.stream.sources.ordering import Sorter
+from nextwatch.stream.sources.progress import Bookmarks, FileProgress, Part, Progress
+
+__all__ = ["CHUNK", "FileProgress", "Progress", "Replay", "find_logs", "is_traffic"]
 
 CHUNK = 32768
-
-log = logging.getLogger(__name__)
-
-
-@dataclass
-class FileProgress:
-    name: str
-    size: int
-    start: int = 0  # Lines up to this one came with a shorter copy of the file.
-    end: int = 0  # its last line
-    taken: int = 0  # how many of its events the model has had, in time order
-    finished: bool = False
-
-
-Progress = dict[str, FileProgress]  # by the digest of the file's content
 
 
 def find_logs(
@@ -45,30 +32,38 @@ def find_logs(
     users: Sequence[str | Path] = (),
 ) -> list[tuple[str, LogFile]]:
     """Each file to read, with the name of its source. With no logs given, the `files` of all sources are read."""
-    found = {}
+    found, expanded = {}, functools.cache(expand)
 
-    def add(patterns: Sequence[str | Path], role: str, source: SourceSettings, only: int | None = None) -> None:
-        for path in (path for pattern in patterns for path in expand(pattern)):
-            normaliser = Normaliser(settings, str(path), source, only)
-            found[role, path.resolve()] = LogFile(path, normaliser, settings.input)
+    def paths_of(patterns: Sequence[str | Path]) -> list[Path]:
+        return [path for pattern in patterns for path in expanded(pattern)]
 
-    add(items, "--items", SourceSettings(), ITEM)
-    add(users, "--users", SourceSettings(), USER)
-    given = [path for pattern in logs for path in expand(pattern)]
+    def add(paths: list[Path], role: str, source: SourceSettings, only: int | None = None) -> None:
+        for path in paths:
+            file = LogFile(path, Normaliser(settings, str(path), source, only), settings.input)
+            found[role, path.resolve(), file.partition] = file
+
+    add(paths_of(items), "--items", SourceSettings(), ITEM)
+    add(paths_of(users), "--users", SourceSettings(), USER)
+    given = paths_of(logs)
     wanted = {path.resolve() for path in given}
     for name, source in settings.sources.items():
         try:
-            paths = [path for pattern in source.files for path in expand(pattern)]
-        except InputError:
-            if not given:
+            paths = paths_of(source.files)
+        except InputError as error:
+            if not given or isinstance(error, UnlistedError):
                 raise
             continue
         add([path for path in paths if not given or source.catalogue or path.resolve() in wanted], name, source)
-    claimed = {path for _, path in found}
+    claimed = {path for _, path, _ in found}
     add([path for path in given if path.resolve() not in claimed], "", SourceSettings())
     if not found:
         raise ConfigError("there is nothing to read: name a log, or give `files` in a [sources.NAME] table")
-    return [(role, file) for (role, _), file in found.items()]
+    return [(role, file) for (role, _, _), file in found.items()]
+
+
+def is_traffic(events: pl.DataFrame) -> pl.Series:
+    """Which rows are neither filtered, nor rejected, nor from a catalogue."""
+    return (events["_fate"] == ACCEPTED) & ~events["_catalogue"]
 
 
 class Replay:
@@ -85,79 +80,72 @@ class Replay:
         self._settings, self._files, self._chunk = settings, files, chunk
         self._progress = {} if progress is None else progress
         self._too_late_before = now - micros(settings.join.window + settings.join.horizon)
-        self._reading: list[FileProgress] = []
-        self.total = 0
-        self.skipped: list[str] = []
+        self._reading: list[Part] = []
+        self.total = 0  # the rows that are to come
+        self.traffic = 0  # the rows in the files of which `is_traffic` holds
         schema = Schema(settings)
         has_catalogue = any(file.normaliser.catalogue for _, file in files)
         self._optional_maps = ["published_at", *(a.name for a in schema.attributes)] if has_catalogue else []
 
     def __enter__(self) -> "Replay":
-        self._scratch = tempfile.TemporaryDirectory(prefix="nextwatch-")
-        self._sorter = Sorter(Path(self._scratch.name))
-        self._new: Progress = {}
+        self._sorter, self._bookmarks = Sorter(), Bookmarks(self._progress)
         try:
             self._check([self._load(role, file) for role, file in self._files])
         except BaseException:
-            self._scratch.cleanup()
+            self._sorter.close()
             raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._scratch.cleanup()
+        self._sorter.close()
 
     @property
     def digests(self) -> list[str]:
         """Of the files that there is something to read from."""
-        return list(self._new)
+        return list(self._bookmarks.reading)
 
     def __iter__(self) -> Iterator[pl.DataFrame]:
         """The progress counts a frame as taken from the moment it is yielded."""
-        self._progress |= self._new
-        to_skip = np.array([file.taken for file in self._reading])
+        self._progress |= self._bookmarks.reading
+        to_skip = np.array([part.taken for part in self._reading])
+        ends = np.array([part.progress.end for part in self._reading])
         for events in self._sorter:
             if to_skip.any():
-                numbers = events["_file"].to_numpy()
-                ranks = events.select(pl.int_range(pl.len()).over("_file")).to_series().to_numpy()
+                numbers = events["_part"].to_numpy()
+                ranks = events.select(pl.int_range(pl.len()).over("_part")).to_series().to_numpy()
                 events = events.filter(ranks >= to_skip[numbers])
                 to_skip = np.maximum(to_skip - np.bincount(numbers, minlength=len(to_skip)), 0)
             for chunk in events.iter_slices(self._chunk):
-                for number, count in chunk["_file"].value_counts().iter_rows():
-                    self._reading[number].taken += count
-                yield chunk.drop("_file")
-        for file in self._reading:
-            file.finished = True
+                for number, count in chunk["_part"].value_counts().iter_rows():
+                    self._reading[number].progress.taken += count
+                numbers = chunk["_part"].to_numpy()
+                for number in numbers[chunk["_position"].to_numpy() == ends[numbers]]:
+                    self._reading[number].progress.taken_from_end += 1
+                yield chunk.drop("_part")
+        for part in self._reading:
+            part.progress.finished = True
 
     def _load(self, role: str, file: LogFile) -> "_Tally":
         tally = _Tally(file)
-        with file.named_in_errors():
-            size = file.path.stat().st_size
-            digest = _digest(role, file.path, size)
-        known = self._progress.get(digest)
-        if (known and known.finished) or digest in self._new:
-            had = "this model has had it; to read it by other rules, train in a new directory"
-            log.warning("%s is skipped: %s", file.path, had if known else "it is a second copy")
-            self.skipped.append(str(file.path))
-            return tally
-        progress = self._new[digest] = known or FileProgress(file.path.name, size, self._had(role, file.path, size))
-        for events in file.events(self._optional_maps):
-            progress.end = max(progress.end, events["_position"].to_numpy().max(initial=0).item())
-            events = events.filter(pl.col("_position") > progress.start) if progress.start else events
-            tally.add(events, NO_TIME if progress.taken or file.normaliser.catalogue else self._too_late_before)
-            self._sorter.add(events.with_columns(_file=pl.lit(len(self._reading), pl.UInt32)))
-            self.total += len(events)
-        self.total -= progress.taken
-        self._reading.append(progress)
+        with file.opened():
+            with file.named_in_errors():
+                parts = self._bookmarks.parts_to_read(role, file)
+            if not parts:
+                return tally
+            taken, last = sum(part.taken for part in parts), parts[0].progress
+            for block in file.events(self._optional_maps):
+                last.end = max(last.end, block["_position"].to_numpy().max(initial=0).item())
+                for number, part in enumerate(parts, len(self._reading)):
+                    events = judged = part.select(block)
+                    if part.mid_line and self._progress:  # A cut line is no reason to refuse a log that is followed.
+                        judged = events.filter((pl.col("_position") < last.end) | (pl.col("_fate") != REJECTED))
+                    tally.add(judged, NO_TIME if taken or file.normaliser.catalogue else self._too_late_before)
+                    self._sorter.add(events.with_columns(_part=pl.lit(number, pl.UInt32)))
+                    self.total += len(events)
+                    self.traffic += int(is_traffic(events).sum())
+        self.total -= taken
+        self._reading += parts
         return tally
-
-    def _had(self, role: str, path: Path, size: int) -> int:
-        """The lines that came with an earlier, shorter state of a file that has since grown."""
-        shorter = [(old.size, digest) for digest, old in self._progress.items() if old.name == path.name]
-        for old_size, digest in sorted(shorter, reverse=True)[:4]:
-            if old_size < size and self._progress[digest].finished and _digest(role, path, old_size) == digest:
-                log.warning("%s has grown: its first %d lines are skipped", path, self._progress[digest].end)
-                return self._progress[digest].end
-        return 0
 
     def _check(self, tallies: list["_Tally"]) -> None:
         limit = self._settings.input.max_bad_share
@@ -189,11 +177,3 @@ class _Tally:
             self.reason = commonest(events["_problem"].drop_nulls()) if rejected > late else TOO_LATE_REASON
         self.judged += int((fates != FILTERED).sum())
         self.bad += rejected + late
-
-
-def _digest(role: str, path: Path, size: int) -> str:
-    digest = hashlib.sha256(role.encode() + b"\0")
-    with path.open("rb") as file:
-        for start in range(0, size, 2**20):
-            digest.update(file.read(min(2**20, size - start)))
-    return digest.hexdigest()

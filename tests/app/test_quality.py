@@ -8,7 +8,7 @@ import pytest
 from nextwatch import Trainer
 from nextwatch.quality import measures
 from nextwatch.quality.monitor import Monitor
-from tests.helpers import SMALL, START, as_flags, configured, nextwatch, simulated
+from tests.helpers import SMALL, START, as_flags, configured, nextwatch, simulated, watch
 
 
 def evaluate(events, *arguments):
@@ -89,3 +89,13 @@ def test_the_monitor_keeps_rolling_figures_and_signals_drift_only_when_quality_f
         trainer.feed(part)
         trainer.recommender().retrieve(["anyone"])
     assert "auc" in monitor.alerts()["drift"]
+
+
+def test_the_warm_up_counts_no_filtered_rejected_or_catalogue_rows():
+    watches = pl.DataFrame([watch(60 * n, f"u{n % 7}", f"v{n % 11}", bot=False) for n in range(600)])
+    unused = [watch(n, bot=True) for n in range(200)] + [watch(n, user=None, bot=False) for n in range(200)]
+    pl.DataFrame({"item_id": [f"v{n % 11}" for n in range(200)]}).write_csv("items.csv")
+    source = as_flags('sources.site={files="log.parquet", where="bot = false"}')
+    results = evaluate(pl.concat([pl.DataFrame(unused), watches]), "--json", "--items", "items.csv", *source).json
+    assert (results["filtered"], results["rejected"], results["accepted"]) == (200, 200, 800)
+    assert (results["judged"]["from"], results["judged"]["watches"]) == ("2026-01-01T05:00:00+00:00", 300)
