@@ -4,9 +4,11 @@ import contextlib
 import io
 import json
 import logging
+import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -73,10 +75,10 @@ class _Formatter(logging.Formatter):
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        time, level, message = self.formatTime(record, "%Y-%m-%dT%H:%M:%S%z"), record.levelname, record.getMessage()
+        when, level, message = self.formatTime(record, "%Y-%m-%dT%H:%M:%S%z"), record.levelname, record.getMessage()
         if self._as_json:
-            return json.dumps({"time": time, "level": level.lower(), "message": message})
-        return f"{time} {level} {printable(message)}"
+            return json.dumps({"time": when, "level": level.lower(), "message": message})
+        return f"{when} {level} {printable(message)}"
 
 
 class _Stderr(logging.Handler):
@@ -105,14 +107,35 @@ def only_warnings(rank: int) -> Iterator[None]:
         yield
 
 
+def bracketed(host: str) -> str:
+    """A host as it is written before a port."""
+    return f"[{host}]" if ":" in host else host
+
+
 def stop_on_signal() -> threading.Event:
     """The first SIGTERM or Ctrl-C sets the event. A second ends the process at once, which loses nothing stored."""
     stop = threading.Event()
+    on_signals(stop.set)
+    return stop
+
+
+def on_signals(first: Callable[[], None], second: Callable[[], None] = lambda: None) -> None:
+    """Call `first` at the first SIGTERM or Ctrl-C. At the second, call `second` and end the process.
+
+    One stop may arrive twice, as systemd and `timeout` signal a whole group, and a launcher passes its own signal on.
+    """
+    echo, began = 2 if "TORCHELASTIC_RUN_ID" in os.environ else 0.05, None  # seconds
 
     def handle(number: int, frame: object) -> None:
-        stop.set()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        nonlocal began
+        if began is None:
+            began = time.monotonic()
+            first()
+        elif time.monotonic() - began > echo:
+            second()
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            os._exit(128 + number)  # The first process of a container is not ended by a signal.
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handle)
-    return stop

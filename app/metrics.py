@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from nextwatch.config import MetricsSettings
+from nextwatch.console import bracketed
 from nextwatch.core.errors import ConfigError
 from nextwatch.status import Status
 from nextwatch.stream.schema import FATES
@@ -94,16 +96,21 @@ def serving_metrics(settings: MetricsSettings, status: Callable[[], Status]) -> 
         def log_message(self, format: str, *args: object) -> None:
             pass
 
+    host = bracketed(settings.host)
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+
     try:
-        server = ThreadingHTTPServer((settings.host, settings.port), Handler)
+        server = Server((settings.host, settings.port), Handler)
     except OSError as error:
         if settings.model_fields_set:
-            raise ConfigError(f"metrics: cannot listen on {settings.host}:{settings.port}: {error}") from None
+            raise ConfigError(f"metrics: cannot listen on {host}:{settings.port}: {error}") from None
         log.warning("port %d is taken, so the metrics get another; set metrics.port", settings.port)
-        server = ThreadingHTTPServer((settings.host, 0), Handler)
+        server = Server((settings.host, 0), Handler)
     with server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            yield f"http://{settings.host}:{server.server_port}"
+            yield f"http://{host}:{server.server_port}"
         finally:
             server.shutdown()
