@@ -12,10 +12,12 @@ from nextwatch.config import Config
 from nextwatch.core.errors import InputError
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
+from nextwatch.core.nesting import check_shape
 from nextwatch.core.rows import Rows
 from nextwatch.publishing.follower import Follower, Served
 from nextwatch.storage import ModelDirectory
 from nextwatch.stream.ingest.frames import to_raw
+from nextwatch.stream.pairs import used_columns
 from nextwatch.stream.requests import RequestReader
 
 MAX_K = 10_000
@@ -97,8 +99,13 @@ class Recommender:
             wishes = self._wishes(only, exclude, history, include_watched)
             return pl.concat(self._table(ids, found) for found in self._search(requests, _checked(k), wishes))
 
-    def score(self, pairs: Any) -> pl.DataFrame:
-        """`pairs`, with `watch_probability` and `expected_watch_seconds` added."""
+    def score(self, pairs: Any, *, keep_unused: bool = True) -> pl.DataFrame:
+        """`pairs`, with `watch_probability` and `expected_watch_seconds` added.
+
+        Without `keep_unused`, `pairs` is a list of dictionaries, and fields that the model does not read are left out.
+        """
+        pairs = pairs if keep_unused else used_columns(pairs, self._served.features.schema)
+        check_shape(pairs)
         raw = to_raw(pairs)
         with self.lock:
             return raw.frame.with_columns(_columns(self._rank(self._requests.pairs(raw))))

@@ -1,94 +1,21 @@
 """The routes that programs call."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import polars as pl
-from fastapi import APIRouter, Depends, HTTPException, Query, Request
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from pydantic_core import to_json
 
-from nextwatch.core.errors import InputError
 from nextwatch.recommender import Recommender
+from nextwatch.server import bodies
 from nextwatch.server.follow import Following
+from nextwatch.server.turns import Turns
 
-MAX_K, MAX_USERS, MAX_RESULTS, MAX_LIST, MAX_BODY = 1000, 1000, 100_000, 10_000, 2**20
+USERS_AT_ONCE, PAIRS_AT_ONCE = 32, 2000  # A step of a large request, for which other requests may have to wait.
 
-Id = StrictStr | StrictInt
-Value = StrictStr | StrictInt | float | bool
-K = Annotated[int, Query(ge=1, le=MAX_K)]
-
-
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class Ask(_Body):
-    user_ids: list[Id] = Field(max_length=MAX_USERS)
-    k: int = Field(10, ge=1, le=MAX_K)
-    context: dict[str, Value | list[Value] | None] = Field({}, description="Attributes of the user and the context.")
-    only: dict[str, Value | Annotated[list[Value], Field(max_length=MAX_LIST)]] = Field(
-        {}, description="For each item attribute, the values that are allowed."
-    )
-    exclude: list[Id] = Field([], max_length=MAX_LIST)
-    history: list[Id] | None = Field(None, max_length=MAX_LIST, description="Oldest first; replaces the stored one.")
-    include_watched: bool = False
-
-
-class Pair(BaseModel):
-    """Further fields are attributes of the item, the user or the context, such as `scene`."""
-
-    model_config = ConfigDict(extra="allow")
-    user_id: Id
-    item_id: Id
-
-
-class Pairs(_Body):
-    pairs: list[Pair] = Field(min_length=1, max_length=MAX_LIST)
-
-
-class Prediction(BaseModel):
-    watch_probability: float | None
-    expected_watch_seconds: float | None
-
-
-class Item(Prediction):
-    item_id: str
-    score: float
-
-
-class Neighbour(BaseModel):
-    item_id: str
-    similarity: float
-
-
-class Answer(BaseModel):
-    version: int
-    pinned: int | None = Field(description="The version of the earlier weights in use, if the newest are not.")
-
-
-class Items(Answer):
-    items: list[Item]
-
-
-class UserItems(BaseModel):
-    user_id: str
-    items: list[Item]
-
-
-class Results(Answer):
-    results: list[UserItems]
-
-
-class Scores(Answer):
-    scores: list[Prediction]
-
-
-class Neighbours(Answer):
-    items: list[Neighbour]
-
-
-class History(Answer):
-    items: list[str]
+K = Annotated[int, Query(ge=1, le=bodies.MAX_K)]
 
 
 async def _refuse_unknown_parameters(request: Request) -> None:
@@ -97,58 +24,72 @@ async def _refuse_unknown_parameters(request: Request) -> None:
         raise HTTPException(422, f"{min(unknown)!r} is not a parameter; there are: {', '.join(known) or 'none'}")
 
 
-def routes(following: Following) -> APIRouter:
-    router = APIRouter(dependencies=[Depends(_refuse_unknown_parameters)])
+def _in_parts(values: list[Any], size: int) -> list[list[Any]]:
+    return [values[start : start + size] for start in range(0, max(len(values), 1), size)]
 
-    def answer(field: str, work: Callable[[Recommender], Any]) -> dict[str, Any]:
+
+def routes(following: Following) -> APIRouter:
+    router, turns = APIRouter(dependencies=[Depends(_refuse_unknown_parameters)]), Turns()
+
+    async def answer(field: str, parts: Sequence[Any], work: Callable[[Recommender, Any], list[Any]]) -> Response:
+        """`field` lists what `work` gives for each part. Each step writes its own JSON, which spares the event loop."""
         if (recommender := following.recommender) is None:
             raise HTTPException(503, following.trouble, {"Retry-After": "1"})
-        try:
-            with recommender.lock:
-                return {"version": recommender.version, "pinned": recommender.pinned, field: work(recommender)}
-        except InputError as error:
-            raise HTTPException(422, str(error)) from None
-        except UnicodeError as error:
-            raise HTTPException(422, f"the request holds text that is not Unicode: {error}") from None
 
-    @router.get("/recommend", response_model=Items)
-    def recommend(user_id: str, k: K = 10, scene: str | None = None, include_watched: bool = False) -> Any:
+        def step(part: Any) -> tuple[bytes, bytes]:
+            head = to_json({"version": recommender.version, "pinned": recommender.pinned, field: []})
+            return head.removesuffix(b"]}"), to_json(work(recommender, part), inf_nan_mode="null")[1:-1]
+
+        steps = [functools.partial(step, part) for part in parts]
+        heads, entries = zip(*await turns.take(recommender.lock, steps), strict=True)
+        return Response(heads[0] + b",".join(entries) + b"]}", media_type="application/json")
+
+    @router.get("/recommend", response_model=bodies.Items)
+    async def recommend(user_id: str, k: K = 10, scene: str | None = None, include_watched: bool = False) -> Response:
         """One user's best items, by expected watch time."""
-        wishes: dict[str, Any] = {"context": {"scene": scene} if scene else None, "include_watched": include_watched}
-        return answer("items", lambda recommender: recommender.recommend([user_id], k, **wishes).to_dicts())
 
-    @router.post("/recommend", response_model=Results)
-    def recommend_many(ask: Ask) -> Any:
+        def work(recommender: Recommender, user: str) -> list[Any]:
+            context = {"scene": scene} if scene else None
+            found = recommender.recommend([user], k, context=context, include_watched=include_watched)
+            return found.drop("user_id").to_dicts()
+
+        return await answer("items", [user_id], work)
+
+    @router.post("/recommend", response_model=bodies.Results, openapi_extra=bodies.Ask.described())
+    async def recommend_many(request: Request) -> Response:
         """One result for each user, in their order."""
-        if len(ask.user_ids) * ask.k > MAX_RESULTS:
-            raise HTTPException(422, f"users times k may be at most {MAX_RESULTS}")
+        ask = await bodies.Ask.of(request)
+        if len(ask.user_ids) * ask.k > bodies.MAX_RESULTS:
+            raise HTTPException(422, f"users times k may be at most {bodies.MAX_RESULTS}")
+        if any(len(str(user)) > bodies.MAX_USER_ID for user in ask.user_ids):  # Each result holds a copy.
+            raise HTTPException(422, f"a user's id may have at most {bodies.MAX_USER_ID} characters")
+        wishes = {name: value for name, value in ask if name != "user_ids"}
 
-        def work(recommender: Recommender) -> list[dict[str, Any]]:
-            users = recommender.user_ids(ask.user_ids)
-            found = recommender.recommend(dict.fromkeys(users), **ask.model_dump(exclude={"user_ids"}))
-            items = found.rows_by_key("user_id", named=True)
+        def work(recommender: Recommender, ids: list[Any]) -> list[Any]:
+            users = recommender.user_ids(ids)
+            items = recommender.recommend(dict.fromkeys(users), **wishes).rows_by_key("user_id", named=True)
             return [{"user_id": user, "items": items.get(user, [])} for user in users]
 
-        return answer("results", work)
+        return await answer("results", _in_parts(ask.user_ids, USERS_AT_ONCE), work)
 
-    @router.post("/score", response_model=Scores)
-    def score(body: Pairs) -> Any:
+    @router.post("/score", response_model=bodies.Scores, openapi_extra=bodies.Pairs.described())
+    async def score(request: Request) -> Response:
         """The ranker's predictions, in the order of the pairs."""
-        pairs = [
-            {name: str(x) if type(x) is int else x for name, x in pair.model_dump().items()} for pair in body.pairs
-        ]
-        return answer(
-            "scores", lambda recommender: recommender.score(pairs).select(pl.col(Prediction.model_fields)).to_dicts()
-        )
 
-    @router.get("/similar", response_model=Neighbours)
-    def similar(item_id: str, k: K = 10) -> Any:
+        def work(recommender: Recommender, pairs: list[bodies.Pair]) -> list[Any]:
+            found = recommender.score([dict(iter(pair)) for pair in pairs], keep_unused=False)
+            return found.select(pl.col(bodies.Prediction.model_fields)).to_dicts()
+
+        return await answer("scores", _in_parts((await bodies.Pairs.of(request)).pairs, PAIRS_AT_ONCE), work)
+
+    @router.get("/similar", response_model=bodies.Neighbours)
+    async def similar(item_id: str, k: K = 10) -> Response:
         """The items whose vectors point the same way."""
-        return answer("items", lambda recommender: recommender.similar(item_id, k).to_dicts())
+        return await answer("items", [item_id], lambda recommender, item: recommender.similar(item, k).to_dicts())
 
-    @router.get("/history", response_model=History)
-    def history(user_id: str) -> Any:
+    @router.get("/history", response_model=bodies.History)
+    async def history(user_id: str) -> Response:
         """What the user has recently watched, oldest first."""
-        return answer("items", lambda recommender: recommender.history(user_id))
+        return await answer("items", [user_id], Recommender.history)
 
     return router

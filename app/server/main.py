@@ -6,8 +6,10 @@ import ipaddress
 import logging
 import secrets
 import socket
+import sys
+import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Generator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,9 +30,10 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nextwatch.config import Config
-from nextwatch.console import stop_on_signal
-from nextwatch.core.errors import ConfigError, NextwatchError
-from nextwatch.server.api import MAX_BODY, routes
+from nextwatch.console import bracketed
+from nextwatch.core.errors import ConfigError, InputError, NextwatchError
+from nextwatch.server.api import routes
+from nextwatch.server.bodies import MAX_BODY, reasons
 from nextwatch.server.follow import Following
 
 _HERE = Path(__file__).parent
@@ -40,7 +43,7 @@ _TOO_LARGE = f"the body may be at most {MAX_BODY} bytes"
 log = logging.getLogger(__name__)
 
 
-def serve(path: Path, config: Config, host: str, port: int, no_token: bool) -> None:
+def serve(path: Path, config: Config, host: str, port: int, no_token: bool, stop: threading.Event) -> None:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
         guarded = config.serving.token is not None or no_token
@@ -51,9 +54,9 @@ def serve(path: Path, config: Config, host: str, port: int, no_token: bool) -> N
             )
         listener = socket.create_server(address, family=family)
     except OSError as error:
-        raise NextwatchError(f"cannot listen on {host}:{port}: {error}") from None
+        raise NextwatchError(f"cannot listen on {bracketed(host)}:{port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    name = f"[{host}]" if ":" in host else host
+    name = bracketed(host)
     registry = CollectorRegistry()
     app = _build_app(Following(path, config), config, registry)
     if not guarded:  # Else a web page could reach this port under a name of its own.
@@ -66,8 +69,10 @@ def serve(path: Path, config: Config, host: str, port: int, no_token: bool) -> N
         timeout_keep_alive=75,
         timeout_graceful_shutdown=5,
     )
-    stop_on_signal()  # uvicorn raises the signal again once it has stopped, which must not end in a failure.
-    uvicorn.Server(options).run([listener])
+    sys.setswitchinterval(0.0005)  # An answer gives up the GIL hundreds of times, and would wait 5 ms to get it back.
+    server = _Server(options)
+    server.stop = stop
+    server.run([listener])
 
 
 def _build_app(following: Following, config: Config, registry: CollectorRegistry) -> FastAPI:
@@ -92,13 +97,13 @@ def _build_app(following: Following, config: Config, registry: CollectorRegistry
         docs_url=None,  # Both would run scripts from the internet where they can read histories.
         redoc_url=None,
         max_body_size=MAX_BODY,
-        exception_handlers={RequestValidationError: _explain},
+        exception_handlers=dict.fromkeys((RequestValidationError, InputError, UnicodeError), _explain),
     )
     for router in (routes(following), _operator_routes(following, registry)):
         app.include_router(router, dependencies=[Depends(authorise)])
 
     @app.get("/healthz")
-    def health(response: Response) -> dict[str, Any]:
+    async def health(response: Response) -> dict[str, Any]:
         """200 once there is a version to answer from."""
         response.status_code = 200 if following.recommender else 503
         return {"healthy": following.recommender is not None, "following": following.trouble is None}
@@ -147,10 +152,29 @@ def _operator_routes(following: Following, registry: CollectorRegistry) -> APIRo
     return router
 
 
-async def _explain(request: Request, error: RequestValidationError) -> Response:
-    """Without the input, which may be large, or not be JSON at all."""
-    reasons = (f"{'.'.join(map(str, one['loc'][1:] or one['loc']))}: {one['msg']}" for one in error.errors()[:5])
-    return JSONResponse({"detail": "; ".join(reasons).encode(errors="replace").decode()}, 422)
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        detail = reasons([one | {"loc": one["loc"][1:]} for one in error.errors()])
+    else:
+        detail = (
+            f"the request holds text that is not Unicode: {error}" if isinstance(error, UnicodeError) else str(error)
+        )
+    if len(detail) > 1000:  # It quotes the input.
+        detail = f"{detail[:500]}...{detail[-500:]}"
+    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, 422)
+
+
+class _Server(uvicorn.Server):
+    """Stops by the same rules as the other commands."""
+
+    stop: threading.Event
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        yield
+
+    async def on_tick(self, counter: int) -> bool:
+        return self.stop.is_set() or await super().on_tick(counter)
 
 
 class _Measured:

@@ -6,19 +6,29 @@ import json
 import os
 import re
 import shutil
+import signal
+import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from nextwatch import Trainer
+from nextwatch import InputError, Trainer
 from tests.broker import free_port
 from tests.conftest import unavailable
 from tests.helpers import SMALL, background, configured, event, nextwatch, simulated, wait_for, watch
 
 MARKUP = "<img src=x onerror=alert(1)>"
+PAIR = {"user_id": "u1", "item_id": "jazz-2"}
+LARGEST = {"user_ids": [f"u{n % 200}" for n in range(1000)], "k": 100}
+
+
+def nested(depth):
+    return {"in": nested(depth - 1)} if depth else 1
 
 
 class Client:
@@ -137,11 +147,12 @@ def test_watches_and_withdrawals_reach_the_server(client, trainer):
 
 
 def test_every_answer_is_of_one_version_while_versions_fly_by(client, trainer):
-    answers, truth, stop = [], {}, threading.Event()
+    answers, batches, truth, stop = [], [], {}, threading.Event()
 
     def keep_asking():
         while not stop.is_set():
             answers.append(client.ask("/recommend", user_id="u1"))
+            batches.append(client.ok("/recommend", {"user_ids": ["u1"] * 200}))
 
     def remember():
         truth[trainer.publisher.version] = trainer.recommender().recommend(["u1"]).drop("user_id").to_dicts()
@@ -159,6 +170,8 @@ def test_every_answer_is_of_one_version_while_versions_fly_by(client, trainer):
     assert {status for status, _ in answers} == {200} and len({answer["version"] for _, answer in answers}) > 20
     for _, answer in answers:
         assert answer["items"] == [pytest.approx(item) for item in truth[answer["version"]]]
+    for batch in batches:
+        assert batch["results"][-1]["items"] == [pytest.approx(item) for item in truth[batch["version"]]]
 
 
 @pytest.mark.parametrize(
@@ -172,20 +185,76 @@ def test_every_answer_is_of_one_version_while_versions_fly_by(client, trainer):
         ("/recommend", {"user_ids": ["u"], "only": {"colour": "red"}}, {}, 422, "'colour' is none of"),
         ("/recommend", {"user_ids": ["u"], "context": {"geo": ["a", 1]}}, {}, 422, "geo"),
         ("/recommend", {"user_ids": ["\ud800"]}, {}, 422, "not Unicode"),
+        ("/recommend", {"user_ids": ["u" * 10**6], "k": 1000}, {}, 422, "at most 4096 characters"),
         ("/recommend", {"users": ["u"]}, {}, 422, "user_ids: Field required"),
         ("/recommend", "{", {}, 422, "JSON"),
         ("/score", {"pairs": [{"user_id": 1, "item_id": 2, "age": "old"}]}, {}, 422, "'old' is not a number"),
         ("/score", {"pairs": [{"user_id": 1, "item_id": 2, "age": {"a": [1]}}]}, {}, 422, "age"),
         ("/score", {"pairs": ["x" * 2**20]}, {}, 413, "at most 1048576 bytes"),
+        ("/score", {"pairs": [PAIR | {"unused": nested(14)}]}, {}, 422, "at most 16 deep"),
+        pytest.param("/score", "[" * 500_000, {}, 422, "at most 16 deep", id="brackets"),
+        ("/score", {"pairs": [PAIR | {f"n{n}": 1} for n in range(4000)]}, {}, 422, "at most 1000 distinct names"),
+        ("/score", {"pairs": [PAIR | {"tags": ["a"]}, PAIR | {"tags": "a"}]}, {}, 422, "tags: give a list in every"),
+        ("/score", {"pairs": [PAIR | {"tags": [["a"]]}]}, {}, 422, "tags: give a value or a list of values"),
+        ("/score", {"pairs": [PAIR | {"age": "x" * 10**6}]}, {}, 422, "is not a number"),
+        ("/recommend", {"user_ids": [], "context": {"geo": [1] * 10_001}}, {}, 422, "at most 10000 items"),
+        ("/recommend", {"user_ids": [], "only": {f"n{n}": [None] * 9999 for n in range(17)}}, {}, 422, "only.n0"),
+        pytest.param("/recommend", '{"k": ' + "9" * 10**6 + "}", {}, 422, "digits", id="digits"),
     ],
 )
 def test_a_wrong_request_gets_a_4xx_that_names_the_cause(client, path, body, query, status, words):
     found, answer = client.ask(path, body, **query)
-    assert found == status and words in answer["detail"]
+    assert found == status and words in answer["detail"] and len(answer["detail"]) < 1100
+
+
+def test_unused_fields_of_any_type_change_nothing(client):
+    odd = [nested(13), [1, "a", [None]], "text", 10**400, {"in": []}]
+    pairs = [PAIR | {"keys": value} for value in odd] + [PAIR | {f"n{n}": [n]} for n in range(990)]
+    assert client.ok("/score", {"pairs": pairs})["scores"] == client.ok("/score", {"pairs": [PAIR] * 995})["scores"]
+
+
+@pytest.mark.parametrize("pairs", [[PAIR | {"unused": nested(100)}], [PAIR | {f"n{n}": 1} for n in range(1001)]])
+def test_python_refuses_the_same_shapes_without_waiting_for_the_lock(trainer, pairs):
+    with ThreadPoolExecutor() as pool, trainer.recommender().lock:
+        assert isinstance(pool.submit(trainer.recommender().score, pairs).exception(10), InputError)
+
+
+def test_large_requests_are_answered_in_full_and_in_order(client, trainer):
+    results = client.ok("/recommend", LARGEST)["results"]
+    assert [result["user_id"] for result in results] == LARGEST["user_ids"]
+    assert ids(results[-1]["items"])[:10] == ids(client.ok("/recommend", user_id="u199")["items"])
+    pairs = [{"user_id": f"u{n % 199}", "item_id": "jazz-2", "age": n % 90} for n in range(10_000)]
+    seconds = [score["expected_watch_seconds"] for score in client.ok("/score", {"pairs": pairs})["scores"]]
+    assert seconds == pytest.approx(trainer.recommender().score(pairs)["expected_watch_seconds"].to_list(), rel=1e-4)
+
+
+def test_small_requests_and_health_pass_a_queue_of_large_ones(client):
+    large = {"user_ids": LARGEST["user_ids"][:96], "k": 100}
+    with ThreadPoolExecutor(60) as pool:  # more than the threads that FastAPI has for routes
+        queue = [pool.submit(client.ok, "/recommend", large) for _ in range(60)]
+        wait_for(lambda: sum(one.done() for one in queue) >= 2)
+        for path, query in {"/healthz": {}, "/metrics": {}, "/status": {}, "/recommend": {"user_id": "u1"}}.items():
+            client.ok(path, **query)
+        assert sum(one.done() for one in queue) < 30
+    assert all(len(one.result()["results"]) == 96 for one in queue)
+
+
+def test_a_second_signal_ends_a_server_that_waits_for_a_caller():
+    port = free_port()
+    with background("serve", "-m", "model", "--port", port) as server:
+        wait_for(Client(port).health)
+        with socket.create_connection(("127.0.0.1", port)) as caller:
+            caller.sendall(b"POST /score HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n")
+            for _ in range(2):
+                time.sleep(0.5)
+                server.terminate()
+            assert server.wait(10) == -signal.SIGTERM
 
 
 def test_the_interface_is_described_and_measured(client):
     assert {"/recommend", "/score", "/similar", "/healthz", "/metrics"} <= client.ok("/openapi.json")["paths"].keys()
+    body = client.ok("/openapi.json")["paths"]["/score"]["post"]["requestBody"]["content"]["application/json"]
+    assert body["schema"]["properties"]["pairs"]["items"]["required"] == ["user_id", "item_id"]
     client.ok("/recommend", user_id="u1")
     assert 'nextwatch_request_seconds_count{route="/recommend",status="200"}' in client.ok("/metrics")
 

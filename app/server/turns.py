@@ -1,0 +1,38 @@
+"""Shares the model among requests, so that a large one holds up neither small ones nor the event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Turns:
+    """One thread runs the steps of all requests, in the order in which they are ready."""
+
+    def __init__(self) -> None:
+        self._thread, self._long = ThreadPoolExecutor(1, "answer"), asyncio.Lock()
+
+    async def take(self, lock: threading.RLock, steps: Sequence[Callable[[], T]]) -> list[T]:
+        """The result of each step. `lock` is held throughout, so all are of one version.
+
+        The lock belongs to the thread, so other requests run between the steps. Long requests go one at a time:
+        if they overlapped, the lock might never be free for a new version.
+        """
+        if len(steps) == 1:
+            return [await self._run(lock, steps[0])]
+        async with self._long:
+            self._thread.submit(lock.acquire)
+            try:
+                return [await self._run(lock, step) for step in steps]
+            finally:
+                self._thread.submit(lock.release)
+
+    def _run(self, lock: threading.RLock, step: Callable[[], T]) -> asyncio.Future[T]:
+        def locked() -> T:
+            with lock:
+                return step()
+
+        return asyncio.wrap_future(self._thread.submit(locked))
