@@ -140,6 +140,14 @@ def replay(
         raise NextwatchError("stopped before the end; the same command goes on from here")
 
 
+@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def launch(words: Annotated[list[str], typer.Argument(metavar="[TORCHRUN OPTIONS] run|replay ...")]) -> None:
+    """Start several ranks of run or replay, such as: launch --nproc-per-node 4 run -m DIR ..."""
+    from nextwatch.ranks.launch import launch
+
+    raise typer.Exit(launch(words))
+
+
 @app.command()
 def recommend(
     users: Annotated[list[str], typer.Argument(metavar="USER...")],
@@ -169,10 +177,11 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Answer over HTTP, following the trainer."""
+    stop = console.stop_on_signal()
     settings = _configure(config, _with_json_logs(as_json, sets))
     from nextwatch.server.main import serve
 
-    serve(model, settings, host, port, no_token)
+    serve(model, settings, host, port, no_token, stop)
 
 
 @app.command()

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import polars as pl
@@ -15,7 +17,7 @@ from nextwatch.storage import ModelDirectory
 from nextwatch.stream.ingest.json_lines import to_json
 from nextwatch.stream.pipeline import Pipeline
 from tests.broker import free_port
-from tests.helpers import KEEP_ALL, SMALL, as_flags, configured, nextwatch, send, simulated, wait_for
+from tests.helpers import KEEP_ALL, NEXTWATCH, SMALL, as_flags, configured, nextwatch, send, simulated, wait_for
 
 RULES = (*SMALL, KEEP_ALL, "checkpoint.every=0", "metrics.port=0", "ranks.merge_every=1000", "ranks.timeout=2m")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--max-restarts", "2")
@@ -40,16 +42,21 @@ def torchrun(ranks, *arguments):
     return started(*TORCHRUN, *place, "-m", "nextwatch", *arguments, "-m", "model", "--json", *as_flags(*RULES))
 
 
+def launch(ranks, *arguments):
+    options = "--nproc-per-node", ranks, "--max-restarts", 2
+    return started(*NEXTWATCH, "launch", *options, *arguments, "-m", "model", "--json", *as_flags(*RULES))
+
+
 def saved():
     checkpoint = ModelDirectory("model").checkpoints.newest(with_state=False)
     return checkpoint.document["status"]["events_read"] if checkpoint else 0
 
 
-def kill_rank(agent, rank):
+def find_rank(agent, rank):
     for child in agent.children(recursive=True):
         with contextlib.suppress(psutil.Error):
             if child.environ().get("RANK") == str(rank):
-                return child.kill()
+                return child
     raise AssertionError(f"there is no rank {rank}")
 
 
@@ -75,14 +82,18 @@ def test_a_killed_rank_and_changes_from_two_to_three_to_one_lose_and_repeat_noth
                 send(broker, topic, messages, partition)
 
     produce(events[:12_000])
-    with torchrun(2, *run) as agent:
+    with launch(2, "--shutdown-timeout", 1, *run) as agent:
         wait_for(saved)
-        kill_rank(agent, 1)
+        find_rank(agent, 1).kill()
         wait_for(lambda: Path("log.txt").read_text().count("metrics are at") == 2 and saved() == 12_000)
         assert nextwatch("status", "-m", "model", "--json").json["ranks"] == 2
         produce(events[12_000:12_200])
-        agent.terminate()
-        agent.wait(60)
+        (slow := find_rank(agent, 1)).suspend()  # The stop now takes longer than torchrun would allow.
+        for member in (agent, find_rank(agent, 0)):  # as systemd does
+            member.terminate()
+        time.sleep(2)
+        slow.resume()
+        assert agent.wait(60) == 0 and "Traceback" not in Path("log.txt").read_text()
     assert json.loads(Path("out.txt").read_text())["events_read"] == saved()
 
     produce(events[12_200:18_000])
@@ -91,6 +102,28 @@ def test_a_killed_rank_and_changes_from_two_to_three_to_one_lose_and_repeat_noth
     produce(events[18_000:])
     assert nextwatch(*run, "--until-caught-up", "-m", "model", *as_flags(*RULES)).status == 0
     assert outcome("model") == outcome("single", events)
+
+
+def test_a_second_signal_to_the_launcher_ends_ranks_that_are_stuck():
+    simulated(1000).write_parquet("log.parquet")
+    with launch(2, "replay", "log.parquet") as agent:
+        ranks = wait_for(lambda: len(children := agent.children()) == 2 and children)
+        for rank in ranks:
+            rank.suspend()
+        try:
+            for _ in range(2):
+                time.sleep(0.5)
+                agent.terminate()
+            assert agent.wait(10) == -signal.SIGTERM
+            wait_for(lambda: not any(map(is_alive, ranks)), 10)
+        finally:
+            for rank in filter(is_alive, ranks):
+                rank.kill()
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 NODES = """
@@ -117,7 +150,7 @@ def test_two_nodes_in_separate_network_namespaces_train_one_model_though_the_lea
     replay = "-m", "nextwatch", "replay", "log.parquet", "-m", "model", "--json", *as_flags(*RULES)
     with started(*namespace, "sh", "-ec", NODES, "nodes", *TORCHRUN, *nodes, *replay) as job:
         wait_for(saved)
-        kill_rank(job, 0)
+        find_rank(job, 0).kill()
         assert saved() < len(events)
         assert job.wait(300) == 0, Path("log.txt").read_text()
     assert json.loads(Path("out.txt").read_text() + Path("second.txt").read_text())["ranks"] == 2
