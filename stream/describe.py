@@ -265,7 +265,9 @@ def usual_in(counters: CounterArrays, scene: int) -> Usual:
 @inner
 def counter_keys(item: int, tokens: Array, duration: float, scene: int) -> tuple[int, int, int, int, int]:
     """One for each of COUNTERS."""
-    return item, mix(item, scene), mix(2, tokens[CHANNEL]), mix(3, tokens[FIRST_TAG]), mix(bucket(4, duration), scene)
+    band = bucket(4, duration)
+    duration_scene = mix(band, scene) if band or scene else mix(4, 0)  # mix(0, 0) is SITE.
+    return item, mix(item, scene), mix(2, tokens[CHANNEL]), mix(3, tokens[FIRST_TAG]), duration_scene
 
 
 @inner
