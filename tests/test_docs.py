@@ -96,11 +96,28 @@ def test_each_config_loads(text):
     assert Config.load("my.toml") != Config()
 
 
-def test_every_setting_is_documented():
+def settings_in(table, prefix=""):
+    for name, value in table:
+        yield from settings_in(value, f"{prefix}{name}.") if isinstance(value, BaseModel) else [prefix + name]
+
+
+def settings_in_tables(text):
+    """The full names that have a row in a table of settings."""
+    for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
+        head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        for row in rows if head[0] in ("key", "`sampling.`") else []:
+            prefixes = [""] if head[0] == "key" else ["sampling."]
+            if "retrieval" in head:  # A model has a setting if its column gives a default.
+                prefixes = [f"{model}." for model in ("retrieval", "ranker") if row[head.index(model)]]
+            yield from (prefix + name for prefix in prefixes for name in re.findall(r"`(.+?)`", row[0]))
+
+
+def test_the_tables_of_settings_hold_every_setting_and_no_other():
     text = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in ("settings", "sampling"))
-    tables = [table for _, table in Config() if isinstance(table, BaseModel)]
-    names = [name for table in (Config(), *tables) for name, value in table if not isinstance(value, BaseModel)]
-    assert [name for name in names if not re.search(rf"[`.\[]{name}[`.\]]", text)] == []
+    in_prose = [
+        name for name in ("map", "sources", "features", "drop_features") if re.search(rf"[`\[]{name}[`.]", text)
+    ]
+    assert {*settings_in_tables(text), *in_prose} == set(settings_in(Config()))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
