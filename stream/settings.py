@@ -1,8 +1,9 @@
 """The settings of the stream."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field
+from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, SecretStr
 
 from nextwatch.core.settings import Duration, Settings
 
@@ -64,11 +65,23 @@ class SourceSettings(Settings):
     catalogue: bool = False
 
 
+class OAuthSettings(Settings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)  # `--set` takes a secret of digits for a number.
+
+    token_url: str | None = Field(None, pattern="^https?://")
+    client_id: str | None = None
+    client_secret: SecretStr | None = None
+    scope: str | None = None
+    token_file: Path | None = None
+    extensions: dict[str, str] = {}
+
+
 class KafkaSettings(Settings):
     brokers: Names = []
     group: str = "nextwatch"
     skip_lost: bool = False
     options: dict[str, Any] = Field({}, exclude=True, repr=False)  # They may hold secrets.
+    oauth: OAuthSettings = Field(OAuthSettings(), exclude=True, repr=False)
 
 
 class StreamSettings(Settings):

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from kafka import KafkaAdminClient
 from kafka.errors import KafkaError
@@ -32,29 +33,42 @@ class Unavailable(Exception):
     pass
 
 
+class Listener(NamedTuple):
+    """The Docker image demands key store files and a JAAS file if a name ends in SSL or has SASL_, so give others."""
+
+    name: str
+    protocol: str
+    port: int
+    advertised_port: int | None = None
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
-def new_broker(port=None, settings=None, secure_port=None):
-    """A broker that is not yet started. `settings` are server properties. On `secure_port` it speaks SASL over TLS."""
+def new_broker(port=None, settings=None, listeners=()):
+    """A broker that is not yet started. `settings` are server properties, and `listeners` those beside `port`."""
     if shutil.which("docker") and subprocess.run(["docker", "info"], capture_output=True).returncode == 0:
-        return DockerBroker(port, settings, secure_port)
-    return JavaBroker(port, settings, secure_port)
+        return DockerBroker(port, settings, listeners)
+    return JavaBroker(port, settings, listeners)
 
 
 class Broker:
-    def __init__(self, port, settings, secure_port):
+    def __init__(self, port, settings, listeners):
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
+        self._listeners = [Listener("PLAINTEXT", "PLAINTEXT", self.port), *listeners]
+        protocols = ",".join(f"{one.name}:{one.protocol}" for one in self._listeners)
         self.settings = {
             "process.roles": "broker,controller",
             "node.id": 1,
             "controller.listener.names": "CONTROLLER",
-            "listener.security.protocol.map": "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL",
-            "advertised.listeners": f"PLAINTEXT://{self.address}",
+            "listener.security.protocol.map": f"CONTROLLER:PLAINTEXT,{protocols}",
+            "advertised.listeners": ",".join(
+                f"{one.name}://127.0.0.1:{one.advertised_port or one.port}" for one in self._listeners
+            ),
             "num.partitions": 4,
             "offsets.topic.replication.factor": 1,
             "offsets.topic.num.partitions": 1,
@@ -66,14 +80,11 @@ class Broker:
             "log.cleaner.dedupe.buffer.size": 2**22,
         }
         self.settings |= settings or {}
-        self._secure_port = secure_port
 
     def _listen(self, host, controller_port):
-        self.settings["listeners"] = f"PLAINTEXT://{host}:{self.port},CONTROLLER://127.0.0.1:{controller_port}"
+        listeners = ",".join(f"{one.name}://{host}:{one.port}" for one in self._listeners)
+        self.settings["listeners"] = f"{listeners},CONTROLLER://127.0.0.1:{controller_port}"
         self.settings["controller.quorum.voters"] = f"1@127.0.0.1:{controller_port}"
-        if self._secure_port:
-            self.settings["listeners"] += f",SASL_SSL://{host}:{self._secure_port}"
-            self.settings["advertised.listeners"] += f",SASL_SSL://127.0.0.1:{self._secure_port}"
 
     def __enter__(self):
         try:
@@ -99,9 +110,9 @@ class Broker:
 
 
 class JavaBroker(Broker):
-    def __init__(self, port, settings, secure_port):
-        super().__init__(port, settings, secure_port)
-        self._java = ["java", "-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{_jars()}/*"]
+    def __init__(self, port, settings, listeners):
+        super().__init__(port, settings, listeners)
+        self._java = java()
         self._folder = Path(tempfile.mkdtemp(prefix="kafka-"))
         self._properties, self._process = self._folder / "server.properties", None
         self._listen("127.0.0.1", free_port())
@@ -141,18 +152,16 @@ class JavaBroker(Broker):
 
 
 class DockerBroker(Broker):
-    def __init__(self, port, settings, secure_port):
+    def __init__(self, port, settings, listeners):
         from testcontainers.core.container import DockerContainer
 
-        super().__init__(port, settings, secure_port)
+        super().__init__(port, settings, listeners)
         self._listen("0.0.0.0", 29093)
         self._container, self._made = DockerContainer(f"apache/kafka:{VERSION}"), False
-        for number in filter(None, (self.port, secure_port)):
-            self._container.with_bind_ports(number, ("127.0.0.1", number))
-        for name, value in self.settings.items():
-            self._container.with_env(
-                f"KAFKA_{name.upper().replace('_', '__').replace('-', '___').replace('.', '_')}", str(value)
-            )
+        for listener in self._listeners:
+            self._container.with_bind_ports(listener.port, ("127.0.0.1", listener.port))
+        for name, value in image_environment(self.settings).items():
+            self._container.with_env(name, value)
 
     def start(self):
         (self._container.get_wrapped_container() if self._made else self._container).start()
@@ -179,6 +188,17 @@ class DockerBroker(Broker):
 
     def _log(self):
         return b"".join(self._container.get_logs()).decode()
+
+
+def image_environment(settings):
+    """The variables from which the Docker image makes these server properties."""
+    spelling = str.maketrans({"_": "__", "-": "___", ".": "_"})
+    variables = {f"KAFKA_{name.upper().translate(spelling)}": str(value) for name, value in settings.items()}
+    return variables | {"CLUSTER_ID": CLUSTER_ID}
+
+
+def java():
+    return ["java", "-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{_jars()}/*"]
 
 
 def _jars():

@@ -10,11 +10,15 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("NO_SKIPS") else pytest.skip)(reason)
 
 
-def broker_or_skip(**arguments):
+def or_skip(make, *arguments):
     try:
-        return new_broker(**arguments)
+        return make(*arguments)
     except Unavailable as reason:
         unavailable(str(reason))
+
+
+def broker_or_skip(settings=None, listeners=()):
+    return or_skip(new_broker, None, settings, listeners)
 
 
 @pytest.fixture(scope="session")

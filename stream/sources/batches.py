@@ -15,6 +15,7 @@ from kafka.record.default_records import DefaultRecordBatch
 from nextwatch.core.jit import Array, inner, kernel
 from nextwatch.stream.ingest.raw import Lines
 
+NO_EPOCH = -1
 _NEWLINE, _SPACE = 10, 32
 
 
@@ -26,8 +27,32 @@ class Messages(NamedTuple):
 
 
 def in_whole_fetches(consumer: Any) -> Any:
-    consumer._fetcher.PartitionRecords = _PartitionRecords
+    def partition_records(offset: int, partition: Any, records: Any, **options: Any) -> Any:
+        fetch = _PartitionRecords(offset, partition, records, **options)
+        # The library forgets the epoch at an empty fetch, and then cannot tell that the log has been cut back.
+        fetch.leader_epoch = consumer._subscription.assignment[partition].position.leader_epoch
+        return fetch
+
+    consumer._fetcher.PartitionRecords = partition_records
     return consumer
+
+
+def read_from(consumer: Any, places: dict[Any, Any]) -> None:
+    """Assign these partitions. The public `seek` takes no leader epoch, by which the broker validates an offset."""
+    consumer.assign(list(places))
+    for partition, place in places.items():
+        consumer._subscription.seek(partition, place)
+        consumer.resume(partition)
+
+
+def positions(consumer: Any) -> dict[Any, Any]:
+    """Of all assigned partitions. The public `position` walks them all for each one, and may raise `poll`'s errors."""
+    return {partition: state.position for partition, state in consumer._subscription.assignment.items()}
+
+
+def unanswered(consumer: Any) -> list[Any]:
+    """The partitions of which the broker has not yet accepted a fetch."""
+    return [partition for partition, state in consumer._subscription.assignment.items() if state.highwater is None]
 
 
 class _Batch(DefaultRecordBatch):  # type: ignore[misc]
@@ -38,6 +63,10 @@ class _Batch(DefaultRecordBatch):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         self._maybe_uncompress()
         return iter(())
+
+    def __next__(self) -> Any:
+        """The library reads a transaction's marker so, and does not expect that compaction may have removed it."""
+        return super().__next__() if self._num_records else None
 
 
 class _Fetch:

@@ -10,28 +10,27 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import kafka.errors
 import numpy as np
 import polars as pl
-from kafka import KafkaConsumer, OffsetAndMetadata, TopicPartition
+from kafka import OffsetAndMetadata, TopicPartition
 
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.settings import micros
 from nextwatch.core.team import ALONE, Team
 from nextwatch.stream.clock import STEPS_PER_WINDOW
 from nextwatch.stream.settings import StreamSettings
-from nextwatch.stream.sources.batches import in_whole_fetches
-from nextwatch.stream.sources.client import Topic, connect, describe_topics, positions
+from nextwatch.stream.sources.batches import NO_EPOCH, positions, read_from, unanswered
+from nextwatch.stream.sources.client import WAIT_MS
 from nextwatch.stream.sources.decoding import Decoder
 from nextwatch.stream.sources.merge import Lane, Merger
-from nextwatch.stream.sources.seeking import offsets_at
+from nextwatch.stream.sources.seeking import Search
+from nextwatch.stream.sources.survey import MOMENT, Offsets, Survey, Surveyor
 
 FETCHES_AT_ONCE = 16
 BUFFERED = 262144  # Partitions that run ahead are paused when they hold their share of so many events.
-SURVEY_EVERY = 0.5  # seconds between looks at the end offsets
-WAIT_MS = 2000
+LONG_TRANSACTION = 60  # seconds, which is the producers' default time-out
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +39,18 @@ log = logging.getLogger(__name__)
 class TopicProgress:
     id: str | None = None
     offsets: dict[str, int] = field(default_factory=dict)  # by partition: the first message not yet taken
+    epochs: dict[str, int] = field(default_factory=dict)  # by partition: the leader epoch of the last one fetched
+
+    def is_of(self, identity: str | None) -> bool:
+        """False if the topic has been deleted and made again. Old brokers give no ids."""
+        return not self.id or not identity or self.id == identity
 
 
 class KafkaSource:
     """`start` is where a topic that has no progress yet begins: "earliest", "latest", or a time in microseconds.
 
-    Each rank of a `team` fetches its share of the partitions, and knows the progress of all.
+    Each rank of a `team` fetches its share of the partitions, and knows the progress of all. The leader finds where
+    new partitions begin.
     """
 
     def __init__(
@@ -60,184 +65,259 @@ class KafkaSource:
         self._readers = self._decode.readers
         self._progress, self._start, self._team = progress, start, team
         self._merger = Merger(micros(settings.join.window) // STEPS_PER_WINDOW, team)
-        self._consumer: Any = None
-        self._topics: dict[str, Topic] = {}
-        self._fetched: dict[TopicPartition, int] = {}
-        self._ends: dict[TopicPartition, int] = {}
-        self._surveyed = self._complained = -np.inf
+        self._surveyor = Surveyor(settings.kafka, self._readers)
+        self._survey = Survey({}, None, {}, {})
+        self._search: Search | None = None
+        self._beginnings: list[tuple[str, str | None, dict[str, int]]] = []  # what the leader has yet to tell the team
+        self._ready = False  # All topics exist, and each partition has an offset.
+        self._fetched: dict[TopicPartition, OffsetAndMetadata] = {}
+        self._misplaced: dict[TopicPartition, OffsetAndMetadata | None] = {}  # with where the log was cut, if known
+        self._marked: Offsets = {}  # the ends at the merger's last mark
+        self._proven: Offsets = {}  # and at the one before
+        self._goal: Offsets | None = None  # the ends when it was last caught up, or began
+        self._open_since: dict[tuple[TopicPartition, int], float] = {}  # by the first offset of each open transaction
+        self._complained = -np.inf
         self.trouble: str | None = None
         self.caught_up = False
 
     @property
     def lag(self) -> int:
-        """Messages at the broker that have not been passed on."""
-        return sum(max(end - self._offset(partition), 0) for partition, end in self._ends.items())
+        """Messages at the broker that have not been passed on, with those that an open transaction holds back."""
+        return self._short_of(self._survey.ends)
 
     def poll(self) -> pl.DataFrame | None:
         """The next events, if any come within a moment. The progress counts them as taken.
 
         When the broker or a topic is away, it says so and leaves the caller to try again.
         """
-        try:
-            self._survey_if_due()
-            self._fetch()
-        except _Absent as absence:
-            self._complain(str(absence))
-            time.sleep(0.5)
+        self._advance()
+        trouble = self._find_trouble()
+        if trouble and (trouble != self.trouble or time.monotonic() - self._complained > 30):
+            log.warning("%s; waiting", trouble)
+            self._complained = time.monotonic()
+        elif self.trouble and not trouble:
+            log.info("reading from Kafka again")
+        self.trouble = trouble
         return self._release(final=False)
 
     def read_to_end(self, stopped: Callable[[], bool] = lambda: False) -> Iterator[pl.DataFrame]:
-        """All that the topics hold now."""
-        try:
-            self._survey_if_due()
-            while self.lag and not stopped():
-                self._fetch()
-                if (events := self._release(final=True)) is not None:
-                    yield events
-        except _Absent as absence:
-            raise NextwatchError(str(absence)) from None
+        """All that the topics hold now. It waits for the transactions that are open now, but not for later ones."""
+        self._survey, self._goal, self._ready, self.caught_up = Survey({}, None, {}, {}), None, False, False
+        while not self.caught_up and not stopped():
+            self._advance()
+            if trouble := self._find_trouble():
+                raise NextwatchError(trouble)
+            if (events := self._release(final=True)) is not None:
+                yield events
 
     def mirror(self, progress: dict[str, TopicProgress]) -> None:
         """Copy a checkpoint's progress to the consumer group."""
         offsets = {
-            TopicPartition(topic, int(partition)): OffsetAndMetadata(offset, "", -1)
+            TopicPartition(topic, int(partition)): OffsetAndMetadata(offset, "", NO_EPOCH)
             for topic in progress.keys() & self._readers.keys()
             for partition, offset in progress[topic].offsets.items()
         }
-        if self._consumer is not None and offsets and self.trouble is None:
+        if offsets and self._ready and not self._surveyor.absence:
             try:
-                self._consumer.commit(offsets, timeout_ms=WAIT_MS)
+                self._surveyor.asker.commit(offsets, timeout_ms=WAIT_MS)
             except kafka.errors.KafkaError as error:
                 log.warning("lag tools will not see the latest progress: %s", error)
 
     def close(self) -> None:
-        if self._consumer is not None:
-            self._consumer.close(autocommit=False, timeout_ms=WAIT_MS)
-            self._consumer = None
+        self._ready = False
+        self._surveyor.close()
 
-    def _offset(self, partition: TopicPartition) -> int:
-        return self._progress[partition.topic].offsets[str(partition.partition)]
+    def _taken(self, partition: TopicPartition) -> int | None:
+        known = self._progress.get(partition.topic)
+        return known.offsets.get(str(partition.partition)) if known else None
 
-    def _complain(self, trouble: str) -> None:
-        if trouble != self.trouble or time.monotonic() - self._complained > 30:
-            log.warning("%s; waiting", trouble)
-            self._complained = time.monotonic()
-        self.trouble = trouble
+    def _short_of(self, offsets: Offsets) -> int:
+        """How many messages before these are still to be taken. A log that was cut back may end sooner."""
+        ends = self._survey.ends
+        return sum(
+            max(min(offset, ends.get(partition, 0)) - taken, 0)
+            for partition, offset in offsets.items()
+            if (taken := self._taken(partition)) is not None
+        )
 
-    def _survey_if_due(self) -> None:
-        """Connect if need be, take on new partitions, and note where each partition ends."""
-        if time.monotonic() - self._surveyed < SURVEY_EVERY and self.trouble is None:
-            return
+    def _find_trouble(self) -> str | None:
+        if self._surveyor.absence:
+            return self._surveyor.absence
+        for name, topic in self._survey.topics.items():
+            if not topic.partitions:
+                return f"the topic {name!r} does not exist, or may not be read with these credentials"
+        for (partition, offset), since in self._open_since.items():
+            if time.monotonic() - since > LONG_TRANSACTION and offset < (self._goal or {}).get(partition, 0):
+                where = f"{_name(partition)} from offset {offset}"
+                return f"a transaction has been open for over {LONG_TRANSACTION} s, and holds back {where}"
+        return None
+
+    def _advance(self) -> None:
+        if survey := self._surveyor.news(with_starts=not self._ready or bool(self._misplaced)):
+            self._take_in(survey)
         try:
-            self._consumer = self._consumer or in_whole_fetches(
-                connect(KafkaConsumer, self._settings.kafka, _consumer_options(self._settings))
-            )
-            partitions = self._partitions()
-            ends = self._consumer.end_offsets(partitions, WAIT_MS)
-            if new := [partition for partition in partitions if partition not in self._ends]:
-                self._assign(new, ends)
+            if self._search:
+                self._search_on(self._search)
+            elif self._ready and self._fetched and not self._misplaced and not self._surveyor.absence:
+                self._fetch()
+            elif not self._beginnings and self._merger.is_waiting:
+                time.sleep(MOMENT)
         except kafka.errors.KafkaError as error:
-            raise _absent_or_fatal(error, self._settings) from None
-        if self.trouble:
-            log.info("reading from Kafka again")
-        self._ends, self._surveyed, self.trouble = ends, time.monotonic(), None
-        self._merger.mark()
+            self._surveyor.raise_if_lasting(error)
 
-    def _partitions(self) -> list[TopicPartition]:
-        self._topics = describe_topics(self._consumer, self._readers, WAIT_MS)
-        for topic, (identity, numbers) in self._topics.items():
-            if not numbers:
-                raise _Absent(f"the topic {topic!r} does not exist, or may not be read with these credentials")
-            known = self._progress.get(topic)
-            if known and known.id and identity and known.id != identity:
-                self._lost(f"the topic {topic!r} has been deleted and made again, so its stored offsets mean nothing")
-                self._progress[topic] = TopicProgress(identity)
-                self.close()
-                self._merger.lanes.clear()
-                self._fetched, self._ends = {}, {}
-                raise _Absent(f"starting {topic!r} afresh")
-        return [TopicPartition(topic, number) for topic, found in self._topics.items() for number in found.partitions]
+    def _take_in(self, survey: Survey) -> None:
+        earlier, self._survey = self._survey, survey
+        for name, topic in survey.topics.items():
+            if name in self._progress and not self._progress[name].is_of(topic.id):
+                self._lost(f"the topic {name!r} has been deleted and made again, so its stored offsets mean nothing")
+        if survey.starts is not None and self._team.leads and not self._search:
+            self._find_beginnings(survey.starts)
+        self._assign()
+        if survey.starts is not None and self._ready and self._misplaced:
+            self._recover(survey.starts)
+        opened = [(partition, offset) for partition, offset in survey.stable.items() if offset < survey.ends[partition]]
+        self._open_since = {first: self._open_since.get(first, time.monotonic()) for first in opened}
+        # A mark lets the others run ahead of a quiet partition. One that waits for a commit only seems quiet.
+        if not any(
+            earlier.stable.get(partition, 0) <= self._fetched[partition].offset
+            and offset < self._marked.get(partition, 0)
+            for partition, offset in opened
+            if partition in self._fetched
+        ):
+            self._merger.mark()
+            self._proven, self._marked = self._marked, survey.ends
 
-    def _assign(self, new: list[TopicPartition], ends: dict[TopicPartition, int]) -> None:
-        starts = self._consumer.beginning_offsets(new, WAIT_MS)
-        # A partition that is added to a known topic has nothing that the model has had.
-        fresh = [
-            p for p in new if p.topic not in self._progress and not any(r.catalogue for r in self._readers[p.topic])
+    def _find_beginnings(self, starts: Offsets) -> None:
+        sought: Offsets = {}
+        for name, topic in self._survey.topics.items():
+            known = self._progress.get(name)
+            # What is added to a known topic, or takes its place, has nothing that the model has had.
+            start = "earliest" if known or any(reader.catalogue for reader in self._readers[name]) else self._start
+            new = [p for p in topic.partitions if not known or not known.is_of(topic.id) or self._taken(p) is None]
+            if isinstance(start, int):
+                sought |= {partition: starts[partition] for partition in new}
+            # A topic that does not exist yet is noted with no offsets, so that all that it will hold counts as added.
+            elif new or (start == "latest" and not topic.forbidden):
+                self._begin(name, {p: (self._survey.stable if start == "latest" else starts)[p] for p in new})
+        if sought and isinstance(self._start, int):
+            self._search = Search(self._surveyor.reader, self._decode, sought, self._survey.stable, self._start)
+
+    def _search_on(self, search: Search) -> None:
+        try:
+            if not search.step():
+                return
+            for name in {partition.topic for partition in search.found}:
+                self._begin(name, {p: offset for p, offset in search.found.items() if p.topic == name})
+        except (kafka.errors.OffsetOutOfRangeError, kafka.errors.LogTruncationError):
+            log.info("a topic has changed during the search for the start time, which begins again")
+        search.close()
+        self._search = None
+
+    def _begin(self, topic: str, offsets: Offsets) -> None:
+        numbered = {str(partition.partition): offset for partition, offset in offsets.items()}
+        self._beginnings.append((topic, self._survey.topics[topic].id, numbered))
+
+    def _adopt(self, topic: str, identity: str | None, offsets: dict[str, int]) -> None:
+        if topic not in self._progress or not self._progress[topic].is_of(identity):
+            self._progress[topic] = TopicProgress()
+            for partition in [partition for partition in self._fetched if partition.topic == topic]:
+                del self._fetched[partition], self._merger.lanes[partition]
+                self._misplaced.pop(partition, None)
+        known = self._progress[topic]
+        known.id, known.offsets = known.id or identity, offsets | known.offsets
+        self._ready, self._goal = False, None
+        self._assign()
+
+    def _assign(self) -> None:
+        """Take on this rank's share of the partitions, once all of them have an offset."""
+        was_ready, topics = self._ready, self._survey.topics
+        self._ready = (
+            bool(topics)
+            and not self._search
+            and all(self._taken(partition) is not None for partition in self._survey.ends)
+            and all(topic.partitions and self._progress[name].is_of(topic.id) for name, topic in topics.items())
+        )
+        if not self._ready:
+            return
+        new = [
+            partition
+            for partition in self._survey.ends
+            if (zlib.crc32(partition.topic.encode()) + partition.partition) % self._team.size == self._team.rank
+            and partition not in self._fetched
         ]
-        if fresh and self._start == "latest":
-            starts |= {partition: ends[partition] for partition in fresh}
-        elif fresh and isinstance(self._start, int):
-            starts |= offsets_at(self._consumer, self._decode, {p: starts[p] for p in fresh}, ends, self._start)
         for partition in new:
-            progress = self._progress.setdefault(partition.topic, TopicProgress(self._topics[partition.topic].id))
-            offset = progress.offsets.setdefault(str(partition.partition), starts[partition])
-            if (zlib.crc32(partition.topic.encode()) + partition.partition) % self._team.size == self._team.rank:
-                self._fetched[partition], self._merger.lanes[partition] = offset, Lane()
-        self._consumer.assign(list(self._fetched))
-        for partition, offset in self._fetched.items():
-            self._consumer.seek(partition, offset)
+            epoch = self._progress[partition.topic].epochs.get(str(partition.partition), NO_EPOCH)
+            self._fetched[partition] = OffsetAndMetadata(self._taken(partition), "", epoch)
+            self._merger.lanes[partition] = Lane()
+        if new or not was_ready:
+            read_from(self._surveyor.reader, self._fetched)
 
     def _fetch(self) -> None:
-        if not self._fetched:
-            return
-        consumer, share = self._consumer, max(BUFFERED // len(self._fetched), 256)
+        consumer, share = self._surveyor.reader, max(BUFFERED // len(self._fetched), 256)
         for partition, lane in self._merger.lanes.items():
             (consumer.pause if len(lane.keys) >= share else consumer.resume)(partition)
         try:
             batches = consumer.poll(100 if self._merger.is_waiting else 0, FETCHES_AT_ONCE)
-        except kafka.errors.OffsetOutOfRangeError:
-            self._recover_offsets()
-            return
+        except kafka.errors.OffsetOutOfRangeError as error:
+            self._misplaced = dict.fromkeys(error.args[0])
         except kafka.errors.LogTruncationError as error:
-            self._go_back(error.divergent_offsets)
-            return
-        except kafka.errors.KafkaError as error:
-            raise _absent_or_fatal(error, self._settings) from None
-        for partition, events in self._decode(batches).items():
-            self._merger.lanes[partition].add(events)
-        self._fetched |= positions(consumer)  # These also pass transaction markers and compacted gaps.
+            self._misplaced = dict(error.divergent_offsets)
+        else:
+            for partition, events in self._decode(batches).items():
+                self._merger.lanes[partition].add(events)
+            self._fetched |= positions(consumer)  # These also pass transaction markers and compacted gaps.
 
     def _release(self, final: bool) -> pl.DataFrame | None:
-        caught_up = {partition: fetched >= self._ends.get(partition, 0) for partition, fetched in self._fetched.items()}
-        events, taken = self._merger.release(None if self.trouble else caught_up, final), []
+        survey, complete = self._survey, None
+        if reading := self._ready and not self._misplaced and not self._surveyor.absence:
+            self._goal = survey.ends if self._goal is None or self.caught_up else self._goal
+            complete = {partition: at.offset >= self._due(partition, final) for partition, at in self._fetched.items()}
+        events, taken = self._merger.release(complete, final), []
         for partition, fetched in self._fetched.items():
             waiting = self._merger.lanes[partition].events
-            offset = int(waiting["_position"][0]) if len(waiting) else fetched
-            taken.append((partition.topic, self._progress[partition.topic].id, str(partition.partition), offset))
-        for topic, identity, number, offset in itertools.chain(*self._team.gather(taken)):
-            if topic in self._progress and self._progress[topic].id == identity:
-                self._progress[topic].offsets[number] = offset
-        self.caught_up = self._team.everyone(self.trouble is None and not self.lag)
+            offset = int(waiting["_position"][0]) if len(waiting) else fetched.offset
+            taken.append((partition.topic, str(partition.partition), offset, fetched.leader_epoch))
+        everyones, beginnings = zip(*self._team.gather((taken, self._beginnings)), strict=True)
+        for topic, number, offset, epoch in itertools.chain(*everyones):
+            self._progress[topic].offsets[number], self._progress[topic].epochs[number] = offset, epoch
+        self._beginnings = []
+        for beginning in beginnings[0]:
+            self._adopt(*beginning)
+        # A busy producer always has a transaction open. So for one poll it is enough to have reached the goal.
+        self.caught_up = self._team.everyone(
+            reading
+            and self._goal is not None
+            and not self._short_of(self._goal if final or self._open_since else survey.ends)
+            and (final or not self._surveyor.overdue)
+            # A stored offset past the end is no reason to stop, but a loss that the first fetch will show.
+            and all(self._fetched[p].offset <= survey.ends.get(p, 0) for p in unanswered(self._surveyor.reader))
+        )
         return events
 
-    def _recover_offsets(self) -> None:
-        partitions = list(self._fetched)
-        try:
-            starts, ends = (
-                self._consumer.beginning_offsets(partitions, WAIT_MS),
-                self._consumer.end_offsets(partitions, WAIT_MS),
-            )
-        except kafka.errors.KafkaError as error:
-            raise _absent_or_fatal(error, self._settings) from None
-        if gone := sum(max(starts[p] - offset, 0) for p, offset in self._fetched.items()):
-            self._lost(f"{gone} messages were deleted from the broker before this model read them")
-        if past := [f"{p.topic}/{p.partition}" for p, offset in self._fetched.items() if offset > ends[p]]:
-            self._lost(f"the stored offsets lie past the end of {', '.join(past)}: the broker has lost messages")
-        for partition, offset in self._fetched.items():
-            self._fetched[partition] = offset if starts[partition] <= offset <= ends[partition] else starts[partition]
-            self._consumer.seek(partition, self._fetched[partition])
+    def _due(self, partition: TopicPartition, final: bool) -> int:
+        """The offset from which the merger may take a partition to have nothing more."""
+        stable, end = self._survey.stable.get(partition, 0), self._survey.ends.get(partition, 0)
+        if final:
+            return min((self._goal or {}).get(partition, 0), end)
+        return max(stable, min(self._proven.get(partition, 0), end))
 
-    def _go_back(self, divergent: dict[TopicPartition, OffsetAndMetadata | None]) -> None:
-        """A new leader lacked messages that were read, and others may stand at their offsets now."""
-        names = ", ".join(f"{partition.topic}/{partition.partition}" for partition in divergent)
-        self._lost(f"the broker has cut back {names}, and lost messages that this model has read")
-        for partition, point in divergent.items():
-            if point:
-                start = min(point.offset, self._offset(partition))
-            else:
-                start = self._consumer.beginning_offsets([partition], WAIT_MS)[partition]
-            self._fetched[partition], self._merger.lanes[partition] = start, Lane()
-            self._consumer.seek(partition, start)
+    def _recover(self, starts: Offsets) -> None:
+        """The broker does not know some positions: their messages have expired, or the log was cut back."""
+        gone = {p: starts[p] - at.offset for p, at in self._fetched.items() if at.offset < starts.get(p, 0)}
+        if gone:
+            self._lost(f"{sum(gone.values())} messages were deleted from the broker before this model read them")
+        self._fetched |= {partition: OffsetAndMetadata(starts[partition], "", NO_EPOCH) for partition in gone}
+        for partition, cut in self._misplaced.items():
+            if partition not in gone:  # Other messages may stand at the offsets past the cut now.
+                taken, back_to = self._taken(partition) or 0, cut.offset if cut else starts.get(partition, 0)
+                if back_to < taken:
+                    self._lost(
+                        f"the broker has cut back {_name(partition)}, and lost messages that this model has read"
+                    )
+                self._fetched[partition] = OffsetAndMetadata(min(back_to, taken), "", NO_EPOCH)
+                self._merger.lanes[partition] = Lane()
+        self._misplaced = {}
+        read_from(self._surveyor.reader, self._fetched)
 
     def _lost(self, what: str) -> None:
         if not self._settings.kafka.skip_lost:
@@ -245,24 +325,5 @@ class KafkaSource:
         log.warning("%s; going on with the messages that there are", what)
 
 
-class _Absent(Exception):
-    """Something is away that may come back."""
-
-
-def _absent_or_fatal(error: Exception, settings: StreamSettings) -> Exception:
-    brokers = ", ".join(settings.kafka.brokers)
-    if getattr(error, "retriable", False) or isinstance(error, kafka.errors.KafkaTimeoutError):
-        return _Absent(f"no answer from Kafka at {brokers}")
-    return NextwatchError(f"Kafka at {brokers}: {error}")
-
-
-def _consumer_options(settings: StreamSettings) -> dict[str, Any]:
-    return {
-        "group_id": settings.kafka.group,
-        "enable_auto_commit": False,
-        "auto_offset_reset": "none",
-        "isolation_level": "read_committed",
-        "fetch_max_wait_ms": 100,
-        "reconnect_backoff_max_ms": 2000,
-        "bootstrap_timeout_ms": WAIT_MS,
-    }
+def _name(partition: TopicPartition) -> str:
+    return f"{partition.topic}/{partition.partition}"

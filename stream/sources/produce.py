@@ -15,9 +15,9 @@ from nextwatch.stream.ingest.normalise import as_json
 from nextwatch.stream.ledger import dead_letters
 from nextwatch.stream.schema import ACCEPTED, FILTERED, REJECTED
 from nextwatch.stream.settings import KafkaSettings
-from nextwatch.stream.sources.client import connect
+from nextwatch.stream.sources.client import Absent, Brokers
 
-_OPTIONS = {"compression_type": "lz4", "linger_ms": 20, "bootstrap_timeout_ms": 15_000}
+_OPTIONS = {"compression_type": "lz4", "linger_ms": 20}
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def produce(
     failures: list[Exception] = []
     origin: tuple[float, float] | None = None
     try:
-        with connect(KafkaProducer, settings, _OPTIONS) as producer:
+        with Brokers(settings).connect(KafkaProducer, _OPTIONS) as producer:
             for frame in frames:
                 good, rejected = frame.filter(_fate=ACCEPTED), frame.filter(_fate=REJECTED)
                 filtered = int((frame["_fate"] == FILTERED).sum())
@@ -48,7 +48,7 @@ def produce(
                 producer.flush()  # The producer's own buffer has no bound.
                 if failures:
                     raise failures[0]
-    except kafka.errors.KafkaError as error:
+    except (Absent, kafka.errors.KafkaError) as error:
         raise NextwatchError(f"cannot produce to {topic!r} at {', '.join(settings.brokers)}: {error}") from None
     return dict(counts)
 

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import subprocess
 import time
 import urllib.error
 import urllib.request
@@ -10,12 +9,10 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from kafka.admin import UserScramCredentialUpsertion
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import faults
 from nextwatch import Recommender
-from tests.broker import free_port
 from tests.conftest import broker_or_skip
 from tests.helpers import SMALL, START, as_flags, background, nextwatch, send, shown, simulated, wait_for, watch
 
@@ -156,70 +153,3 @@ def test_kills_and_broker_restarts_lose_and_repeat_nothing():
     with broker_or_skip() as own_broker:
         found, expected = faults.run(own_broker, Path(), kills=5, restarts=1)
     assert found == expected and expected["accepted"] > 5000
-
-
-SECRET = "0987654321"
-
-
-@pytest.fixture(scope="module")
-def secured(tmp_path_factory):
-    key, certificate = (tmp_path_factory.mktemp("tls") / name for name in ("key.pem", "certificate.pem"))
-    subject = "-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, "-keyout", key, "-out", certificate],
-        check=True,
-        capture_output=True,
-    )
-    port, login = free_port(), "listener.name.sasl_ssl.{}.sasl.jaas.config"
-    settings = {
-        "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-512",
-        login.format(
-            "plain"
-        ): f'org.apache.kafka.common.security.plain.PlainLoginModule required user_trainer="{SECRET}";',
-        login.format("scram-sha-512"): "org.apache.kafka.common.security.scram.ScramLoginModule required;",
-        "ssl.keystore.type": "PEM",
-        "ssl.keystore.key": key.read_text().replace("\n", " "),
-        "ssl.keystore.certificate.chain": certificate.read_text().replace("\n", " "),
-    }
-    with broker_or_skip(settings=settings, secure_port=port) as secured_broker:
-        with secured_broker.admin() as admin:
-            admin.alter_user_scram_credentials([UserScramCredentialUpsertion("trainer", "SCRAM-SHA-512", SECRET)])
-        send(secured_broker, "events", [watch(n) for n in range(10)])
-        options = f"ssl_cafile={certificate}", "security_protocol=SASL_SSL", "sasl_plain_username=trainer"
-        yield [
-            "run",
-            "-m",
-            "model",
-            "--brokers",
-            f"127.0.0.1:{port}",
-            "--topic",
-            "events",
-            "--until-caught-up",
-            "--json",
-            *as_flags(*(f"kafka.options.{option}" for option in options)),
-        ]
-
-
-@pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-512"])
-def test_tls_and_sasl_work_and_the_secret_is_written_nowhere(secured, mechanism, monkeypatch):
-    monkeypatch.setenv("NEXTWATCH_KAFKA__OPTIONS__SASL_MECHANISM", mechanism)
-    monkeypatch.setenv("NEXTWATCH_KAFKA__OPTIONS__REQUEST_TIMEOUT_MS", "60000")
-    monkeypatch.setenv("NEXTWATCH_KAFKA__OPTIONS__SASL_PLAIN_PASSWORD", SECRET)
-    result = nextwatch(*secured)
-    assert result.json["accepted"] == 10
-    written = b"".join(path.read_bytes() for path in Path("model").rglob("*") if path.is_file())
-    assert SECRET.encode() not in written + (result.out + result.err).encode()
-
-    monkeypatch.setenv("NEXTWATCH_KAFKA__OPTIONS__SASL_PLAIN_PASSWORD", "mistaken")
-    result = nextwatch(*secured)
-    assert result.status == 1 and "Authentication" in result.err and "mistaken" not in result.err
-
-
-def test_a_certificate_that_is_not_trusted_is_named(secured):
-    result = nextwatch(
-        *secured,
-        *as_flags(
-            "kafka.options.ssl_cafile=", "kafka.options.sasl_mechanism=PLAIN", "kafka.options.sasl_plain_password=x"
-        ),
-    )
-    assert result.status == 1 and "certificate verify failed" in result.err

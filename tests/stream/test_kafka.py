@@ -1,27 +1,36 @@
 """The Kafka source, on a real broker."""
 
 import contextlib
+import copy
+import dataclasses
+import itertools
 import json
 import random
+import shutil
 import threading
 import time
 
 import polars as pl
 import pytest
-from kafka import KafkaConsumer, KafkaProducer, OffsetAndMetadata, TopicPartition
-from kafka.errors import LogTruncationError
+from kafka import KafkaConsumer, KafkaProducer, TopicPartition
+from kafka.protocol.admin import AlterClientQuotasRequest
 from polars.testing import assert_frame_equal
 
 from nextwatch import NextwatchError
+from nextwatch.core.team import ALONE
 from nextwatch.stream.sources.batches import in_whole_fetches
-from nextwatch.stream.sources.kafka import KafkaSource
+from nextwatch.stream.sources.kafka import KafkaSource, TopicProgress
+from tests.broker import JavaBroker
+from tests.conftest import or_skip
 from tests.helpers import START, as_flags, configured, nextwatch, send, shown, simulated, wait_for, watch
+from tests.threads import on_ranks
 
 
 @contextlib.contextmanager
-def reading(broker, topic, *rules, progress=None, start="earliest"):
+def reading(broker, topic, *rules, progress=None, start="earliest", team=ALONE):
     config = configured(f"kafka.brokers={broker.address}", *rules)
-    with contextlib.closing(KafkaSource(config, [topic], {} if progress is None else progress, start)) as source:
+    topics = [topic] if isinstance(topic, str) else topic
+    with contextlib.closing(KafkaSource(config, topics, {} if progress is None else progress, start, team)) as source:
         yield source
 
 
@@ -41,6 +50,29 @@ def read(source, count):
 def read_all(broker, topic, *rules, **options):
     with reading(broker, topic, *rules, **options) as source:
         return [second for events in source.read_to_end() for second in events["ts"] // 10**6 - START]
+
+
+def polls(source, seconds):
+    """What each poll gives, for so long."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        events = source.poll()
+        yield [] if events is None or not len(events) else (events["ts"] // 10**6 - START).to_list()
+
+
+@contextlib.contextmanager
+def transactions(broker, topic, name="one"):
+    """Gives the producer, and a function that begins a transaction with watches at the given seconds."""
+
+    def begin(seconds):
+        producer.begin_transaction()
+        for event in watches(seconds):
+            producer.send(topic, json.dumps(event).encode(), event["user_id"].encode(), partition=0)
+        producer.flush()
+
+    with KafkaProducer(bootstrap_servers=broker.address, transactional_id=f"{topic}-{name}") as producer:
+        producer.init_transactions()
+        yield producer, begin
 
 
 def watches(seconds):
@@ -174,8 +206,9 @@ def test_a_stalled_broker_is_reported_and_waited_for(broker, new_topic):
     with reading(broker, topic) as source:
         assert read(source, 1) == [1]
         with broker.stalled():
-            wait_for(lambda: source.poll() is None and source.trouble, 20)
+            assert not any(source.trouble for _ in polls(source, 6)), "so far it is only slow"
             assert not source.caught_up
+            wait_for(lambda: source.poll() is None and source.trouble, 14)
         threading.Thread(target=send, args=(broker, topic, watches([2]))).start()
         assert read(source, 1) == [2]
         assert source.trouble is None
@@ -212,14 +245,179 @@ def test_whole_fetches_hold_what_the_stock_consumer_reads(broker, new_topic, cod
     assert ours == stock and len(stock) == 393
 
 
-def test_a_log_that_a_new_leader_has_cut_back_is_refused_or_read_again_from_the_cut(broker, new_topic):
-    """One broker cannot lose an election, so the library's verdict is given by hand."""
+def test_a_log_that_was_cut_back_is_noticed_also_when_it_has_grown_again():
+    grown, short, whole, progress = "grown", "short", "whole", {}
+    with or_skip(JavaBroker, None, {"num.partitions": 1}, ()) as broker:
+        logs = broker.settings["log.dirs"]
+        for topic in grown, short, whole:
+            send(broker, topic, watches(range(80)))
+            shutil.copytree(logs / f"{topic}-0", topic, ignore=shutil.ignore_patterns("*index"))
+            send(broker, topic, watches(range(80, 100)))
+        assert len(read_all(broker, [grown, short, whole], progress=progress)) == 300
+        stored = json.dumps({topic: dataclasses.asdict(one) for topic, one in progress.items()})
+
+        def restart(topic, *rules):
+            return read_all(broker, topic, *rules, progress={topic: TopicProgress(**json.loads(stored)[topic])})
+
+        with reading(broker, grown) as running:
+            read(running, 100)
+            assert not any(polls(running, 0.5))  # Empty fetches must not make it forget the epoch.
+            broker.stop()
+            for topic in grown, short:
+                shutil.rmtree(logs / f"{topic}-0")
+                shutil.copytree(topic, logs / f"{topic}-0")
+            broker.start()
+            send(broker, grown, watches(range(200, 250)))
+            with pytest.raises(NextwatchError, match=r"cut back grown/0.*skip_lost"):
+                read(running, 1)
+        for topic in grown, short:
+            with pytest.raises(NextwatchError, match=f"cut back {topic}/0"):
+                restart(topic)
+        assert restart(grown, "kafka.skip_lost=true") == list(range(200, 250))
+        assert restart(short, "kafka.skip_lost=true") == []
+        send(broker, whole, watches([100]))
+        assert restart(whole) == [100], "a new epoch alone is no loss"
+
+
+def test_progress_that_was_stored_without_epochs_goes_on(broker, new_topic):
     topic = new_topic(1)
-    send(broker, topic, watches(range(100)))
-    cut = LogTruncationError({TopicPartition(topic, 0): OffsetAndMetadata(80, "", 1)})
-    for skip in ("false", "true"):
-        with reading(broker, topic, f"kafka.skip_lost={skip}") as source:
-            read(source, 100)
-            source._consumer._fetcher._cached_log_truncation = cut
-            with contextlib.nullcontext() if skip == "true" else pytest.raises(NextwatchError, match="cut back"):
-                assert read(source, 20) == list(range(80, 100))
+    send(broker, topic, watches(range(9)))
+    progress = {topic: TopicProgress(None, {"0": 7})}
+    assert read_all(broker, topic, progress=progress) == [7, 8] and progress[topic].epochs["0"] >= 0
+
+
+def test_batches_and_markers_that_compaction_has_emptied_are_passed(broker, new_topic):
+    eager = {"segment.ms": "1", "min.cleanable.dirty.ratio": "0", "delete.retention.ms": "1"}
+    topic, sent = new_topic(1, **{"cleanup.policy": "compact", **eager}), itertools.count(100)
+    for name, committed in ("aborts", False), ("commits", True):
+        with transactions(broker, topic, name) as (producer, begin):
+            begin([7])
+            (producer.commit_transaction if committed else producer.abort_transaction)()
+    with transactions(broker, topic) as (_, begin):
+        begin([7])
+        with transactions(broker, topic):  # A restart aborts it, and the cleaner keeps such a marker's empty batch.
+            pass
+    send(broker, topic, watches([14]), compression_type="zstd")
+    send(broker, topic, watches([21, 22]))
+
+    def emptied_markers():
+        send(broker, topic, [watch(next(sent), "last")])  # The cleaner works only on a log that grows.
+        with contextlib.closing(KafkaConsumer(bootstrap_servers=broker.address)) as consumer:
+            batches = []
+            consumer._fetcher.PartitionRecords = lambda offset, partition, records, **_: batches.extend(
+                copy.copy(records)
+            )
+            consumer.assign([TopicPartition(topic, 0)])
+            consumer.seek(TopicPartition(topic, 0), 0)
+            wait_for(lambda: consumer.poll(100) or batches)
+        return [batch for batch in batches if batch.is_control_batch and not batch.records_count]
+
+    wait_for(emptied_markers, 60)
+    seconds = read_all(broker, topic)
+    assert seconds[:2] == [21, 22] and seconds[-1] == next(sent) - 1
+    assert read_all(broker, topic, start=(START + 22) * 10**6)[0] == 22
+
+
+def test_a_quota_is_no_outage_and_a_start_time_is_found_under_it(broker, new_topic):
+    topic = new_topic(1)
+    send(broker, topic, watches(range(12_000)))
+    quota = AlterClientQuotasRequest(
+        entries=[([("client-id", topic)], [("consumer_byte_rate", 50_000.0, False)])], validate_only=False
+    )
+    with broker.admin() as admin:
+        assert not admin._manager.run(admin._manager.send, quota).entries[0].error_code
+    with reading(broker, topic, f"kafka.options.client_id={topic}", start=(START + 6000) * 10**6) as source:
+        seconds = []
+        for given in polls(source, 60):
+            seconds += given
+            assert source.trouble is None
+            if source.caught_up:
+                break
+        assert seconds == list(range(6000, 12_000))
+        assert source._surveyor.reader.metrics()["consumer-metrics"]["throttle-time-max"] > 2000
+
+
+@pytest.mark.parametrize("error", [-3 * 86400, 9 * 3600])
+def test_a_run_of_wrong_clocks_does_not_make_a_start_time_skip_events(broker, new_topic, error):
+    topic = new_topic(1)
+    send(broker, topic, watches([*range(4000), *range(4000 + error, 4400 + error), *range(4000, 8000)]))
+    for start in 1000, 3900, 6000:
+        assert set(read_all(broker, topic, start=(START + start) * 10**6)) >= set(range(start, 8000))
+
+
+def test_an_open_transaction_is_lag_and_holds_the_others_back(broker, new_topic, monkeypatch):
+    topic = new_topic(2)
+    send(broker, topic, watches([0]), partition=1)
+    with reading(broker, topic) as source, transactions(broker, topic) as (producer, begin):
+        assert read(source, 1) == [0]
+        begin([100, 101])
+        send(broker, topic, watches(range(102, 10_102, 10)), partition=1)
+        wait_for(lambda: source.poll() is None and source.lag == 1002)
+        for given in polls(source, 2):
+            assert (given, source.caught_up, source.trouble) == ([], False, None)
+        with monkeypatch.context() as patch:
+            patch.setattr("nextwatch.stream.sources.kafka.LONG_TRANSACTION", 1)
+            assert source.poll() is None and f"holds back {topic}/0 from offset 0" in source.trouble
+            with pytest.raises(NextwatchError, match="transaction has been open"):
+                read_all(broker, topic)
+        producer.commit_transaction()
+        assert read(source, 1002) == [100, 101, *range(102, 10_102, 10)]
+        wait_for(lambda: source.poll() is None and source.caught_up and not source.lag and not source.trouble, 10)
+
+
+def test_a_transaction_that_is_always_open_delays_nothing_else_and_a_batch_job_ends(broker, new_topic):
+    topic, stop, written = new_topic(2), threading.Event(), []
+
+    def write():
+        with transactions(broker, topic, "a") as first, transactions(broker, topic, "b") as second:
+            first[1]([0])
+            for n in itertools.takewhile(lambda _: not stop.wait(0.3), range(1, 300)):
+                (ending, _), (_, begin) = (first, second) if n % 2 else (second, first)
+                begin([n])
+                written.append(n)
+                ending.commit_transaction()
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        due, seconds = wait_for(lambda: len(written)), []
+        with reading(broker, topic) as source:
+            for given in polls(source, 10):
+                seconds += given
+                if source.caught_up:
+                    break
+            assert source.caught_up and seconds == list(range(len(seconds))) and len(seconds) > due
+            assert read(source, 3)[0] == len(seconds) and len(written) < len(seconds) + 20
+        due = len(written)
+        assert read_all(broker, topic)[: due + 1] == list(range(due + 1))
+    finally:
+        stop.set()
+        writer.join()
+
+
+def test_latest_is_fixed_at_the_start_also_for_a_topic_that_is_yet_to_be_made(broker, new_topic):
+    old, progress = new_topic(2), {}
+    send(broker, old, watches([1, 2]), partition=1)
+    with reading(broker, [old, f"{old}-new"], progress=progress, start="latest") as source:
+        wait_for(lambda: source.poll() is None and progress)
+    assert {topic: one.offsets for topic, one in progress.items()} == {old: {"0": 0, "1": 2}, f"{old}-new": {}}
+    send(broker, old, watches([3]))
+    send(broker, new_topic(2, f"{old}-new"), watches([4]))
+    assert read_all(broker, [old, f"{old}-new"], progress=progress, start="latest") == [3, 4]
+
+
+def test_ranks_agree_on_where_latest_is(broker, new_topic):
+    topic = new_topic()
+
+    def first_progress(team):
+        progress = {}
+        with reading(broker, topic, progress=progress, start="latest", team=team) as source:
+            for second in itertools.count():
+                if not team.leads:  # So each rank sees other ends.
+                    send(broker, topic, watches(range(7 * second, 7 * second + 7)))
+                source.poll()
+                if progress:
+                    return progress[topic].offsets
+
+    first, second = on_ranks(2, first_progress)
+    assert first == second and len(first) == 4
