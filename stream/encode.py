@@ -9,6 +9,7 @@ from nextwatch.core.hashing import hash_text, key_of
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
+from nextwatch.stream.ingest.values import read_category
 from nextwatch.stream.schema import IMPRESSION, NO, QUERY_WIDTH, UNSAID, WATCH, YES, Schema
 from nextwatch.stream.settings import SamplingSettings
 
@@ -26,7 +27,7 @@ class Encoder:
         return hash_text(values, self._salts[field])
 
     def key(self, field: str, value: str) -> int:
-        return int(self.keys(field, pl.Series([value]))[0])
+        return int(self.keys(field, read_category(pl.Series([value])))[0])
 
     def encode(self, frame: pl.DataFrame) -> Rows:
         events = self._schema.blank_events(len(frame))

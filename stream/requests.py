@@ -12,6 +12,9 @@ from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.stream.encode import Encoder
 from nextwatch.stream.ingest import values
+from nextwatch.stream.ingest.frames import python_text
+from nextwatch.stream.ingest.json_lines import is_unicode, not_unicode
+from nextwatch.stream.ingest.numbers import NumberReader
 from nextwatch.stream.ingest.raw import Raw
 from nextwatch.stream.schema import Schema
 from nextwatch.stream.settings import StreamSettings
@@ -24,18 +27,12 @@ class RequestReader:
         self._readers: dict[str, Callable[[pl.Series], pl.Series]] = {
             "category": values.read_category,
             "list": values.read_list,
-            "number": values.NumberReader("."),
+            "number": NumberReader("."),
         }
 
     def ids(self, field: str, ids: Iterable[Any]) -> pl.Series:
         """One id, or many, as text."""
-        if not isinstance(ids, pl.Series):
-            listed = [ids] if isinstance(ids, str | int | float) else ids
-            ids = pl.Series([None if one is None else str(one) for one in listed], dtype=pl.String)
-        read = values.read_category(ids).alias(field)
-        if read.has_nulls():
-            raise InputError(f"{ids.filter(read.is_null())[0]!r} is not a valid {field}")
-        return read
+        return _all_read(field, ids, values.read_id)
 
     def item_keys(self, ids: Iterable[Any]) -> Array:
         return np.zeros(0, np.int64) if isinstance(ids, tuple) and not ids else hash_text(self.ids("item_id", ids))
@@ -47,12 +44,15 @@ class RequestReader:
             known = [name for name, attribute in self._attributes.items() if attribute.owner != "item"]
             if unknown := context.keys() - known:
                 raise InputError(f"context: {min(unknown)!r} is none of {', '.join(known)}")
-            request = self._encoder.encode(pl.DataFrame([self._read(_cell(*entry)) for entry in context.items()]))
+            cells = (_texts(name, [value]) for name, value in context.items())
+            request = self._encoder.encode(pl.DataFrame([self._read(column) for column in cells]))
         requests = request.take(np.zeros(len(ids), np.int64))
         requests.head["user"] = hash_text(ids)
         return ids, requests
 
     def pairs(self, raw: Raw) -> Rows:
+        for problem, _ in raw.problems.values():
+            raise InputError(problem)
         columns = raw.frame.to_dict()
         if missing := {"user_id", "item_id"} - columns.keys():
             raise InputError(f"there is no column {min(missing)}. The columns are: {', '.join(columns) or 'none'}.")
@@ -65,7 +65,7 @@ class RequestReader:
         spans = {attribute.name: span for attribute, span in self._schema.spans.items() if attribute.owner == "item"}
         if field not in spans:
             raise InputError(f"only: {field!r} is none of {', '.join(spans)}")
-        return spans[field], self._encoder.keys(field, self.ids(field, wanted))
+        return spans[field], self._encoder.keys(field, _all_read(field, wanted, values.read_category))
 
     def _read(self, column: pl.Series) -> pl.Series:
         kind = self._attributes[column.name].kind
@@ -76,7 +76,18 @@ class RequestReader:
         return read.alias(column.name)
 
 
-def _cell(name: str, value: Any) -> pl.Series:
-    if isinstance(value, list | tuple):
-        return pl.Series(name, [[str(one) for one in value]])
-    return pl.Series(name, [str(value) if type(value) is int else value])  # An int may be too long for any column.
+def _all_read(field: str, given: Any, read: Callable[[pl.Series], pl.Series]) -> pl.Series:
+    """One value, or many, none of which may be absent."""
+    if not isinstance(given, pl.Series):
+        given = _texts(field, given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given])
+    found = read(given).alias(field)
+    if found.has_nulls():
+        raise InputError(f"{given.filter(found.is_null())[0]!r} is not a valid {field}")
+    return found
+
+
+def _texts(field: str, given: Iterable[Any]) -> pl.Series:
+    texts = [one if type(one) is str else python_text(one) for one in given]
+    if not is_unicode("".join(filter(None, texts))):
+        raise InputError(not_unicode(field))
+    return pl.Series(field, texts, pl.String)

@@ -1,8 +1,8 @@
 """Reads CSV and TSV as people save them. Every cell stays text; a broken row takes no neighbour with it."""
 
+import codecs
 import csv
 import itertools
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
@@ -13,6 +13,7 @@ import pyarrow.csv
 
 from nextwatch.core.errors import InputError
 from nextwatch.core.jit import Array
+from nextwatch.stream.ingest.json_lines import is_unicode
 from nextwatch.stream.ingest.raw import Raw, shown, too_large
 
 DELIMITERS = ",;\t|"
@@ -33,12 +34,16 @@ def read_delimited(blocks: Iterator[Block], is_known: Callable[[str], bool], lim
         if count > 1:
             raise InputError(f"{count} columns are named {name!r}; rename or remove all but one")
     names = [name if name and header.count(name) == 1 else f"column {i + 1}" for i, name in enumerate(header)]
-    rest = itertools.chain([(first[0][at + 1 :], first[1][at + 1 :])], blocks)
-    for lines, numbers in _whole_records(rest):
-        raw = _read_fast(lines, numbers, names, delimiter, limit) or _read_slowly(
-            lines, numbers, names, delimiter, limit
-        )
+    csv.field_size_limit(max(csv.field_size_limit(), int(limit)))
+    lines, numbers = first[0][at + 1 :], first[1][at + 1 :]
+    for following in itertools.chain(blocks, [None]):
+        raw, used = _read_fast(lines, numbers, names, delimiter, limit), len(lines)
+        if raw is None:  # A quoted cell in the last lines may go on in the next block.
+            stop = len(lines) - (MAX_CELL_LINES if following else 0)
+            raw, used = _read_slowly(lines, numbers, stop, names, delimiter, limit)
         yield _tidy(raw, header)
+        if following:
+            lines, numbers = lines[used:] + following[0], np.concatenate([numbers[used:], following[1]])
 
 
 def _find_header(lines: list[bytes], is_known: Callable[[str], bool]) -> tuple[int, str, list[str]]:
@@ -58,25 +63,12 @@ def _cells(lines: Iterable[str], delimiter: str, strict: bool = True) -> list[st
         return []
 
 
-def _whole_records(blocks: Iterator[Block]) -> Iterator[Block]:
-    """Move a block's last lines to the next block if a quoted cell is still open there."""
-    held: Block = ([], np.zeros(0, np.int64))
-    for block in blocks:
-        lines, numbers = held[0] + block[0], np.concatenate([held[1], block[1]])
-        cut = len(lines)
-        if b"".join(lines).count(b'"') % 2:
-            odd = [at for at in range(max(cut - MAX_CELL_LINES, 0), cut) if lines[at].count(b'"') % 2]
-            cut = odd[-1] if odd else cut
-        held = (lines[cut:], numbers[cut:])
-        yield lines[:cut], numbers[:cut]
-    if held[0]:
-        yield held
-
-
 def _read_fast(lines: list[bytes], numbers: Array, names: list[str], delimiter: str, limit: int) -> Raw | None:
     """None unless each line is one regular row."""
     block = b"\n".join(lines)
-    if not lines or max(map(len, lines)) > limit or (b'"' in block and _has_odd_quotes(block, delimiter)):
+    if not lines or max(map(len, lines)) > limit or block.startswith(codecs.BOM_UTF8):
+        return None
+    if b'"' in block and not _is_well_quoted(lines, delimiter):
         return None
     try:
         table = pyarrow.csv.read_csv(
@@ -90,51 +82,71 @@ def _read_fast(lines: list[bytes], numbers: Array, names: list[str], delimiter: 
     return Raw(pl.DataFrame(table), numbers, lines) if len(table) == len(lines) else None
 
 
-def _has_odd_quotes(block: bytes, delimiter: str) -> bool:
-    return bool(block.count(b'"') % 2) or f'{delimiter} "'.encode() in block
+def _is_well_quoted(lines: list[bytes], delimiter: str) -> bool:
+    """Whether each cell that starts with a quote also ends with one, on its line."""
+    cell = rf'(?:"(?:[^"]|"")*"| *(?:[^" {delimiter}][^{delimiter}]*)?)'
+    try:
+        return pl.Series(lines).cast(pl.String).str.contains(f"^{cell}(?:[{delimiter}]{cell})*$").all()
+    except pl.exceptions.PolarsError:  # not UTF-8
+        return False
 
 
-def _read_slowly(lines: list[bytes], numbers: Array, names: list[str], delimiter: str, limit: int) -> Raw:
+def _read_slowly(
+    lines: list[bytes], numbers: Array, stop: int, names: list[str], delimiter: str, limit: int
+) -> tuple[Raw, int]:
+    """The records that start before line `stop`, and the number of their lines."""
     rows: list[list[str]] = []
     starts: list[int] = []
     problems: dict[int, tuple[str, bytes]] = {}
+    garbled: list[int] = []
     at = 0
-    while at < len(lines):
+    while at < stop:
         cells, used = _record(lines, at, delimiter, len(names))
         text = b"\n".join(lines[at : at + used])
         if len(text) > limit:
             problems[len(rows)] = too_large(text, limit)
         elif any(cells[len(names) :]):
             problems[len(rows)] = (f"too many cells: {len(cells)} under a header of {len(names)}", text)
-        elif text.strip() and not cells:
+        elif not cells:
             problems[len(rows)] = ("broken quotes: a quoted cell does not end where it should", text)
-        elif re.search("[\udc80-\udcff]", "".join(cells)):
-            problems[len(rows)] = ('not UTF-8: save the file so, or set input.encoding, such as "cp1252"', text)
-        cells = [] if len(rows) in problems else cells[: len(names)]
-        rows.append(cells + [""] * (len(names) - len(cells)))
+            cells = shown(text).replace('"', "").split(delimiter)
+        if len(rows) in problems:
+            garbled.append(len(rows))
+        if not is_unicode("".join(cells)):
+            advice = 'not UTF-8: save the file so, or set input.encoding, such as "cp1252"'
+            problems.setdefault(len(rows), (advice, text))
+            cells = [cell if is_unicode(cell) else "" for cell in cells]
+        rows.append(cells[: len(names)] + [""] * (len(names) - len(cells)))
         starts.append(at)
         at += used
     frame = pl.DataFrame(rows, schema=dict.fromkeys(names, pl.String), orient="row")
-    return Raw(frame, numbers[starts], [lines[start] for start in starts], problems)
+    return Raw(frame, numbers[starts], [lines[start] for start in starts], problems, garbled), at
 
 
 def _record(lines: list[bytes], at: int, delimiter: str, width: int) -> tuple[list[str], int]:
     """The cells of the record that starts at line `at`, and the number of its lines."""
-    line = lines[at].decode(errors="surrogateescape")
+    line = lines[at].decode("utf-8-sig", "surrogateescape")
+    unquoted = line.split(delimiter)
     if '"' not in line:
-        return line.split(delimiter), 1
+        return unquoted, 1
     taken: list[str] = []
 
     def following() -> Iterator[str]:
         for text in lines[at : at + MAX_CELL_LINES]:
-            taken.append(text.decode(errors="surrogateescape") + "\n")
+            taken.append(text.decode("utf-8-sig", "surrogateescape") + "\n")
             yield taken[-1]
 
     cells = _cells(following(), delimiter)
+    if delimiter == "\t":
+        # TSV is often written without any quoting. Two quotes then seem to enclose the cells or rows between them.
+        if len(taken) > 1:
+            has_rows = any("\n" in cell and cell.count("\t") >= min(width - 1, 2) for cell in cells)
+            return (cells, len(taken)) if len(cells) == width and not has_rows else (unquoted, 1)
+        return (unquoted if not cells or len(cells) < len(unquoted) == width else cells), 1
     if cells and (len(taken) == 1 or len(cells) == width):
         return cells, len(taken)
-    # TSV is often written without any quoting, so there a quote is only a character.
-    return (line.split(delimiter) if delimiter == "\t" else []), 1
+    cells = _cells([line + "\n"], delimiter, strict=False)  # Text may follow a closing quote.
+    return (cells if len(cells) == width and not cells[-1].endswith("\n") else []), 1
 
 
 def _tidy(raw: Raw, header: list[str]) -> Raw:
@@ -146,8 +158,8 @@ def _tidy(raw: Raw, header: list[str]) -> Raw:
     keep = ~useless.to_numpy()
     keep[list(raw.problems)] = True
     if keep.all():
-        return Raw(frame, raw.positions, raw.texts, raw.problems)
+        return Raw(frame, raw.positions, raw.texts, raw.problems, raw.garbled)
     moved = np.cumsum(keep) - 1
     texts = list(itertools.compress(raw.texts or [], keep))
     problems = {int(moved[row]): problem for row, problem in raw.problems.items()}
-    return Raw(frame.filter(keep), raw.positions[keep], texts, problems)
+    return Raw(frame.filter(keep), raw.positions[keep], texts, problems, moved[raw.garbled].tolist())

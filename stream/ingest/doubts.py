@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterable
 
 from nextwatch.core.jit import Array
-from nextwatch.stream.ingest.mapping import Columns, Formula
+from nextwatch.stream.ingest.columns import Columns
+from nextwatch.stream.ingest.mapping import Formula
 from nextwatch.stream.schema import FILTERED
 
 ENOUGH = 200  # messages

@@ -2,8 +2,10 @@
 
 Besides the fields, a clean frame has `_source`, `_position`, `_catalogue` and `_fate`. If it has rejected rows,
 `_problem` says why and `_raw` holds them as they came. `type` is an index into TYPES; times are microseconds.
+A rejected row keeps the fields that could be read.
 """
 
+import logging
 import time
 from collections.abc import Callable, Collection
 
@@ -14,9 +16,12 @@ from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import micros
 from nextwatch.stream.ingest import values
+from nextwatch.stream.ingest.columns import Columns
 from nextwatch.stream.ingest.doubts import Doubts
-from nextwatch.stream.ingest.json_lines import parse_json, to_json
-from nextwatch.stream.ingest.mapping import Columns, Formula, plain
+from nextwatch.stream.ingest.json_lines import coalesced, parse_json, to_json
+from nextwatch.stream.ingest.mapping import Formula
+from nextwatch.stream.ingest.names import Spellings, plain
+from nextwatch.stream.ingest.numbers import NumberReader
 from nextwatch.stream.ingest.raw import Lines, Raw
 from nextwatch.stream.ingest.times import TimeReader
 from nextwatch.stream.ingest.verdicts import Verdicts, text_of
@@ -24,6 +29,8 @@ from nextwatch.stream.schema import ACTION, FILTERED, IMPRESSION, ITEM, SEARCH, 
 from nextwatch.stream.settings import SourceSettings, StreamSettings
 
 _IDS = ("user_id", "item_id", "request_id")
+# A record in any other field means something else than we do by its name, so it counts as absent.
+_NEVER_NESTED = ("type", "ts", *_IDS, "watched", "watch_seconds", "available", "forget")
 _NEEDED_BY = {
     "user_id": [IMPRESSION, WATCH, ACTION, SEARCH, USER],
     "item_id": [IMPRESSION, WATCH, ACTION, ITEM],
@@ -31,6 +38,7 @@ _NEEDED_BY = {
     "query": [SEARCH],
 }
 _EXPECTED = {
+    "id": "is not an id, which is text or a number with all its digits",
     "category": "is not text or a number with all its digits",
     "text": "is not text",
     "list": "is not a list",
@@ -40,32 +48,41 @@ _EXPECTED = {
 }
 _LARGEST = 1e30  # Features are single precision.
 
+log = logging.getLogger(__name__)
+
 
 class Normaliser:
-    """For one input. `only` makes it a catalogue of that type of event; `live` input is never refused as a whole."""
+    """For one input. `only` makes it a catalogue of that type of event.
+
+    `live` input is never refused as a whole, and each of its rows is read without regard to any other.
+    """
 
     def __init__(
         self, settings: StreamSettings, name: str, source: SourceSettings, only: int | None = None, live: bool = False
     ) -> None:
         self.name, self._only, self._live, self._limits = name, only, live, settings.input
-        self._kinds, self._explode = Schema(settings).kinds, source.explode
+        self._kinds, self._explode = Schema(settings).kinds | dict.fromkeys(_IDS, "id"), source.explode
         self.catalogue = source.catalogue or only is not None
         maps = settings.map | source.map
         if unknown := maps.keys() - self._kinds.keys():
             raise ConfigError(f"map: {min(unknown)!r} is not a field; the fields are {', '.join(self._kinds)}")
-        self._formulas = {field: Formula(sql, f"--map {field}") for field, sql in maps.items()}
-        self._where = Formula(source.where, "where") if source.where else None
+        self._formulas = {field: Formula(sql, f"--map {field}", live) for field, sql in maps.items()}
+        self._where = Formula(source.where, "where", live) if source.where else None
         if only is not None:  # A catalogue's own `type` column is about its items.
-            self._kinds = {field: kind for field, kind in self._kinds.items() if field != "type"}
-        self._numbers = values.NumberReader(settings.input.decimal or ("." if live else None))
+            unused = ("type", "forget") if only == ITEM else ("type",)
+            self._kinds = {field: kind for field, kind in self._kinds.items() if field not in unused}
+        self._numbers = NumberReader(settings.input.decimal or ("." if live else None))
+        self._times = TimeReader(settings.input, live)
         self._readers: dict[str, Callable[[pl.Series], pl.Series]] = {
+            "id": values.read_id,
             "category": values.read_category,
-            "text": values.read_text,
+            "text": values.read_query,
             "list": values.read_list,
             "flag": values.read_flag,
             "number": self._numbers,
-            "time": TimeReader(settings.input),
+            "time": self._times,
         }
+        self._seen_nested: set[str] = set()
         formulas = [*self._formulas.values(), *([self._where] if self._where else [])]
         paths = [*self._kinds, *self._explode, *(path for formula in formulas for path in formula.paths)]
         self._wanted = list(dict.fromkeys([*paths, *(path.split(".")[0] for path in paths)]))
@@ -80,11 +97,9 @@ class Normaliser:
         return not (self.catalogue or {"type", "watched"} & {*self._formulas, *map(plain, columns)})
 
     def parse_json(self, lines: Lines, positions: Array, also: Collection[str] = ()) -> Raw:
-        """`also` names fields as this input spells them."""
         ids = [self._origin(field) for field in _IDS if field not in self._explode]
         scalars = [name for name in ids if name and name not in self._explode]
-        fields = dict.fromkeys([*self._wanted, *filter(self.knows, also)])
-        return parse_json(lines, positions, fields, scalars, self._limits.max_event_size)
+        return parse_json(lines, positions, self._wanted, scalars, self._limits.max_event_size)
 
     def _origin(self, field: str) -> str | None:
         formula = self._formulas.get(field)
@@ -98,11 +113,13 @@ class Normaliser:
         def lacking(formula: Formula) -> list[str]:
             return [path for path in formula.paths if not {plain(path), plain(path.split(".")[0])} & have]
 
+        present = {field for field, formula in self._formulas.items() if not lacking(formula)}
+        present |= {field for field in self._kinds if plain(field) in have}
+        if {"user_id", "forget"} <= present and "item_id" not in present:
+            return  # a list of users to forget
         for field, formula in [*self._formulas.items(), *([("where", self._where)] if self._where else [])]:
             if lacking(formula) and field not in optional and (not self.catalogue or field == "where"):
                 raise InputError(f"there is no column {lacking(formula)[0]!r}, which {field} is to come from. {found}")
-        present = {field for field, formula in self._formulas.items() if not lacking(formula)}
-        present |= {field for field in self._kinds if plain(field) in have}
         needed = [] if self.catalogue else ["ts"]
         if self._only is not None:
             needed.append("item_id" if self._only == ITEM else "user_id")
@@ -112,20 +129,31 @@ class Normaliser:
             advice = " ".join(f"--map {field}=COLUMN" for field in missing)
             raise InputError(f"there is no column for {' or '.join(missing)}. {found} Name yours with {advice}")
 
+    def check_spellings(self, names: list[str]) -> None:
+        """Refuse a table that has two columns for one name, unless one is spelt exactly so."""
+        spellings = Spellings(names)
+        for name in self._wanted:
+            if len(found := spellings.of(name)) > 1 and name not in found and name not in self._formulas:
+                raise InputError(f"the columns {found[0]!r} and {found[1]!r} could both be {name}; choose with --map")
+
     def normalise(self, raw: Raw) -> pl.DataFrame:
+        self._numbers.from_json = isinstance(raw.texts, Lines)
+        if not self._numbers.from_json and raw.lacks_watched is None:
+            self.check_spellings(raw.frame.columns)
         columns, origins = self._exploded(raw)
         verdicts = Verdicts(raw, origins)
-        forgetting = self._forgetting(columns, verdicts)
+        forget = self._field("forget", columns, verdicts) if "forget" in self._kinds else None
+        verdicts.forgetting = forgetting = _is_true(forget, len(origins))
         if self._where:
-            wanted = values.read_flag(self._evaluate(self._where, "flag", columns, verdicts)).fill_null(False)
-            verdicts.fates[~wanted.to_numpy() & ~forgetting & (verdicts.fates == 0)] = FILTERED
-        fields = {}
-        for field, kind in self._kinds.items():
-            column = self._column(field, kind, columns, verdicts)
-            if column is not None:
-                fields[field] = self._read(field, kind, column, verdicts)
+            parts = self._evaluate(self._where, "flag", columns, verdicts)
+            wanted = _is_true(coalesced([values.read_flag(part) for part in parts]), len(origins))
+            verdicts.fates[~wanted & ~forgetting & (verdicts.fates == 0)] = FILTERED
+        read = {field: forget if field == "forget" else self._field(field, columns, verdicts) for field in self._kinds}
+        fields = {field: column for field, column in read.items() if column is not None}
         kinds = np.where(forgetting, np.uint8(USER), self._types(fields, raw, origins, verdicts))
         self._check(fields, kinds, verdicts)
+        if forgetting.any():
+            self._keep_forgets(fields, verdicts)
         if (action := fields.pop("action", None)) is not None:
             single = pl.select(pl.concat_list(pl.lit(action))).to_series()
             others = fields.get("actions", values.nulls_like(action, single.dtype))
@@ -139,64 +167,102 @@ class Normaliser:
             *verdicts.notes(), _source=pl.lit(self.name, pl.Categorical), _catalogue=self.catalogue
         )
 
-    def _forgetting(self, columns: Columns, verdicts: Verdicts) -> Array:
-        """A `forget` is a user event, whatever the source's `where` and `type` would make of it."""
-        column = None if self._only == ITEM else self._column("forget", "flag", columns, verdicts)
-        if column is None:
-            return np.zeros(columns.height, bool)
-        return values.read_flag(column).fill_null(False).to_numpy()
+    def _keep_forgets(self, fields: dict[str, pl.Series], verdicts: Verdicts) -> None:
+        """A `forget` needs nothing but its user. Without a sound time, it counts from now."""
+        kept = pl.Series(verdicts.accept_forgets(_present(fields, "user_id", len(verdicts.fates))))
+        ts = fields.get("ts", values.nulls_like(kept, pl.Int64))
+        sound = ts.is_between(0, micros(time.time() + self._limits.max_clock_lead)).fill_null(False)
+        fields["ts"] = ts.zip_with(sound | ~kept, pl.Series([micros(time.time())]))
 
     def _exploded(self, raw: Raw) -> tuple[Columns, Array]:
         """The columns with one row for each event, and the raw row that each came from."""
         columns, origins = Columns(raw.frame), np.arange(len(raw.frame))
         lists = {}
         for name in self._explode:
-            path = self._origin(name) or name if columns.get(name) is None else name
+            origin = self._origin(name) or name
+            path = name if origin.startswith(f"{name}.") else origin
             if (column := columns.get(path)) is not None:
                 lists[path] = values.split_list(column).alias(path)
         if not lists:
             return columns, origins
-        lengths = [column.list.len().fill_null(1).to_numpy() for column in lists.values()]
-        for row in np.flatnonzero(np.ptp(lengths, axis=0)).tolist():
-            raw.problems[row] = (f"lists of different lengths: {', '.join(lists)}", text_of(raw, row))
-        counts = lengths[0].astype(np.int64)
+        sizes = np.array([column.list.len().fill_null(-1).cast(pl.Int64).to_numpy() for column in lists.values()])
+        counts = sizes.max(axis=0)
+        for row in np.flatnonzero(((sizes >= 0) & (sizes != counts)).any(axis=0)).tolist():
+            raw.problems[row] = (f"lists of different lengths: {', '.join(self._explode)}", text_of(raw, row))
+        counts[(counts < 0) | (counts == 0) & self._are_forgets(raw, columns)] = 1
         counts[list(raw.problems)] = 1
         origins = np.repeat(origins, counts)
         places = pl.Series(np.arange(len(origins)) - np.searchsorted(origins, origins))
         items = [column.gather(origins).list.get(places, null_on_oob=True) for column in lists.values()]
-        return Columns(raw.frame[origins].with_columns(items)), origins
+        return Columns(raw.frame[origins], items), origins
 
-    def _column(self, field: str, kind: str, columns: Columns, verdicts: Verdicts) -> pl.Series | None:
-        formula = self._formulas.get(field)
-        if formula is None or (self.catalogue and any(columns.get(path) is None for path in formula.paths)):
-            return columns.get(field)
-        return self._evaluate(formula, kind, columns, verdicts)
+    def _are_forgets(self, raw: Raw, columns: Columns) -> Array:
+        unused = Verdicts(raw, np.arange(columns.height))
+        return _is_true(self._field("forget", columns, unused) if "forget" in self._kinds else None, columns.height)
 
-    def _evaluate(self, formula: Formula, kind: str, columns: Columns, verdicts: Verdicts) -> pl.Series:
-        result, unreadable = formula.evaluate(columns, kind in ("category", "text", "list"), self._numbers)
-        for column, mask in unreadable:
-            verdicts.reject(mask, f"{column.name} {_EXPECTED['number']}", column)
-        return result
+    def _field(self, field: str, columns: Columns, verdicts: Verdicts) -> pl.Series | None:
+        kind, formula = self._kinds[field], self._formulas.get(field)
+        if formula is None:
+            own = columns.get(field)
+            return None if own is None else self._read(field, kind, own, verdicts)
+        own, unmapped = None, None
+        if self.catalogue and formula.paths:  # The map may be meant for the events, and not for this input.
+            own, inputs = columns.get(field), [columns.get(path) for path in formula.paths]
+            if not self._numbers.from_json and any(column is None for column in inputs):
+                return None if own is None else self._read(field, kind, own, verdicts)
+            if own is not None:
+                given = [column.is_not_null() for column in inputs if column is not None]
+                unmapped = pl.select(own.is_not_null() & ~pl.any_horizontal(given or [False])).to_series()
+        parts = self._evaluate(formula, kind, columns, verdicts)
+        if own is not None and unmapped is not None:
+            parts = [values.where(unmapped, own), *(values.where(~unmapped, part) for part in parts)]
+        return coalesced([self._read(field, kind, part, verdicts) for part in parts])
+
+    def _evaluate(self, formula: Formula, kind: str, columns: Columns, verdicts: Verdicts) -> list[pl.Series]:
+        result = formula.evaluate(columns, kind in ("id", "category", "text", "list"), self._numbers)
+        for column, mask in result.unreadable:
+            self._reject_unreadable(column, "number", mask, verdicts)
+        verdicts.reject_each(result.failures)
+        return result.parts
 
     def _read(self, field: str, kind: str, column: pl.Series, verdicts: Verdicts) -> pl.Series:
         column = column.alias(field)
         if field != "watch_seconds" and column.dtype.is_float():
             column = column.fill_nan(None)  # how numpy and pandas write "absent"
-        try:
-            read = self._readers[kind](column)
-        except InputError as ambiguity:
-            if not self._live:
-                raise
-            verdicts.reject(column.is_not_null(), str(ambiguity))
-            return self._readers[kind](values.nulls_like(column, pl.String))
-        verdicts.reject(values.unreadable(column, read), f"{field} {_EXPECTED[kind]}", column)
+        read = self._readers[kind](column)
+        if (lost := values.unreadable(column, read)) is not None:
+            if field not in _NEVER_NESTED and (nested := lost & values.is_nested(column)).any():
+                lost &= ~nested
+                if field not in self._seen_nested:
+                    self._seen_nested.add(field)
+                    log.warning("%s: %s is ignored where it is a record or a list; map a part of it", self.name, field)
+            self._reject_unreadable(column, kind, lost, verdicts)
+        if kind != "number":
+            return read
         if field == "watch_seconds":
-            sane = read.is_between(0, self._limits.max_watch_time)
-            verdicts.reject(~sane, "watch_seconds is not between 0 and input.max_watch_time", read)
-        elif kind == "number":
+            wrong = ~read.is_between(0, self._limits.max_watch_time)
+            verdicts.reject(wrong, "watch_seconds is not between 0 and input.max_watch_time", read)
+            if column.dtype == pl.String:
+                verdicts.reject(column.is_in(["true", "false"]), f"{field} {_EXPECTED[kind]}", column)
+        else:
             read = read.fill_nan(None)
-            verdicts.reject(read.abs() > _LARGEST, f"{field} is too large", read)
-        return read.clip(-_LARGEST, _LARGEST) if kind == "number" else read
+            wrong = read.abs() > _LARGEST
+            verdicts.reject(wrong, f"{field} is too large", read)
+        return values.where(~wrong, read) if wrong.any() else read
+
+    def _reject_unreadable(self, column: pl.Series, kind: str, lost: pl.Series, verdicts: Verdicts) -> None:
+        """Refuse the whole input if it is ambiguous in more than an odd row, as a setting then reads all of it."""
+        reader = self._times if kind == "time" else self._numbers if kind == "number" else None
+        if (
+            reader
+            and (ambiguity := reader.ambiguity(column))
+            and (rows := lost & ambiguity.rows.fill_null(False)).any()
+        ):
+            found = column.filter(rows & pl.Series((verdicts.fates == 0) & ~verdicts.forgetting))
+            if not self._live and 2 * len(found) > ambiguity.peers and not values.is_lone(len(found), len(column)):
+                raise InputError(f"{values.read_text(found)[0]!r} in {column.name} is ambiguous: {ambiguity.advice}")
+            verdicts.reject(rows, f"{column.name} is ambiguous: {ambiguity.advice}", column)
+        verdicts.reject(lost, f"{column.name} {_EXPECTED[kind]}", column)
 
     def _types(self, fields: dict[str, pl.Series], raw: Raw, origins: Array, verdicts: Verdicts) -> Array:
         kinds = np.full(len(origins), WATCH if self._only is None else self._only, np.uint8)
@@ -204,18 +270,17 @@ class Normaliser:
             fields.pop("user_id" if self._only == ITEM else "item_id", None)
             return kinds
         named = fields.get("type", pl.Series([], dtype=pl.String).extend_constant(None, len(kinds)))
-        if named.has_nulls():
-            if self.catalogue:
-                kinds[:] = np.where(_present(fields, "item_id", len(kinds)), ITEM, USER)
-            elif "watched" in fields:
-                kinds[:] = IMPRESSION
-                if raw.texts and raw.texts[0].lstrip().startswith(b"{") and "watched" not in self._formulas:
-                    for row in (named.is_null() & fields["watched"].is_null()).arg_true():
-                        kinds[row] = IMPRESSION if b'"watched"' in raw.texts[origins[row]] else WATCH
         codes = named.cast(pl.Enum(TYPES), strict=False)
         if codes.null_count() > named.null_count():
             codes = named.str.to_lowercase().cast(pl.Enum(TYPES), strict=False)
             verdicts.reject(values.unreadable(named, codes), f"type is none of {', '.join(TYPES)}", named)
+        if codes.has_nulls():
+            if self.catalogue:
+                kinds[:] = np.where(_present(fields, "item_id", len(kinds)), ITEM, USER)
+            elif raw.lacks_watched is not None and "watched" not in self._formulas:
+                kinds[~raw.lacks_watched[origins] | _present(fields, "watched", len(kinds))] = IMPRESSION
+            elif "watched" in fields:
+                kinds[:] = IMPRESSION
         return codes.to_physical().cast(pl.UInt8).fill_null(pl.Series(kinds)).to_numpy()
 
     def _check(self, fields: dict[str, pl.Series], kinds: Array, verdicts: Verdicts) -> None:
@@ -231,6 +296,10 @@ class Normaliser:
             if field == "action":
                 present = present | _present(fields, "actions", len(kinds))
             verdicts.reject(needs & ~present, f"{field} is missing")
+
+
+def _is_true(flags: pl.Series | None, size: int) -> Array:
+    return np.zeros(size, bool) if flags is None else flags.fill_null(False).to_numpy()
 
 
 def _present(fields: dict[str, pl.Series], field: str, size: int) -> Array:

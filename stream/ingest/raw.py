@@ -48,6 +48,8 @@ class Raw:
     positions: Array  # line, row or offset
     texts: list[bytes] | Lines | None = None  # each row as it was written, if that is at hand
     problems: dict[int, tuple[str, bytes]] = field(default_factory=dict)  # unreadable rows: why, and their text
+    garbled: list[int] = field(default_factory=list)  # those of them whose cells may lie in the wrong columns
+    lacks_watched: Array | None = None  # Unlike the rows of a table, an object may not have the field at all.
 
 
 def too_large(text: bytes, limit: int) -> tuple[str, bytes]:

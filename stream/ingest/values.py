@@ -1,16 +1,41 @@
-"""Reads a column as ids, flags, numbers or lists. An unreadable value becomes null, for the caller to report."""
+"""Reads a column as ids, categories, flags or lists. An unreadable value becomes null, for the caller to report."""
 
 import json
+import re
+from typing import NamedTuple
 
+import numpy as np
 import polars as pl
+import pyarrow as pa
 
-from nextwatch.core.errors import InputError
-from nextwatch.stream.ingest.json_lines import as_text
+from nextwatch.stream.ingest.json_lines import as_text, is_unicode
 
-_ABSENT = ["", "null", "none", "na", "n/a", "#n/a", "nat", "-"]
+_ABSENT = ["", "null", "none", "na", "n/a", "#n/a", "nan", "nat", "-"]
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True)
 _FLAGS |= dict.fromkeys(["false", "f", "no", "n", "0", "0.0"], False)
+_BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 ROUNDED = r"^\d(?:[.,]\d{1,8})?E\+\d\d$"  # how a spreadsheet saves a long number once it has dropped its digits
+_LONG_FLOAT = r"^-?\d(?:\.\d+)?e\+\d+$"
+
+_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_LITERAL = r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|true|false|null|True|False|None|NaN|-?Infinity"
+_VALUE = rf"(?:(?:\[|(?:\{{\s*)?(?:{_QUOTED})\s*:)\s*)*(?:{_QUOTED}|{_LITERAL}|\[\s*\]|\{{\s*\}})[\]}}\s]*"
+_NESTED = rf"^{_VALUE}(?:,\s*{_VALUE})*$"  # a record or a list, as JSON or Python writes it
+_SIMPLE_ITEM = r'(?:"[^"\\\x00-\x1f]*"|0|[1-9][0-9]{0,17})'
+_SIMPLE_ARRAY = rf"^\[(?:{_SIMPLE_ITEM}(?:, ?{_SIMPLE_ITEM})*)?\]$"
+
+
+class Ambiguity(NamedTuple):
+    """Values of a column that could be read in two ways."""
+
+    rows: pl.Series
+    peers: int  # how many of the column's values should be written alike
+    advice: str
+
+
+def is_lone(count: int, among: int) -> bool:
+    """Whether so few values are an odd row, which says nothing about how the others are written."""
+    return count == 1 and among >= 4
 
 
 def is_textual(values: pl.Series) -> bool:
@@ -43,21 +68,59 @@ def read_text(values: pl.Series) -> pl.Series:
         return pl.Series(values.name, [None if value is None else str(value) for value in values], pl.String)
     if values.dtype.is_nested():
         return nulls_like(values, pl.String)
-    return values.cast(pl.String)
+    if values.dtype.is_float():
+        return values.cast(pl.String).str.strip_suffix(".0")
+    return (printable(values) if values.dtype in (pl.Datetime, pl.Date) else values).cast(pl.String)
+
+
+def printable(dates: pl.Series) -> pl.Series:
+    """Null for a date so far off that Polars would fail to print it, or wrap it round in another unit."""
+    micros = (
+        {"ns": 1e-3, "us": 1, "ms": 1e3}[dates.dtype.time_unit] if isinstance(dates.dtype, pl.Datetime) else 86400e6
+    )
+    return where(dates.to_physical().cast(pl.Float64).abs() * micros < 2.0**62, dates)
+
+
+def is_nested(values: pl.Series) -> pl.Series:
+    """Which values are records or lists. In JSON and CSV they are held as text."""
+    if values.dtype.is_nested():
+        return values.is_not_null()
+    text = read_text(values)
+    return where(text.str.contains(r"(?s)^[\[{].*[\]}]$"), text).str.contains(_NESTED).fill_null(False)
+
+
+def read_query(values: pl.Series) -> pl.Series:
+    text = read_text(values)
+    return where((text.str.strip_chars() != "") & ~is_nested(text), text)
+
+
+def read_id(values: pl.Series) -> pl.Series:
+    """42, 42.0 and "42" are one id, and "007" is another than "7"."""
+    return _read_scalar(values)[0]
 
 
 def read_category(values: pl.Series) -> pl.Series:
-    """42, 42.0 and "42" are one id, and "007" is another than "7"."""
+    """As an id, but true and false are the same however pandas or a spreadsheet writes them."""
+    text, everything = _read_scalar(values)
+    return text.replace(_BOOLEANS) if "T" in everything or "F" in everything else text
+
+
+def _read_scalar(values: pl.Series) -> tuple[pl.Series, str]:
+    """Also gives all the text in one, as one search in that is far quicker than one for each row."""
     if values.dtype.is_integer():
-        return values.cast(pl.String)
+        return values.cast(pl.String), ""
     if values.dtype.is_float():
         exact = 2.0**24 if values.dtype == pl.Float32 else 2.0**53
         values = where(values.abs() < exact, values)
     text = read_text(values)
-    everything = text.str.join().item()  # One search is far quicker than one for each row.
+    everything = text.str.join().item()
     if "." in everything or "+" in everything:
-        text = where(~text.str.contains(ROUNDED), text.str.replace(r"^(-?\d+)\.0+$", "$1"))
-    return where(text != "", text) if (text == "").any() else text
+        text = where(~text.str.contains(f"{ROUNDED}|{_LONG_FLOAT}"), text.str.replace(r"^(-?\d+)\.0+$", "$1"))
+    if "{" in everything or "[" in everything:
+        text = where(~is_nested(text), text)
+    if "N" in everything:
+        text = where(text != "NaN", text)
+    return where(text != "", text) if (text == "").any() else text, everything
 
 
 def read_flag(values: pl.Series) -> pl.Series:
@@ -75,73 +138,40 @@ def split_list(values: pl.Series) -> pl.Series:
         return values.cast(pl.List(values.dtype.inner))
     text = read_text(values)
     bracketed = text.str.starts_with("[").fill_null(False)
+    if text.str.starts_with("{").any():
+        text = where(bracketed | ~is_nested(text), text)
     parted = text.str.extract_all(r"[^,;|\s](?:[^,;|]*[^,;|\s])?")
     if not bracketed.any():
         return parted
-    arrays = where(bracketed, text)
-    try:
-        decoded = None if arrays.str.contains(r"[{\\]|.\[").any() else arrays.str.json_decode(pl.List(pl.String))
-    except pl.exceptions.PolarsError:
-        decoded = None
-    if decoded is None:
-        decoded = pl.Series([array and _split_one(array) for array in arrays], dtype=pl.List(pl.String))
-    return decoded.zip_with(bracketed, parted)
+    simple = text.str.contains(_SIMPLE_ARRAY).fill_null(False)
+    lists = where(simple, text).str.json_decode(pl.List(pl.String)).zip_with(simple, parted)
+    if (others := bracketed & ~simple).any():
+        arrays = [array and _split_one(array) for array in where(others, text)]
+        lists = pl.Series(values.name, pa.array(arrays, pa.large_list(pa.large_string()))).zip_with(others, lists)
+    return lists
 
 
 def _split_one(text: str) -> list[str | None]:
     try:
-        return [as_text(item) for item in json.loads(text)]
-    except (ValueError, RecursionError):  # as Python prints a list
-        return [item.strip(" '\"") for item in text.strip("[]").split(",")]
+        items = [as_text(item) for item in json.loads(text)]
+    except (ValueError, RecursionError):  # as Python or numpy prints a list
+        inside = text[1:].removesuffix("]")
+        if inside.startswith(("{", "[")):
+            return []
+        found = re.findall(rf"({_QUOTED})|([^,\s](?:[^,]*[^,\s])?)", inside)
+        return [quoted[1:-1] if quoted else None if bare == "None" else bare for quoted, bare in found]
+    return [item if item and is_unicode(item) else None for item in items]
 
 
 def read_list(values: pl.Series) -> pl.Series:
+    """Each item is read as a category, and is left out if it is none."""
     if 0 < 2 * values.count() < len(values):  # Work on lists is slow even where there are none.
         present = values.is_not_null()
         return read_list(values.drop_nulls()).gather(where(present, present.cum_sum() - 1))
     lists = split_list(values)
-    if lists.dtype.inner.is_nested():  # type: ignore[attr-defined]
-        return nulls_like(values, pl.List(pl.String))
-    item = pl.element().cast(pl.String).str.replace(r"^(-?\d+)\.0+$", "$1")
-    return lists.list.eval(item.filter(item != ""))
-
-
-class NumberReader:
-    """Learns from an input's own numbers whether its decimal mark is a comma, unless `decimal` says."""
-
-    def __init__(self, decimal: str | None) -> None:
-        self._decimal = decimal
-
-    def __call__(self, values: pl.Series) -> pl.Series:
-        if isinstance(values.dtype, pl.Duration):
-            return values.dt.total_microseconds() / 1e6
-        if values.dtype.is_numeric() or values.dtype == pl.Boolean:
-            return values.cast(pl.Float64)
-        text = read_text(values)
-        numbers = text.cast(pl.Float64, strict=False)
-        if numbers.null_count() == text.null_count() and self._decimal != ",":
-            return numbers
-        text = text.str.strip_chars().str.replace("^\u2212", "-")
-        self._decimal = self._decimal or self._infer(text)
-        group = "." if self._decimal == "," else ","
-        grouped = text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}([{group}'\s]\d{{3}})+($|[^\d{group}])")
-        text = text.str.replace_all(rf"[{group}'\s]", "").zip_with(grouped.fill_null(False), text)
-        return (text.str.replace(",", ".", literal=True) if group == "." else text).cast(pl.Float64, strict=False)
-
-    @staticmethod
-    def _infer(text: pl.Series) -> str | None:
-        def evidence(mark: str, other: str) -> int:
-            plain = rf"\d*[{mark}](\d{{1,2}}|\d{{4,}})|(0|\d{{4,}})[{mark}]\d+"
-            grouped = rf"\d{{1,3}}([{other}\s]\d{{3}})+[{mark}]\d+|\d{{1,3}}([{other}]\d{{3}}){{2,}}"
-            return int(text.str.contains(f"^[-+]?({plain}|{grouped})$").sum())
-
-        commas, points = evidence(",", "."), evidence(".", ",")
-        if commas or points:
-            return "," if commas > points else "."
-        doubtful = text.filter(text.str.contains(r"^[-+]?\d{1,3},\d{3}$"))
-        if len(doubtful):
-            raise InputError(
-                f"{doubtful[0]!r} in {text.name} is ambiguous: its comma may mark decimals or thousands. "
-                """Say which the decimal mark is with --set 'input.decimal=","' or --set 'input.decimal="."'"""
-            )
-        return None
+    items = read_category(lists.explode(empty_as_null=False, keep_nulls=False))
+    ends = np.concatenate([[0], lists.list.len().fill_null(0).to_numpy().cumsum(dtype=np.int64)])
+    if items.has_nulls():
+        ends = np.concatenate([[0], items.is_not_null().to_numpy().cumsum()])[ends]
+    rebuilt = pa.LargeListArray.from_arrays(ends, items.drop_nulls().to_arrow(), mask=lists.is_null().to_arrow())
+    return pl.Series(values.name, rebuilt)

@@ -225,7 +225,7 @@ BAD_EVENTS = {
     '{"ts": 1767225600, "user_id": "u"': "not a JSON event",
     "[1, 2]": "not a JSON event",
     "null": "not a JSON event",
-    '{"a":' * 5000 + "1" + "}" * 5000: "",
+    '{"a":' * 5000 + "1" + "}" * 5000: "nested more than 200 deep",
     json.dumps(shown(1, user=None)): "user_id is missing",
     json.dumps(shown(1, user={"id": 1})): "user_id is not an id",
     json.dumps(shown(1, item=True)): "item_id is not an id",
