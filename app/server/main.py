@@ -1,6 +1,7 @@
 """Puts the server together: who may ask, the limits, the operator's routes, and the socket."""
 
 import contextlib
+import gc
 import importlib.metadata
 import ipaddress
 import logging
@@ -69,6 +70,7 @@ def serve(path: Path, config: Config, host: str, port: int, no_token: bool, stop
         timeout_keep_alive=75,
         timeout_graceful_shutdown=5,
     )
+    gc.freeze()  # Else a body of many small lists has the collector go through all of torch, again and again.
     sys.setswitchinterval(0.0005)  # An answer gives up the GIL hundreds of times, and would wait 5 ms to get it back.
     server = _Server(options)
     server.stop = stop
