@@ -4,13 +4,20 @@ BENCH ?= peers_table
 BIN := .venv/bin
 SOURCES := $(sort $(shell find app core index_updater models stream -type f -not -path '*/__pycache__/*'))
 
-.PHONY: demo test lint bench kafka install FORCE
+.PHONY: demo test test-oldest lint bench kafka install FORCE
 
 demo: install
 	$(BIN)/nextwatch demo
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Holds the lower bounds in pyproject.toml true. The second install adds the tools, and keeps those versions.
+test-oldest: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --requirements pyproject.toml
+	$(BIN)/uv pip install --quiet --python .venv-oldest --reinstall-package nextwatch '.[dev]'
+	.venv-oldest/bin/pytest $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

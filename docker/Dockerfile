@@ -7,10 +7,10 @@ RUN uv pip install --no-cache --compile-bytecode --python /opt/nextwatch/bin/pyt
 FROM python:3.12-slim
 RUN useradd --create-home --uid 10001 nextwatch && install -d -o nextwatch /data
 COPY --from=build /opt/nextwatch /opt/nextwatch
-ENV PATH=/opt/nextwatch/bin:$PATH NUMBA_CACHE_DIR=/home/nextwatch/compiled
+ENV PATH=/opt/nextwatch/bin:$PATH
+# The demo compiles the hot loops into the install, so that a container need not, whatever its user.
+RUN nextwatch demo > /dev/null
 USER 10001
 WORKDIR /data
-# The demo compiles the hot loops, so that a container need not.
-RUN nextwatch demo > /dev/null
 ENTRYPOINT ["nextwatch"]
 CMD ["--help"]
