@@ -10,11 +10,12 @@ from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.state import Stateful
 from nextwatch.core.team import Team
+from nextwatch.migration import migrated
 from nextwatch.ranks.resharding import resharded
 from nextwatch.snapshot import Damaged, Document, Snapshot
 from nextwatch.storage import Shelf
 from nextwatch.stream.sources.kafka import TopicProgress
-from nextwatch.stream.sources.replay import FileProgress, Progress
+from nextwatch.stream.sources.progress import FileProgress, Progress
 
 Topics = dict[str, TopicProgress]
 
@@ -28,6 +29,7 @@ class Checkpoints:
         self._config, self._shelf, self._team = config, shelf, team
         self.files: Progress = {}
         self.topics: Topics = {}
+        self.notes: Document = {}  # whatever else a source wants back at its next start
         self.changes = 0
         self.on_saved: Callable[[Topics], None] = lambda topics: None
         self._saved: tuple[int, Topics] | None = None
@@ -45,6 +47,7 @@ class Checkpoints:
         log.info("the model goes on from %d events", document["status"]["events_read"])
         self.files = {digest: FileProgress(**file) for digest, file in document["files"].items()}
         self.topics = {name: TopicProgress(**topic) for name, topic in document["topics"].items()}
+        self.notes = document.get("notes", {})
         return document
 
     def _read(self, number: int) -> Snapshot | None:
@@ -53,9 +56,9 @@ class Checkpoints:
         try:
             if found := self._shelf.read(number, with_state=False):
                 if found.ranks == self._team.size:
-                    found = found._replace(state=self._shelf.part(number, self._team.rank))
+                    found = found._replace(state=migrated(self._shelf.part(number, self._team.rank), found))
                 else:
-                    parts = (self._shelf.part(number, rank) for rank in range(found.ranks))
+                    parts = (migrated(self._shelf.part(number, rank), found) for rank in range(found.ranks))
                     found = found._replace(state=resharded(parts, self._team))
         except Damaged as error:
             damage = str(error)
@@ -77,5 +80,6 @@ class Checkpoints:
                 "config": self._config.model_dump(mode="json"),
                 "files": {digest: dataclasses.asdict(file) for digest, file in self.files.items()},
                 "topics": {name: dataclasses.asdict(topic) for name, topic in self.topics.items()},
+                "notes": self.notes,
             }
             self._shelf.put(document | more(), trainer.state(), then=saved)

@@ -24,6 +24,7 @@ FIXED = (
     "retrieval.popularity_prior",
     "ranker.dimension",
     "ranker.layers",
+    "ranker.loss",
 )
 # A table never shrinks, so its budget cannot fall below what it holds.
 _BUDGETS = {
@@ -61,10 +62,9 @@ def fitted(state: State, stored: Config, config: Config) -> State:
     state = dict(state)
     for old, new in zip(_axes(stored), _axes(config), strict=True):
         places = {label: place for place, label in enumerate(old.labels)}
-        sources = np.array([places.get(label, -1) for label in new.labels])
+        sources = np.array([places.get(label, -1) for label in new.labels], np.int64)
         for key in {key for pattern in old.patterns for key in fnmatch.filter(state, pattern)}:
-            state[key] = state[key].take(sources, old.axis)
-            np.moveaxis(state[key], old.axis, 0)[sources < 0] = old.absent
+            state[key] = np.insert(state[key], len(places), old.absent, old.axis).take(sources, old.axis)
     return state
 
 
@@ -102,6 +102,9 @@ def _axes(config: Config) -> list[_Axis]:
         tokens = [(a.name, slot) for a in schema.spans if a.owner == owner for slot in range(a.width)]
         axes.append(_Axis((f"*.{table}.table.tokens",), tokens))
         axes.append(_Axis((f"*.{table}.table.numbers",), [a.name for a in schema.numbers if a.owner == owner], np.nan))
+    contexts = [(a.name, slot) for a in schema.spans if a.owner == "context" for slot in range(a.width)]
+    axes.append(_Axis(("pipeline._join._entries.1",), contexts[1:]))  # The scene comes first, and is kept apart.
+    axes.append(_Axis(("pipeline._join._entries.2",), [a.name for a in schema.numbers if a.owner == "context"], np.nan))
     watches = ("learner.towers._batcher._pending", "learner.towers._memory")
     impressions = ("learner.ranker._batcher._pending", "pipeline.waiting.*")
     for name, queues, keys, values, inputs in (

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -56,18 +57,28 @@ class Daemon:
         self._trainer, self._team, config = trainer, trainer.team, trainer.config
         if not self._team.alike([sorted(topics), start]):
             raise ConfigError("the ranks differ in --topic or --from; give all the same")
-        clock, progress = trainer.pipeline.clock.now, trainer.checkpoints.topics
-        self._files_ended = clock if clock != NO_TIME and not progress else None
+        clock, progress = trainer.pipeline.clock, trainer.checkpoints.topics
+        self._files_ended = clock.now if clock.now != NO_TIME and not progress else None
         if start is not None and progress:
             log.info("--from counts only for new topics; the others go on from their stored offsets")
         # What is read again of the last horizon is still recognised as duplicate.
-        resume = "earliest" if clock == NO_TIME else clock - micros(config.join.horizon)
-        self._source = KafkaSource(config, topics, progress, resume if start is None else start, self._team)
+        reached = clock.now if clock.watermark == NO_TIME else clock.watermark
+        resume = "earliest" if reached == NO_TIME else reached - micros(config.join.horizon)
+        self._source = KafkaSource(config, topics, progress, resume if start is None else start, self._team, clock)
+        self._stored_topics: float = math.inf if start is None else len(progress)
+        self._resume_bad_share([sorted(topics), config.model_dump(mode="json", include={"map", "sources", "input"})])
         self._judge_afresh()
         self._last_turn = time.monotonic()
         self._last_event = self._last_tick = self._team.leaders(time.monotonic())
         self._counts = deque([(time.monotonic(), trainer.pipeline.ledger.events_read)], maxlen=6)
         self._reported, self._address = trainer.pipeline.ledger.events_read, ""
+
+    def _resume_bad_share(self, reading: list[object]) -> None:
+        """A stream that was sound still counts as sound after a restart, unless it is now read in another way."""
+        notes = self._trainer.checkpoints.notes
+        if notes.get("reading") == reading:
+            self._trainer.pipeline.ledger.recent[:] = notes["recent"]
+        notes["reading"], notes["recent"] = reading, self._trainer.pipeline.ledger.recent.tolist()
 
     def run(self, stop: threading.Event, until_caught_up: bool = False) -> None:
         trainer, source, reports = self._trainer, self._source, Schedule(REPORT_EVERY)
@@ -98,10 +109,8 @@ class Daemon:
         events = self._source.poll()
         self._trainer.favour_freshness(self._source.lag < BACKLOG)
         if events is not None:
-            self._report_gap(events)
-            self._trainer.take(events)
-            self._trainer.vouch(MIN_EVENTS)
-            pass_verdict(self._monitor, self._trainer.publisher)
+            self._take(events)
+        self._store_start()
         self._last_turn = time.monotonic()
         now = self._team.leaders(self._last_turn)
         if self._source.caught_up:
@@ -110,6 +119,22 @@ class Daemon:
             self._last_event = self._last_tick = now
         elif now - self._last_tick >= IDLE_AFTER:
             self._pass_time(now)
+
+    def _take(self, events: pl.DataFrame) -> None:
+        trainer, ledger = self._trainer, self._trainer.pipeline.ledger
+        self._report_gap(events)
+        trainer.take(events)
+        trainer.checkpoints.notes["recent"] = ledger.recent.tolist()
+        # Sound events may wait behind a stale batch. Meanwhile, no checkpoint passes over it.
+        if self._source.caught_up or not self._team.leaders(ledger.mostly_late):
+            trainer.vouch(MIN_EVENTS)
+        pass_verdict(self._monitor, trainer.publisher)
+
+    def _store_start(self) -> None:
+        """After a crash, "latest" would mean a later place, and the events in between would be lost."""
+        if self._team.anyone(len(self._trainer.checkpoints.topics) > self._stored_topics):
+            self._stored_topics = len(self._trainer.checkpoints.topics)
+            self._trainer.checkpoint()
 
     def _report_gap(self, events: pl.DataFrame) -> None:
         if self._files_ended:

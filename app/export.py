@@ -10,9 +10,9 @@ import pyarrow.parquet
 
 from nextwatch.config import Config
 from nextwatch.core.errors import ConfigError
-from nextwatch.storage import replacing
+from nextwatch.core.files import replacing
+from nextwatch.stream.dead_letters import DeadLetterFile
 from nextwatch.stream.ingest.json_lines import ISO, to_json
-from nextwatch.stream.ledger import DeadLetterFile
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.sample_table import SampleTable
 from nextwatch.stream.sources.finding import CODECS, JSON, PARQUET, suffix
@@ -75,4 +75,5 @@ def write_samples(
                 pipeline.ledger.check(at_least=1)
 
         rows = write_frames(frames(), path)
+    letters.remove(pipeline.tombstones.has)
     return pipeline.counts() | {"samples": rows}

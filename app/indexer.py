@@ -45,7 +45,7 @@ class Indexer(Stateful):
         """`briefly` leaves all but one stride of the sweep for later calls."""
         size, now = len(self._features.catalogue), self._features.now
         if self._touched or self._learned or now != self.refreshed_at:
-            share = 1 if size <= STRIDE else (now - self.refreshed_at) / self._sweep
+            share = 1 if size <= STRIDE else abs(now - self.refreshed_at) / self._sweep
             self._owed, self.refreshed_at = min(self._owed + math.ceil(size * share), size), now
         count = min(self._owed, STRIDE) if briefly else self._owed
         swept = (self._hand + np.arange(count)) % max(size, 1)

@@ -15,7 +15,7 @@ import safetensors.numpy
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.state import State
 
-FORMAT = 1
+FORMAT = 2
 
 Document = dict[str, Any]
 
@@ -24,6 +24,7 @@ class Snapshot(NamedTuple):
     number: int
     document: Document
     state: State
+    format: int
     parts: tuple[State, ...] = ()  # those of the further ranks
 
     @property
@@ -59,7 +60,8 @@ def read(path: Path, with_state: bool = True) -> Snapshot:
     path.open().close()  # safetensors reports a file that it may not read as missing.
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            contents = _contents(path, file.metadata() or {})
+            metadata = file.metadata() or {}
+            contents = _contents(path, metadata)
             state = {}
             for name, (description, shape, checksum) in contents["arrays"].items() if with_state else ():
                 blob = file.get_tensor(name)
@@ -68,7 +70,7 @@ def read(path: Path, with_state: bool = True) -> Snapshot:
                 state[name] = blob.view(np.lib.format.descr_to_dtype(description)).reshape(shape)
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise Damaged(f"{path} is damaged ({error})") from None
-    return Snapshot(int(path.name.partition(".")[0]), contents["document"], state)
+    return Snapshot(int(path.name.partition(".")[0]), contents["document"], state, int(metadata["format"]))
 
 
 def _contents(path: Path, metadata: dict[str, str]) -> Any:

@@ -6,7 +6,8 @@ import time
 from typing import IO, Any
 
 from nextwatch.core.errors import ConfigError, NextwatchError
-from nextwatch.storage import ModelDirectory, replacing
+from nextwatch.core.files import replacing
+from nextwatch.storage import ModelDirectory
 
 Status = dict[str, Any]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nextwatch import snapshot
 from nextwatch.core.errors import NextwatchError
+from nextwatch.core.files import listed, replacing
 from nextwatch.core.forked import Forked
 from nextwatch.core.state import State
 from nextwatch.core.team import ALONE, Team
@@ -36,7 +37,11 @@ class Shelf:
 
     def numbers(self) -> list[int]:
         """Newest first."""
-        return sorted((int(path.stem) for path in self.folder.glob(f"{_NUMBER}.safetensors")), reverse=True)
+        return sorted((int(name[:9]) for name in listed(self.folder, f"{_NUMBER}.safetensors")), reverse=True)
+
+    def has(self, number: int) -> bool:
+        """Ask this before reading one that may not be there yet; see `listed`."""
+        return bool(listed(self.folder, self.path(number).name))
 
     def path(self, number: int, rank: int = 0) -> Path:
         return self.folder / f"{number:09d}{f'.{rank}' if rank else ''}.safetensors"
@@ -87,18 +92,18 @@ class Shelf:
             self._remove_leftovers()
 
     def _remove_leftovers(self) -> None:
-        numbers = {f"{number:09d}" for number in self.numbers()}
-        orphans = [part for part in self.folder.glob(f"{_NUMBER}.*.safetensors") if part.name[:9] not in numbers]
-        for leftover in (*self.folder.glob("unfinished-[0-9]*"), *self.folder.glob(".tmp*"), *orphans):
-            if self._team.leads:
-                leftover.unlink(missing_ok=True)
+        if self._team.leads:
+            numbers = set(self.numbers())
+            orphans = [name for name in listed(self.folder, f"{_NUMBER}.*.safetensors") if int(name[:9]) not in numbers]
+            for name in (*listed(self.folder, "unfinished-[0-9]*"), *listed(self.folder, ".tmp*"), *orphans):
+                (self.folder / name).unlink(missing_ok=True)
 
     def remove(self, numbers: list[int]) -> None:
-        doomed = {f"{number:09d}" for number in numbers if self._team.leads}
-        # The leader's part goes first: without it, the others are not missed.
-        for path in sorted(self.folder.glob(f"{_NUMBER}.*"), reverse=True) if doomed else ():
-            if path.name[:9] in doomed:
-                path.unlink(missing_ok=True)
+        if self._team.leads and (doomed := set(numbers)):
+            # The leader's part goes first: without it, the others are not missed.
+            for name in sorted(listed(self.folder, f"{_NUMBER}.*"), reverse=True):
+                if int(name[:9]) in doomed:
+                    (self.folder / name).unlink(missing_ok=True)
 
     @property
     def _unfinished(self) -> Path:
@@ -174,17 +179,6 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to. It takes the place of `path` only if the writing succeeds."""
-    unfinished = path.with_name(f".{path.name}.unfinished")
-    try:
-        yield unfinished
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
-
-
 class Mark:
     """A file that names one version, or is absent."""
 
@@ -193,7 +187,7 @@ class Mark:
 
     def get(self) -> int | None:
         try:
-            return int(self.path.read_text())
+            return int(self.path.read_text()) if listed(self.path.parent, self.path.name) else None
         except FileNotFoundError:
             return None
         except ValueError:
@@ -215,6 +209,7 @@ class ModelDirectory:
         self.published = Shelf(self.path / "published", 2, team=team)
         self.deltas = Shelf(self.path / "published" / "deltas", fleeting=True, team=team)
         self.weights = Shelf(self.path / "weights")
+        self.forgets = Shelf(self.path / "forgets", 1)
         self.pin = Mark(self.path / "pin")  # the weights that servers must use
         self.rewind = Mark(self.path / "rewind")  # the weights that the trainer is to go back to
         self.dead_letters = self.path / "dead-letters.jsonl"
@@ -223,8 +218,8 @@ class ModelDirectory:
 
     def foreign(self) -> list[Path]:
         """In a folder that no trainer has used, what stands under the names that one would write to."""
-        shelves = self.checkpoints, self.published, self.weights
+        shelves = self.checkpoints, self.published, self.weights, self.forgets
         if self.lock.exists() or any(shelf.numbers() for shelf in shelves):
             return []
         paths = *(shelf.folder for shelf in shelves), self.pin.path, self.rewind.path, self.dead_letters, self.status
-        return [path for path in paths if path.is_file() or any(path.glob("*"))]
+        return [path for path in paths if path.is_file() or listed(path, "*")]

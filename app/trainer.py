@@ -11,9 +11,11 @@ import polars as pl
 from nextwatch.checkpoints import Checkpoints
 from nextwatch.config import Config
 from nextwatch.core.errors import InputError, NextwatchError
+from nextwatch.core.jit import Array
 from nextwatch.core.schedule import Schedule
 from nextwatch.core.state import Stateful
 from nextwatch.core.team import ALONE, Team
+from nextwatch.erasure import COPIES, Eraser
 from nextwatch.model import Learner, Model
 from nextwatch.publishing import rewind
 from nextwatch.publishing.follower import Served
@@ -22,16 +24,18 @@ from nextwatch.ranks.agreement import check_agreement
 from nextwatch.ranks.rounds import Commons
 from nextwatch.recommender import Recommender
 from nextwatch.reporting import counts_of, status_of
+from nextwatch.snapshot import Document
 from nextwatch.status import Status, lock, write_status
 from nextwatch.storage import ModelDirectory
+from nextwatch.stream.dead_letters import DeadLetterFile
 from nextwatch.stream.dealing import Dealer
 from nextwatch.stream.ingest.frames import FrameReader
-from nextwatch.stream.ledger import MIN_DOUBTED, DeadLetterFile
+from nextwatch.stream.ledger import MIN_DOUBTED
 from nextwatch.stream.pipeline import Pipeline, Samples
 from nextwatch.stream.sources.replay import CHUNK, Replay, find_logs
 
 STRIDE = 4096  # events that go through the pipeline while the ranker learns the ones before
-REPORT_EVERY, INDEX_EVERY = 1, 1  # seconds
+REPORT_EVERY, INDEX_EVERY, ERASE_EVERY = 1, 1, 60  # seconds
 # The share of the time that publishing, or the index, may take: working off files or a backlog, and on a live stream.
 BATCH_SHARE, LIVE_SHARE = 0.05, 0.5
 
@@ -47,7 +51,8 @@ class Trainer(Stateful):
     def __init__(self, config: Config, directory: str | Path, team: Team = ALONE) -> None:
         self.config, self.team = config, team
         self.directory = ModelDirectory(directory, config.checkpoint.keep, team)
-        self.pipeline = Pipeline(config, DeadLetterFile(self.directory.dead_letters, config.input))
+        letters = DeadLetterFile(self.directory.dead_letters, config.input)
+        self.pipeline = Pipeline(config, letters)
         self.model = Model(config, self.pipeline.features)
         self.towers, self.ranker = self.model.towers, self.model.ranker
         self.learner = Learner(self.model, self.pipeline.features.layout, config)
@@ -61,6 +66,7 @@ class Trainer(Stateful):
         self._reporting = Schedule(REPORT_EVERY, team=team)
         self._publishing = Schedule(config.publish.every, team=team)
         self._publishing_feeds = Schedule(0, BATCH_SHARE, burst=1, team=team)
+        self._erasing = Schedule(ERASE_EVERY, team=team)
         self._indexing = Schedule(INDEX_EVERY)
         self.favour_freshness(False)
         self._live, self._open = False, True
@@ -73,13 +79,23 @@ class Trainer(Stateful):
             if team.size > 1:
                 check_agreement(team, config, self.directory)
             self.publisher = Publisher(config, self.directory, self.pipeline, self.model, self.learner, team)
-            self.publisher.resume(self.checkpoints.resume(self).get("held"))
+            document = self.checkpoints.resume(self)
+            self.publisher.resume(document.get("held"))
             self._share_afresh()
+            self._eraser = Eraser(self.directory, letters, team)
+            self._forget_again(self._eraser.since(document))
             self._rewind_if_asked()
             self._held = held.pop_all()
 
     def _share_afresh(self) -> None:
         self._commons = Commons(self.team, self.pipeline, self.model, self.learner) if self.team.size > 1 else None
+
+    def _forget_again(self, forgets: Array) -> None:
+        """These were logged after the checkpoint that this trainer goes on from."""
+        if len(forgets):
+            with self._changing():
+                self._learn(iter([self.pipeline.forget(forgets)]))
+        self.publisher.forgets = self._eraser.forgets.total
 
     def _rewind_if_asked(self) -> None:
         if (kept := rewind.asked_for(self.directory, self.team)) is None:
@@ -142,7 +158,7 @@ class Trainer(Stateful):
         """Learn from files, less what this model has had. Returns false if `on_progress` stopped it by doing so."""
         files, done = find_logs(self.config, logs, items, users), 0
         chunk = CHUNK if self.team.size == 1 else self.team.size * self.config.ranks.merge_every
-        replay = Replay(self.config, files, self.checkpoints.files, self.pipeline.clock.now, chunk)
+        replay = Replay(self.config, files, self.checkpoints.files, self.pipeline.clock, chunk)
         with self._turn, self.publisher.not_keeping(), replay:  # One step back is then to before this replay.
             if not self.team.alike(replay.digests):
                 raise InputError("the ranks have found different logs; every node must see the same files")
@@ -160,6 +176,8 @@ class Trainer(Stateful):
         with self._changing():
             for mine in self._dealer.rounds(events) if self._commons else [events]:
                 self._learn(self.pipeline.in_strides(mine, STRIDE))
+            self._eraser.add(self.pipeline.tombstones.take_new())
+            self.publisher.forgets = self._eraser.forgets.total
 
     def vouch(self, at_least: int) -> None:
         """Fail for good if nearly all of the recent events were bad, so that no checkpoint passes over them."""
@@ -207,7 +225,19 @@ class Trainer(Stateful):
         doubted = self._live and self.team.leaders(self.pipeline.ledger.is_nearly_all_bad(MIN_DOUBTED))
         if self.directory.checkpoints.settle() and not doubted:
             self._checkpointing.run_if_due(lambda: self.checkpoint(wait=False))
+        if not doubted:
+            self._erasing.run_if_due(self._erase)
         self._reporting.run_if_due(self.report)
+
+    def _erase(self, urgently: bool = False) -> None:
+        """One step towards having no forgotten user in any file."""
+
+        def checkpoint() -> None:
+            self.checkpoints.changes += 1
+            self.checkpoint(wait=False)
+
+        self._eraser.replace_stale(checkpoint, lambda: self.publish(wait=False, whole=True), urgently)
+        self._eraser.tidy()
 
     def counts(self) -> dict[str, int]:
         """What became of all events so far."""
@@ -242,8 +272,11 @@ class Trainer(Stateful):
     def checkpoint(self, wait: bool = True) -> None:
         self._check_usable()
         with self._turn:
-            self.checkpoints.save(self, lambda: {"held": self.publisher.held, "status": self.status()})
+            self.checkpoints.save(self, self._document)
             self.directory.checkpoints.settle(wait)
+
+    def _document(self) -> Document:
+        return {"held": self.publisher.held, "status": self.status(), "forgets": self._eraser.forgets.total}
 
     def close(self) -> None:
         """Checkpoint and publish. After a step that broke off, the last checkpoint stands instead."""
@@ -258,6 +291,15 @@ class Trainer(Stateful):
                     afterwards.callback(self.directory.checkpoints.settle, wait=True)
                 self._publish_last()
                 self.directory.checkpoints.settle(wait=True)
+                self._erase_fully()
+
+    def _erase_fully(self) -> None:
+        self.publisher.servers_ahead_at = 0  # It is better that servers go back a little than that a user stays.
+        for _ in range(COPIES):
+            self._erase(urgently=True)
+            self.directory.checkpoints.settle(wait=True)
+            self.publisher.settle(wait=True)
+        self._eraser.tidy()
 
     def _publish_last(self) -> None:
         if self._live:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.changes import Changes, gather, new_log, note, note_everything, note_rows
+from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, inner, kernel, prefetch
 from nextwatch.core.rows import regrown, scatter
 from nextwatch.core.state import State, Stateful, matching, record
@@ -165,6 +166,16 @@ def claim(keys: Keys, key: int) -> tuple[int, bool]:
         _link(keys, key, row)
     touch(keys, row)
     return row, new
+
+
+@inner
+def release(keys: Keys, row: int) -> None:
+    """Take the row from its key. It gets one that nobody has, and is the first to be reused. The caller clears it."""
+    key = keys.owners[row].key
+    _unlink(keys.slots, key)
+    touch(keys, row)
+    _link(keys, mix(key, keys.meta[0].tick), row)
+    keys.owners[row].used = 0
 
 
 @inner

@@ -25,6 +25,10 @@ class Rows(NamedTuple):
     def between(self, start: int, stop: int) -> "Rows":
         return Rows(*(column[start:stop] for column in self))
 
+    def anonymise(self, which: Array) -> None:
+        """Erase the user, and every feature, of these rows."""
+        self.head["user"][which], self.keys[which], self.values[which] = 0, 0, np.nan
+
 
 def blank_rows(size: int, head: np.dtype[Any], keys: int, values: int) -> Rows:
     return Rows(np.zeros(size, head), np.zeros((size, keys), np.int64), np.full((size, values), np.nan, np.float32))

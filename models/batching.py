@@ -1,9 +1,10 @@
 """Cuts samples into batches, by count or by stream time, in the same places however they arrive."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from nextwatch.core.jit import Array
 from nextwatch.core.rows import Queue, Rows
 from nextwatch.core.settings import micros
 from nextwatch.core.state import Stateful
@@ -11,10 +12,15 @@ from nextwatch.models.settings import ModelSettings
 
 
 class Batcher(Stateful):
+    """A row with `forget` set is no sample, but says that its user is to be forgotten.
+
+    Their samples that still wait are then dropped, and `forget` is called with their key, for those already batched.
+    """
+
     saved = ("_pending",)
 
-    def __init__(self, empty: Rows, settings: ModelSettings) -> None:
-        self._pending = Queue(*empty)
+    def __init__(self, empty: Rows, settings: ModelSettings, forget: Callable[[Array], None]) -> None:
+        self._pending, self._forget = Queue(*empty), forget
         self._size, self._wait = settings.batch_size, micros(settings.max_wait)
 
     def batches(self, samples: Rows, now: int, flush: bool) -> Iterator[tuple[Rows, int]]:
@@ -23,9 +29,25 @@ class Batcher(Stateful):
         while len(self._pending):
             batch = Rows(*self._pending.live()).between(0, self._size)
             released = batch.head["at"]
-            deadline = int(released[0]) + self._wait
-            size = int(np.searchsorted(released, deadline))
-            if size < self._size and now < deadline and not flush:
+            start, deadline = int(released[0]), int(released[0]) + self._wait
+            # A batch also ends where the clock has gone back.
+            size = int(np.append((start <= released) & (released < deadline), False).argmin())
+            batch = self._without_forgotten(batch.between(0, size))
+            if size == len(self._pending) < self._size and start <= now < deadline and not flush:
                 return
             self._pending.drop(size)
-            yield batch.between(0, size), int(released[-1]) if size == self._size else min(deadline, now)
+            if batch.size:
+                yield batch, int(released[-1]) if size == self._size else min(deadline, now)
+
+    def _without_forgotten(self, rows: Rows) -> Rows:
+        """The rows of forgotten users are blanked in the queue, so that no checkpoint holds them."""
+        head = rows.head
+        if not head["forget"].any():
+            return rows
+        if len(notices := np.flatnonzero(head["forget"] & (head["user"] != 0))):
+            self._forget(head["user"][notices])
+            for notice in notices.tolist():
+                theirs = np.flatnonzero(head["user"][: notice + 1] == head["user"][notice])
+                head["forget"][theirs] = True
+                rows.anonymise(theirs)
+        return rows.take(np.flatnonzero(~head["forget"]))

@@ -46,12 +46,13 @@ class RankerTrainer(Stateful):
         self._settings: RankerSettings = ranker.settings
         self._network = ranker.new_network(seed)
         self.optimiser = Optimiser(self._network, self._settings.learning_rate)
-        self._batcher = Batcher(empty, self._settings)
+        self._batcher = Batcher(empty, self._settings, self._forget)
         rate, count = self._settings.embedding_rate, self._settings.min_count
         self._embeddings = EmbeddingTrainer(ranker.embeddings, rate, count, 0.01, seed)
         self.tables = (self._embeddings,)
         inputs = np.zeros((0, len(ranker.input_labels)), np.float16)
-        self._memory = Queue(np.zeros(0, np.int64), inputs, np.zeros((0, 3), np.float32))
+        numbers = users = np.zeros(0, np.int64)
+        self._memory = Queue(numbers, inputs, np.zeros((0, 3), np.float32), users)
         self._totals = np.zeros(3)
         self._batches, self._credit, self.loss = 0, 0.0, 0.0
 
@@ -65,6 +66,12 @@ class RankerTrainer(Stateful):
             self._learn_fresh(batch, random)
             while self._credit >= size and len(self._memory):
                 self._step(*self._rehearsed(size, random))
+
+    def _forget(self, users: Array) -> None:
+        """With labels of zero, their rows teach nothing more."""
+        _, inputs, labels, owners = self._memory.live()
+        theirs = np.isin(owners, users)
+        inputs[theirs] = labels[theirs] = owners[theirs] = 0
 
     def _learn_fresh(self, batch: Rows, random: np.random.Generator) -> None:
         ranker, head = self._ranker, batch.head
@@ -95,8 +102,8 @@ class RankerTrainer(Stateful):
 
     def _remember(self, batch: Rows, inputs: Array, labels: Array) -> None:
         numbers, late = batch.head["number"], batch.head["late"]
-        self._memory.push(numbers[~late], inputs[~late], labels[~late])
-        known, _, outcomes = self._memory.live()
+        self._memory.push(numbers[~late], inputs[~late], labels[~late], batch.head["user"][~late])
+        known, _, outcomes, _ = self._memory.live()
         if len(known):
             rows = np.searchsorted(known, numbers[late]).clip(max=len(known) - 1)
             found = known[rows] == numbers[late]
@@ -113,7 +120,7 @@ class RankerTrainer(Stateful):
     def _rehearsed(self, size: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         self._credit -= size
         drawn = random.integers(0, max(len(self._memory), 1), size)
-        inputs, labels = (self._network.tensor(column.take(drawn, axis=0)) for column in self._memory.live()[1:])
+        inputs, labels = (self._network.tensor(column.take(drawn, axis=0)) for column in self._memory.live()[1:3])
         return inputs.float(), labels
 
     def _step(self, inputs: Tensor, labels: Tensor) -> list[Array] | None:

@@ -30,7 +30,7 @@ class TowerTrainer(Stateful):
         self._towers, self._seed = towers, seed
         settings = self._settings = towers.settings
         self.optimiser = Optimiser(towers.network, settings.learning_rate)
-        self._batcher, self._memory = Batcher(empty, settings), Queue(*empty)
+        self._batcher, self._memory = Batcher(empty, settings, self._forget), Queue(*empty)
         rate, count = settings.embedding_rate, settings.min_count
         self._items = EmbeddingTrainer(towers.items, rate, count, 0, seed)
         self._history = EmbeddingTrainer(towers.history, HISTORY_PACE * rate, count, 0.1, seed)
@@ -40,12 +40,8 @@ class TowerTrainer(Stateful):
 
     def learn(self, watches: Rows, now: int, flush: bool = False) -> None:
         size = self._settings.batch_size
-        for rows, due in self._batcher.batches(watches, now, flush):
-            batch = rows.take(np.flatnonzero(~rows.head["forget"]))
+        for batch, due in self._batcher.batches(watches, now, flush):
             self._memory.push(*batch)
-            self._forget(rows.head["user"][rows.head["forget"]])
-            if not batch.size:
-                continue
             random = np.random.default_rng([self._seed, self._batches])
             self._batches += 1
             self._admit(batch, random)
@@ -60,10 +56,9 @@ class TowerTrainer(Stateful):
 
     def _forget(self, users: Array) -> None:
         """Their watches stay to be rehearsed, but as those of a stranger."""
-        if len(users):
-            head, keys, values = self._memory.live()
-            theirs, inputs = np.isin(head["user"], users), self._towers.inputs
-            head["user"][theirs], keys[theirs, inputs.item_width : inputs.rival], values[theirs] = 0, 0, np.nan
+        head, keys, values = self._memory.live()
+        theirs, inputs = np.isin(head["user"], users), self._towers.inputs
+        head["user"][theirs], keys[theirs, inputs.item_width : inputs.rival], values[theirs] = 0, 0, np.nan
 
     def _admit(self, batch: Rows, random: np.random.Generator) -> None:
         inputs = self._towers.inputs
@@ -113,7 +108,7 @@ class TowerTrainer(Stateful):
         rivals = watches.between(0, max(watches.size // 2, 1))
         keys = np.vstack([rivals.keys[:, inputs.rival :], watches.keys[:, : inputs.item_width]])
         _, firsts, columns = np.unique(keys[:, 0], return_index=True, return_inverse=True)
-        targets, emphasis = columns[rivals.size :], head["emphasis"]
+        targets, emphasis = columns[rivals.size :], np.abs(head["emphasis"])
         chances = np.concatenate([rivals.head["rival_popularity"], head["popularity"]])
         popularity = np.bincount(columns, chances) / np.bincount(columns)
         # Popularity counts emphasis, but a watch is one draw whatever its emphasis.

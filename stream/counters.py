@@ -54,7 +54,7 @@ def dwell_of(seconds: float) -> float:
 def count(counters: CounterArrays, key: int, now: int, shown: float, outcome: Usual, usual: Usual) -> None:
     row, new = claim(counters.keys, key)
     tally = counters.tallies[row]
-    fade = 0.0 if new else 1.0 if tally.at == NO_TIME else math.exp2((tally.at - now) / HALF_LIFE)
+    fade = 0.0 if new else 1.0 if tally.at == NO_TIME else math.exp2(min(tally.at - now, 0) / HALF_LIFE)
     fade *= 1 - shown / MEMORY
     tally.at = now
     tally.shown = tally.shown * fade + shown

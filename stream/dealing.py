@@ -15,11 +15,12 @@ from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.team import Team, home_of
+from nextwatch.stream.clock import TIMING, timing_of
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.schema import ACCEPTED, EVENT, ITEM, TICK
 from nextwatch.stream.sources.ordering import in_order, stack
 
-_TIMING = ("ts", "kind", "fate", "catalogue", "forget", "available")  # what the clock reads
+_VERDICTS = ("now", "watermark", "steady")
 _NOTHING = pl.DataFrame(
     schema={"ts": pl.Int64, "type": pl.UInt8, "_fate": pl.UInt8, "_catalogue": pl.Boolean, "_order": pl.Int64}
 )
@@ -44,23 +45,22 @@ class Dealer:
         count = -(-len(timeline) // self._round)
         for start, stop in itertools.pairwise(len(timeline) * n // count for n in range(count + 1)):
             first, last = np.searchsorted(mine["_order"].to_numpy(), [start, stop]).tolist()
-            now, steady = timeline[["now", "steady"]][stop - 1].item()
-            tick = {"type": TICK, "_fate": ACCEPTED, "_now": now, "_steady": steady, "_copy": True}
+            tick = {f"_{name}": timeline[name][stop - 1].item() for name in _VERDICTS}
+            tick |= {"type": TICK, "_fate": ACCEPTED, "_copy": True}
             yield stack([mine[first:last], pl.DataFrame([tick], {name: mine.schema[name] for name in tick})])
 
     def _stamped(self, events: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
         """The events with the clock's verdict and their place among all; and the heads of all, in order."""
-        timing = events.select(name for name in (*_NOTHING.columns, "forget", "available") if name in events.columns)
-        heads = self._pipeline.encoder.encode(timing).head
-        everyones = self._team.share({name: heads[name] for name in _TIMING} | {"order": events["_order"].to_numpy()})
+        heads = timing_of(events)
+        everyones = self._team.share({name: heads[name] for name in TIMING} | {"order": events["_order"].to_numpy()})
         order = np.argsort(np.concatenate([one["order"] for one in everyones]), kind="stable")
         timeline, places = np.zeros(len(order), EVENT), np.empty_like(order)
-        for name in _TIMING:
+        for name in TIMING:
             timeline[name] = np.concatenate([one[name] for one in everyones])[order]
-        self._pipeline.clock.stamp(timeline)
+        self._pipeline.screen(timeline)
         places[order] = np.arange(len(order))
         places = places[sum(len(one["order"]) for one in everyones[: self._team.rank]) :][: len(events)]
-        verdicts = {f"_{name}": timeline[name][places] for name in ("now", "steady", "fate")}
+        verdicts = {f"_{name}": timeline[name][places] for name in (*_VERDICTS, "fate")}
         ts = pl.Series(timeline["ts"][places]).replace(NO_TIME, None)
         return events.with_columns(**verdicts, ts=ts, _order=places, _copy=False), timeline
 

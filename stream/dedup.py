@@ -1,4 +1,4 @@
-"""Recognises an event that is delivered again. Impressions are left to the join, which holds them anyway."""
+"""Recognises an event that is delivered again. The join does that for impressions, and tombstones for forgets."""
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from nextwatch.core.settings import micros
 from nextwatch.core.state import Stateful, record
 from nextwatch.core.team import HOME_BITS
 from nextwatch.stream.chains import Chains, link, newest
-from nextwatch.stream.clock import has_waited
-from nextwatch.stream.schema import ACCEPTED, DRAIN, DUPLICATE, IMPRESSION, ITEM, SEARCH, TICK, USER
+from nextwatch.stream.clock import arrival, date_arrivals, waiting_since
+from nextwatch.stream.schema import ACCEPTED, DRAIN, DUPLICATE, IMPRESSION, ITEM, SEARCH, TICK, USER, YES
 from nextwatch.stream.settings import JoinSettings
 
 _SEEN = record(fingerprint=np.int64, ts=np.int64, arrived=np.int64, link=np.uint32)
@@ -25,6 +25,10 @@ class Dedup(Stateful):
         self._chains = Chains(self._seen, "fingerprint", "link")
         self._limit = max(1, budget // _SEEN.itemsize)
 
+    @property
+    def occupancy(self) -> float:
+        return len(self._seen) / self._limit
+
     def mark(self, events: Rows) -> None:
         self._seen.reserve(events.size)
         heads = self._chains.heads(events.size)
@@ -35,11 +39,13 @@ class Dedup(Stateful):
 def _mark(seen: Array, span: Array, heads: Array, events: Rows, retention: int, limit: int) -> None:
     base = span[BASE]
     for i, event in enumerate(events.head):
+        date_arrivals(seen[span[FIRST] - base : span[NEXT] - base], event)
         while span[FIRST] < span[NEXT] and (
-            has_waited(seen[span[FIRST] - base], retention, event) or span[NEXT] - span[FIRST] > limit
+            waiting_since(seen[span[FIRST] - base], event) + retention < event.watermark
+            or span[NEXT] - span[FIRST] > limit
         ):
             span[FIRST] += 1
-        if event.fate != ACCEPTED or event.kind in (IMPRESSION, TICK, DRAIN) or event.catalogue:
+        if event.fate != ACCEPTED or event.kind in (IMPRESSION, TICK, DRAIN) or event.catalogue or event.forget == YES:
             continue
         fingerprint = _fingerprint(events, i)
         number = newest(heads, fingerprint)
@@ -49,7 +55,7 @@ def _mark(seen: Array, span: Array, heads: Array, events: Rows, retention: int, 
             event.fate = DUPLICATE
         else:
             entry = seen[span[NEXT] - base]
-            entry.fingerprint, entry.ts, entry.arrived = fingerprint, event.ts, event.now
+            entry.fingerprint, entry.ts, entry.arrived = fingerprint, event.ts, arrival(event)
             entry.link = link(heads, fingerprint, span[NEXT])
             span[NEXT] += 1
 

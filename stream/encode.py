@@ -74,6 +74,7 @@ _PLAIN: dict[str, tuple[str, float]] = {
     "fate": ("_fate", 0),
     "catalogue": ("_catalogue", False),
     "now": ("_now", NO_TIME),
+    "watermark": ("_watermark", NO_TIME),
     "steady": ("_steady", False),
     "ts": ("ts", NO_TIME),
     "published": ("published_at", 0),

@@ -9,16 +9,18 @@ from nextwatch.core.state import record
     REPEATED,  # another row of an impression whose window is open
     PLAYED,  # a new playback
     PROGRESSED,  # a playback's total grew
-    BOOSTED,  # an action raised the weight of a playback that retrieval has had
+    BOOSTED,  # an action changed the weight of a playback that retrieval has had
     CLOSED,  # an impression's window closed
-    DISPUTED,  # likewise, but its rows disagree and `sampling.conflict` drops it
+    DROPPED,  # likewise, but it gives no sample: `sampling.conflict` drops it, or its user has been forgotten
     CORRECTED,  # a closed impression's outcome changed
     NOTED,  # the event's attributes, query or withdrawal take effect
-) = range(9)
+    FORGOTTEN,  # the user is to be forgotten
+) = range(10)
 
 FACT = record(
     event=np.int64,  # the row of the event that brought it about
     sample=np.int64,  # the impression's number, rising in order of arrival; 0 for a watch without one
+    context=np.int64,  # its row in `Join.contexts`
     identity=np.int64,
     user=np.int64,
     item=np.int64,

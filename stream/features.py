@@ -23,10 +23,11 @@ from nextwatch.stream.describe import (
     recall,
     suppose_watched,
 )
-from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, NOTED, PLAYED, SHOWN
+from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, FORGOTTEN, PLAYED, SHOWN
+from nextwatch.stream.join import Contexts
 from nextwatch.stream.layout import COUNTERS, Layout
 from nextwatch.stream.record import Output, record_facts
-from nextwatch.stream.schema import YES, Schema
+from nextwatch.stream.schema import Schema
 from nextwatch.stream.settings import StreamSettings
 from nextwatch.stream.users import STEP, WATCHES, Users, recent
 
@@ -43,6 +44,7 @@ class FeatureStore(Stateful):
         self._new_users = partial(Users, self.schema.offsets, settings.history, settings.memory.users)
         self.users = self._new_users()
         self.elsewhere: list[Users] = []  # a server's copies of the users of the trainer's further ranks
+        self.hidden = np.zeros(0, np.int64)  # in a server, the users who have been forgotten since its version
         self.catalogue = Catalogue(self.schema.offsets, settings.memory.items * 3 // 4)
         self.counters = Counters(settings.memory.items // 4)
         self.now = NO_TIME
@@ -53,19 +55,18 @@ class FeatureStore(Stateful):
             self.elsewhere.append(self._new_users())
             self.elsewhere[-1].restore(part)
 
-    def record(self, facts: Array, events: Rows) -> tuple[Rows, Rows]:
+    def record(self, facts: Array, events: Rows, contexts: Contexts) -> tuple[Rows, Rows]:
         """Take in the facts. Returns the features of the new impressions, and the samples for retrieval."""
-        kinds = np.bincount(facts["kind"], minlength=NOTED + 1).tolist()
-        forgotten = int(np.count_nonzero(events.head["forget"] == YES))
+        kinds = np.bincount(facts["kind"], minlength=FORGOTTEN + 1).tolist()
         out = Output(
             self.layout.blank_impressions(kinds[SHOWN]),
-            self.layout.blank_watches(kinds[PLAYED] + kinds[BOOSTED] + forgotten),
+            self.layout.blank_watches(kinds[PLAYED] + kinds[BOOSTED] + kinds[FORGOTTEN]),
             self.schema.blank_events(1),
             np.zeros((popularity.SCALES, popularity.SIGNALS)),
         )
         steps = kinds[SHOWN] + kinds[PLAYED] + int(np.count_nonzero(events.keys[:, self.schema.offsets.query_keys :]))
         tallies = (len(COUNTERS) + 2) * (kinds[CLOSED] + kinds[CORRECTED])
-        record_facts(self._world(self.users, events.size, steps, tallies), facts, events, out, self._seed)
+        record_facts(self._world(self.users, events.size, steps, tallies), facts, events, contexts, out, self._seed)
         self.now = int(events.head["now"][-1])
         head = out.watches.head
         return out.impressions, out.watches.take(np.flatnonzero((head["emphasis"] != 0) | head["forget"]))
@@ -88,6 +89,9 @@ class FeatureStore(Stateful):
             loop(self._world(users), some, _OWN if history is None else history, self.now, out := blank(some.size))
             return out
 
+        if len(self.hidden):
+            requests = requests._replace(head=requests.head.copy())
+            requests.head["user"] = self._unless_hidden(requests.head["user"])
         if not self.elsewhere:
             return described(self.users, requests)
         ranks, whole = [self.users, *self.elsewhere], blank(requests.size)
@@ -106,9 +110,14 @@ class FeatureStore(Stateful):
     def watched(self, users: Array) -> Array:
         """The keys of all that is remembered of each user's watches, newest first and padded with 0."""
         keys, ranks = np.zeros((len(users), self.users.reach), np.int64), [self.users, *self.elsewhere]
+        users = self._unless_hidden(users) if len(self.hidden) else users
         for home in set(home_of(users, len(ranks)).tolist()):
             _watched(self._world(ranks[home]), users.copy(), keys)
         return keys[:, : np.count_nonzero(keys.any(axis=0))]
+
+    def _unless_hidden(self, users: Array) -> Array:
+        """`hidden` is sorted."""
+        return np.where(self.hidden.take(np.searchsorted(self.hidden, users), mode="clip") == users, 0, users)
 
     def _world(self, users: Users, events: int = 0, steps: int = 0, tallies: int = 0) -> World:
         parts = users.arrays(events, steps), self.catalogue.arrays(events), self.counters.arrays(tallies)

@@ -10,6 +10,7 @@ from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import State
 from nextwatch.stream import counters, popularity
 from nextwatch.stream.catalogue import Catalogue, CatalogueArrays, packed, stock, unpacked
+from nextwatch.stream.clock import is_far_ahead
 from nextwatch.stream.counters import Counters
 from nextwatch.stream.describe import overlay, overlay_numbers
 from nextwatch.stream.ledger import Ledger
@@ -41,7 +42,7 @@ class SharedCatalogue(SharedTable[Catalogue]):
             "items": items,
             "tokens": said,
             "numbers": np.where((numbers == old_numbers) & ~new[:, None], np.nan, numbers),
-            "heat": np.maximum(heat["counts"] - old_heat["counts"], 0),
+            "heat": heat["counts"] - old_heat["counts"],
             "mixture": own.mixture.copy(),
         }
 
@@ -84,7 +85,8 @@ def _fold_items(
         row = stock(catalogue, keys[i])
         item, said, heat = catalogue.items[row], items[i], catalogue.heat[row]
         item.published, item.updated = said.published or item.published, max(item.updated, said.updated)
-        if said.decided >= item.decided:
+        overrules = said.withdrawn and said.decided >= NO_TIME and is_far_ahead(item.decided, mixture.clock)
+        if said.decided >= item.decided or (overrules and not item.withdrawn):
             item.withdrawn, item.decided = said.withdrawn, said.decided
         overlay(catalogue.tokens[row], tokens[i], leads, 0, catalogue.tokens[row])
         overlay_numbers(catalogue.numbers[row], numbers[i], catalogue.numbers[row])
@@ -95,7 +97,7 @@ def _fold_items(
                 gain = gained[i, scale, signal]
                 if signal == popularity.ARRIVED:  # An item arrives once, when the first rank sees it.
                     gain = (gain - heat.counts[scale, signal]) * earlier
-                heat.counts[scale, signal] += gain
+                heat.counts[scale, signal] = max(heat.counts[scale, signal] + gain, 0)
                 mixture.counts[scale, signal] = max(mixture.counts[scale, signal] + gain, 0)
 
 

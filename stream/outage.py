@@ -19,8 +19,9 @@ MIN_IMPRESSIONS = 200
 _MEMORY = 20  # watches
 
 _STATE = record(
-    heard=np.int64,  # the clock at the latest watch
-    run=np.int64,  # impressions since then
+    now=np.int64,
+    silence=np.int64,  # the time that has been seen to pass since the latest watch
+    run=np.int64,  # impressions in that time
     usual_run=np.float64,
     latest=np.int64,  # the number of the latest impression
     first=np.int64,  # the impressions of the latest outage
@@ -37,7 +38,7 @@ class Outage(Stateful):
 
     def __init__(self, settings: JoinSettings) -> None:
         self._patience = micros(settings.window) // 2
-        self._state = np.array([(NO_TIME, 0, 100, 0, 0, 0, 0, False)], _STATE)
+        self._state = np.array([(NO_TIME, self._patience, 0, 100, 0, 0, 0, 0, False)], _STATE)
 
     @property
     def active(self) -> bool:
@@ -61,11 +62,15 @@ def _mark(states: Array, facts: Array, events: Array, patience: int) -> None:
     state = states[0]
     for fact in facts:
         now = events[fact.event].now
+        passed, state.now = now - state.now, now
+        # A jump of the clock may be a wrong one, and says nothing of the watches. Going back shows that it was.
+        state.silence = state.silence + min(passed, patience // 4) if 0 <= passed <= 4 * patience else 0
+        state.active &= passed >= 0
         if fact.kind == PLAYED:
-            _hear(state, now)
+            _hear(state)
         elif fact.kind == SHOWN:
             state.run, state.latest = state.run + 1, fact.sample
-        elif fact.kind == CLOSED and not (state.active or fact.stated) and _is_silent(state, now, patience):
+        elif fact.kind == CLOSED and not (state.active or fact.stated) and _is_silent(state, patience):
             state.active, state.first = True, fact.sample
         if state.active:
             state.last = state.latest
@@ -75,12 +80,12 @@ def _mark(states: Array, facts: Array, events: Array, patience: int) -> None:
 
 
 @inner
-def _hear(state: Record, now: int) -> None:
+def _hear(state: Record) -> None:
     run = min(state.run, MISSING_WATCHES * max(state.usual_run, 1))
     state.usual_run += (run - state.usual_run) / _MEMORY
-    state.heard, state.run, state.active = now, 0, False
+    state.silence, state.run, state.active = 0, 0, False
 
 
 @inner
-def _is_silent(state: Record, now: int, patience: int) -> bool:
-    return bool(now - state.heard > patience and state.run > max(MISSING_WATCHES * state.usual_run, MIN_IMPRESSIONS))
+def _is_silent(state: Record, patience: int) -> bool:
+    return bool(state.silence > patience and state.run > max(MISSING_WATCHES * state.usual_run, MIN_IMPRESSIONS))

@@ -10,7 +10,7 @@ import polars as pl
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import micros
-from nextwatch.core.state import Stateful
+from nextwatch.core.state import State, Stateful
 from nextwatch.stream.clock import Clock
 from nextwatch.stream.dedup import Dedup
 from nextwatch.stream.encode import Encoder
@@ -19,8 +19,9 @@ from nextwatch.stream.join import Join
 from nextwatch.stream.ledger import Ledger
 from nextwatch.stream.outage import Outage
 from nextwatch.stream.sampler import Sampler
-from nextwatch.stream.schema import DRAIN, TICK
+from nextwatch.stream.schema import DRAIN, TICK, USER, YES
 from nextwatch.stream.settings import StreamSettings
+from nextwatch.stream.tombstones import Tombstones
 from nextwatch.stream.waiting import WaitingRoom
 
 FULL = "memory.join is full, so the horizon is shorter than join.horizon"
@@ -38,20 +39,25 @@ class Samples(NamedTuple):
 
 
 class Pipeline(Stateful):
-    saved = ("features", "ledger", "clock", "_dedup", "_join", "outage", "_sampler", "waiting")
+    saved = ("features", "ledger", "tombstones", "clock", "_dedup", "_join", "outage", "_sampler", "waiting")
 
     def __init__(self, settings: StreamSettings, dead_letters: Callable[[pl.DataFrame], None]) -> None:
         self.features = FeatureStore(settings)
         self.encoder = Encoder(self.features.schema, settings.sampling)
-        self.ledger = Ledger(settings.input, dead_letters)
+        self.tombstones = Tombstones()
+        self.ledger = Ledger(settings.input, dead_letters, self.tombstones)
         self.clock = Clock(settings.join)
         budget = settings.memory.join
         self._dedup = Dedup(settings.join, budget // 16)
-        self._join = Join(settings, self.features.schema.offsets.context_keys, budget * 7 // 16)
+        self._join = Join(settings, self.features.schema.offsets, budget * 7 // 16)
         self.outage = Outage(settings.join)
         self._sampler = Sampler(settings, settings.memory.users // 8)
         self.waiting = WaitingRoom(self.features.layout, budget // 2)
         self._warned = False
+
+    def state(self) -> State:
+        self._join.scrub(self.waiting.samples())
+        return super().state()
 
     def counts(self) -> dict[str, int]:
         windows = {"unheard": self.outage.unheard, "open_windows": len(self.waiting)}
@@ -64,7 +70,7 @@ class Pipeline(Stateful):
     def occupancy(self) -> dict[str, float]:
         """The share of its budget that each table takes."""
         return {
-            "join": min(max(self._join.occupancy, self.waiting.occupancy), 1),
+            "join": min(max(self._dedup.occupancy, self._join.occupancy, self.waiting.occupancy), 1),
             "users": self.features.users.occupancy,
             "items": self.features.catalogue.table.occupancy,
             "counters": self.features.counters.table.occupancy,
@@ -86,9 +92,15 @@ class Pipeline(Stateful):
             for start in range(0, len(block), stride):
                 yield self._take(block[start : start + stride], events.between(start, start + stride))
 
+    def screen(self, events: Array) -> None:
+        """The steps that need the events of all ranks: give each its time, and mark those that are not to be used."""
+        self.tombstones.mark(events)
+        self.clock.stamp(events)
+        self.ledger.note_recent(events)
+
     def _take(self, frame: pl.DataFrame, events: Rows) -> Samples:
         if not (dealt := "_now" in frame.columns):
-            self.clock.stamp(events.head)
+            self.screen(events.head)
         samples = self._run(events)
         if "item_id" in frame.columns:
             self.features.catalogue.name(events.head["item"], frame["item_id"])
@@ -106,6 +118,15 @@ class Pipeline(Stateful):
         """Close every open window now. A watch that still comes is a late correction."""
         return self._signal(DRAIN, 0)
 
+    def forget(self, forgets: Array) -> Samples:
+        """Apply FORGET records that have been counted as events before."""
+        events = self.features.schema.blank_events(len(forgets))
+        events.head["kind"], events.head["forget"], events.head[["user", "ts"]] = USER, YES, forgets
+        self.tombstones.mark(events.head)
+        self.tombstones.take_new()
+        self.clock.stamp(events.head)
+        return self._run(events)
+
     def _signal(self, kind: int, ts: int) -> Samples:
         events = self.features.schema.blank_events(1)
         events.head["kind"], events.head["ts"] = kind, np.int64(ts)
@@ -117,7 +138,7 @@ class Pipeline(Stateful):
         facts = self._join.process(events)
         self.outage.mark(facts, events.head)
         self._sampler.weigh(facts, events.head)
-        shown, watches = self.features.record(facts, events)
+        shown, watches = self.features.record(facts, events, self._join.contexts)
         shown.head["event"] += self.ledger.events_read
         impressions = self.waiting.process(facts, events, shown, self._join.oldest)
         return Samples(watches, impressions, self.features.now, shown, facts)

@@ -45,7 +45,7 @@ def _fade(since: int, now: int) -> float:
 @inner
 def advance(mixture: Record, clock: int) -> None:
     if mixture.clock != NO_TIME:
-        cool(mixture, mixture.at + clock - mixture.clock)
+        cool(mixture, mixture.at + max(clock - mixture.clock, 0))
     mixture.clock = clock
 
 
@@ -68,6 +68,18 @@ def warm(mixture: Record, heat: Record, signal: int, amount: float) -> None:
     for scale in range(SCALES):
         heat.counts[scale, signal] += amount
         mixture.counts[scale, signal] += amount
+
+
+@inner
+def take_back(mixture: Record, heat: Record, amount: float, watched_at: int) -> None:
+    """Take back what is left by now of so much of a watch's count."""
+    cool(heat, mixture.at)
+    fade = _fade(watched_at, mixture.clock)
+    for scale in range(SCALES):
+        left = min(amount * fade, heat.counts[scale, WATCHED])
+        heat.counts[scale, WATCHED] -= left
+        mixture.counts[scale, WATCHED] = max(mixture.counts[scale, WATCHED] - left, 0)
+        fade = (fade * fade) ** 2 if fade > 1e-20 else 0.0
 
 
 @inner

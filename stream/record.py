@@ -6,11 +6,12 @@ import numpy as np
 
 from nextwatch.core.hashing import draw, mix
 from nextwatch.core.jit import Array, Record, inner, kernel, prefetch
-from nextwatch.core.keyed import find, foresee
+from nextwatch.core.keyed import find, foresee, release
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import SECOND
 from nextwatch.stream import popularity
 from nextwatch.stream.catalogue import stock
+from nextwatch.stream.clock import supersedes
 from nextwatch.stream.counters import Usual, count, dwell_of
 from nextwatch.stream.describe import (
     SITE,
@@ -25,8 +26,9 @@ from nextwatch.stream.describe import (
     scene_key,
     usual_in,
 )
-from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, NOTED, PLAYED, PROGRESSED, SHOWN
-from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, NO, UNSAID, YES
+from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, FORGOTTEN, NOTED, PLAYED, PROGRESSED, SHOWN
+from nextwatch.stream.join import Contexts
+from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, NO, UNSAID
 from nextwatch.stream.users import IMPRESSIONS, SEARCHES, WATCHES, add_step, enrol, erase, foresee_trails, set_dwell
 
 
@@ -50,7 +52,7 @@ _NO_PAGE = _Page(0, 0, 0, 0)
 
 
 @kernel
-def record_facts(world: World, facts: Array, events: Rows, out: Output, seed: int) -> None:
+def record_facts(world: World, facts: Array, events: Rows, contexts: Contexts, out: Output, seed: int) -> None:
     impressions = watches = 0
     page = _NO_PAGE
     for n, fact in enumerate(facts):
@@ -60,7 +62,7 @@ def record_facts(world: World, facts: Array, events: Rows, out: Output, seed: in
             page = _shown(world, fact, events, out.impressions, impressions, page)
             impressions += 1
         elif fact.kind in (PLAYED, BOOSTED):
-            _watched(world, fact, events, out, watches, seed)
+            _watched(world, fact, events, contexts, out, watches, seed)
             watches, page = watches + 1, _NO_PAGE
         elif fact.kind == PROGRESSED:
             set_dwell(world.users, enrol(world.users, fact.user), fact.playback, dwell_of(fact.seconds))
@@ -70,11 +72,14 @@ def record_facts(world: World, facts: Array, events: Rows, out: Output, seed: in
         elif fact.kind == NOTED:
             _note_item(world, events, fact.event)
             _note_user(world, events, fact.event)
-            event = events.head[fact.event]
-            if event.user and event.forget == YES:
-                notice = out.watches.head[watches]
-                notice.forget, notice.user, notice.at = True, event.user, event.now
-                watches += 1
+        elif fact.kind == FORGOTTEN:
+            user = find(world.users.keys, fact.user)
+            if user >= 0:
+                erase(world.users, user)
+                release(world.users.keys, user)
+            notice = out.watches.head[watches]
+            notice.forget, notice.user, notice.at = True, fact.user, events.head[fact.event].now
+            watches, page = watches + 1, _NO_PAGE
 
 
 @inner
@@ -113,7 +118,8 @@ def _shown(world: World, fact: Record, events: Rows, out: Rows, n: int, page: _P
     if page != _Page(fact.user, fact.ts, np.int64(fact.playback), np.int64(shown)):  # type: ignore[arg-type]
         recall(world, user, fact.ts, fact.playback)
     usual = describe_pair(world, user, item, events, fact.event, fact.ts, out.keys[n], out.values[n])
-    out.head[n].number, out.head[n].event, out.head[n].ts = fact.sample, fact.event, fact.ts
+    sample = out.head[n]
+    sample.number, sample.event, sample.user, sample.ts = fact.sample, fact.event, fact.user, fact.ts
     usual = Usual(0.0, 0.0) if fact.unheard else usual
     _fill(add_step(world.users, user, IMPRESSIONS), fact, fact.ts, 0, out.keys[n, 1:], out.values[n], usual)
     popularity.warm(world.catalogue.mixture[0], world.catalogue.heat[item], popularity.SHOWN, _exposure(fact))
@@ -126,7 +132,7 @@ def _exposure(fact: Record) -> float:
 
 
 @inner
-def _watched(world: World, fact: Record, events: Rows, out: Output, n: int, seed: int) -> None:
+def _watched(world: World, fact: Record, events: Rows, contexts: Contexts, out: Output, n: int, seed: int) -> None:
     catalogue, event = world.catalogue, events.head[fact.event]
     mixture, sample, keys = catalogue.mixture[0], out.watches.head[n], out.watches.keys[n]
     _note_item(world, events, fact.event)
@@ -139,7 +145,7 @@ def _watched(world: World, fact: Record, events: Rows, out: Output, n: int, seed
     lot = mix(seed, mix(fact.identity, event.ts))
     if lot & 1:
         describe_query(world, user, events, fact.event, ts, keys, out.watches.values[n])
-        keys[world.places.profile + world.places.event.context_keys - world.places.event.user_keys] = fact.scene
+        _put_context(world, fact, contexts, keys, out.watches.values[n])
     else:
         describe_query(world, user, out.silence, 0, ts, keys, out.watches.values[n])
     rival = int(draw(seed, lot) * items)
@@ -151,7 +157,7 @@ def _watched(world: World, fact: Record, events: Rows, out: Output, n: int, seed
     sample.ts, sample.at, sample.user, sample.catalogue = event.ts, event.now, fact.user, items
     born = catalogue.items[item].published or catalogue.items[item].arrived
     sample.chosen, sample.repeat, sample.item_age = ts, fact.kind == BOOSTED, (ts - born) / SECOND
-    sample.emphasis = max(gain, 0) * _exposure(fact) * fact.weight
+    sample.emphasis = gain * _exposure(fact) * fact.weight
     sample.rival_popularity = popularity.chance(mixture, catalogue.heat[rival], items)
     if fact.kind == PLAYED:
         usual = Usual(np.float64(fact.sample != 0), dwell_of(fact.seconds))
@@ -161,7 +167,21 @@ def _watched(world: World, fact: Record, events: Rows, out: Output, n: int, seed
         sample.popularity = popularity.learn(mixture, heat, items, fact.favour * (fact.sample != 0), fact.ts, out.parts)
     else:
         sample.popularity = popularity.chance(mixture, heat, items)
-    popularity.warm(mixture, heat, popularity.WATCHED, np.float64(sample.emphasis))
+    if sample.emphasis < 0:
+        popularity.take_back(mixture, heat, -np.float64(sample.emphasis), fact.ts)
+    else:
+        popularity.warm(mixture, heat, popularity.WATCHED, np.float64(sample.emphasis))
+
+
+@inner
+def _put_context(world: World, fact: Record, contexts: Contexts, keys: Array, values: Array) -> None:
+    """A watch has the context of its impression. What the watch itself says only fills the gaps."""
+    at, start = world.places.event, world.places.profile - world.places.event.user_keys
+    keys[start + at.context_keys] = fact.scene
+    tokens = keys[start + at.context_keys + 1 : start + at.query_keys]
+    numbers = values[at.context_values - at.user_values : at.values - at.user_values]
+    overlay(tokens, contexts.keys[fact.context], world.leads, at.context_keys + 1, tokens)
+    overlay_numbers(numbers, contexts.values[fact.context], numbers)
 
 
 @inner
@@ -196,11 +216,15 @@ def _note_item(world: World, events: Rows, i: int) -> None:
     if event.item:
         row = stock(catalogue, event.item)
         item = catalogue.items[row]
-        if event.published and (event.ts >= item.updated or not item.published):
+        newer = supersedes(event, item.updated)
+        if event.published and (newer or not item.published):
             item.published = event.published
-        if event.available != UNSAID and event.ts >= item.decided:
+        # A withdrawal stands even if it is dated in the future: to show what was withdrawn is the worse mistake.
+        if event.available != UNSAID and (
+            event.ts >= item.decided if item.withdrawn else supersedes(event, item.decided)
+        ):
             item.withdrawn, item.decided = event.available == NO, event.ts
-        if _merge(world, events, i, 0, 0, catalogue.tokens[row], catalogue.numbers[row], event.ts >= item.updated):
+        if _merge(world, events, i, 0, 0, catalogue.tokens[row], catalogue.numbers[row], newer):
             item.updated = event.ts
 
 
@@ -209,10 +233,7 @@ def _note_user(world: World, events: Rows, i: int) -> None:
     event, users, at = events.head[i], world.users, world.places.event
     if event.user:
         row = enrol(users, event.user)
-        if event.forget == YES:
-            erase(users, row)
-            return
-        newer = event.ts >= users.people[row].updated
+        newer = supersedes(event, users.people[row].updated)
         if _merge(world, events, i, at.user_keys, at.user_values, users.tokens[row], users.numbers[row], newer):
             users.people[row].updated = event.ts
         for token in events.keys[i, at.query_keys :]:

@@ -7,10 +7,10 @@ import numpy as np
 
 from nextwatch.core.hashing import draw
 from nextwatch.core.jit import Array, Record, inner, kernel
-from nextwatch.core.keyed import KeyedTable, Keys, claim
+from nextwatch.core.keyed import KeyedTable, Keys, claim, find, release
 from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import Stateful, record
-from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, PLAYED, SHOWN
+from nextwatch.stream.facts import BOOSTED, CLOSED, CORRECTED, FORGOTTEN, PLAYED, SHOWN
 from nextwatch.stream.settings import StreamSettings
 
 AUDIT_SHARE = 0.1  # Every impression reaches the calibration with at least this chance, whatever the samplers do.
@@ -71,12 +71,14 @@ class Sampler(Stateful):
 @kernel
 def _weigh(keys: Keys, users: Array, totals: Array, facts: Array, events: Array, rules: _Rules) -> None:
     for fact in facts:
+        if fact.kind == FORGOTTEN:
+            _forget(keys, users, fact.user)
         if fact.kind not in (SHOWN, PLAYED, BOOSTED, CLOSED, CORRECTED):
             continue
         row, new = claim(keys, fact.user)
         user = users[row]
         if new:
-            user.opened[:], user.seen[:], user.decayed, user.has_watched = NO_TIME, 0, NO_TIME, False
+            _clear(user)
         _fade(user, fact.ts, rules.window)
         if fact.kind == SHOWN:
             user.shown += 1
@@ -87,6 +89,20 @@ def _weigh(keys: Keys, users: Array, totals: Array, facts: Array, events: Array,
             _weigh_impression(fact, user, totals[_RANKER], rules)
         else:
             _weigh_watch(fact, user, totals[_RETRIEVAL], events[fact.event].ts, rules)
+
+
+@inner
+def _forget(keys: Keys, users: Array, key: int) -> None:
+    row = find(keys, key)
+    if row >= 0:
+        _clear(users[row])
+        release(keys, row)
+
+
+@inner
+def _clear(user: Record) -> None:
+    user.opened[:], user.seen[:], user.decayed, user.has_watched = NO_TIME, 0, NO_TIME, False
+    user.taken = user.shown = user.watched = user.spent = 0
 
 
 @inner

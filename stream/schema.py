@@ -31,6 +31,7 @@ EVENT = record(
     published=np.int64,  # 0 where absent
     actions=np.int64,  # a key of the list of actions, only to tell events apart
     now=np.int64,  # the stream's clock once this event has arrived
+    watermark=np.int64,  # see clock.py
     seconds=np.float32,  # NaN where absent
     boost=np.float32,  # the largest weight among its actions; -1 where none has one
     favour=np.float32,  # the weight of its scene

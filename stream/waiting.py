@@ -5,7 +5,7 @@ import numpy as np
 from nextwatch.core.jit import Array, kernel
 from nextwatch.core.rows import Queue, Rows
 from nextwatch.core.state import Stateful
-from nextwatch.stream.facts import CLOSED, CORRECTED, DISPUTED, REPEATED
+from nextwatch.stream.facts import CLOSED, CORRECTED, DROPPED, FORGOTTEN, REPEATED
 from nextwatch.stream.layout import Layout
 
 
@@ -13,6 +13,7 @@ class WaitingRoom(Stateful):
     saved = ("_open", "_kept", "_traffic")
 
     def __init__(self, layout: Layout, budget: int) -> None:
+        self._blank = layout.blank_impressions
         self._open, self._kept = Queue(*layout.blank_impressions(0)), Queue(*layout.blank_impressions(0))
         self._limit = max(1, budget // self._kept.row_bytes)
         self._traffic = np.zeros(3)
@@ -29,12 +30,16 @@ class WaitingRoom(Stateful):
         """The place in the stream of the oldest impression that can still yield a sample."""
         return min((int(queue.live()[0]["event"][0]) for queue in (self._kept, self._open) if len(queue)), default=None)
 
+    def samples(self) -> list[Rows]:
+        """Views of all that it holds."""
+        return [Rows(*queue.live()) for queue in (self._open, self._kept)]
+
     def process(self, facts: Array, events: Rows, shown: Rows, oldest: int) -> Rows:
         """The samples and corrections that the facts release, in order. Numbers below `oldest` are then let go."""
         kinds = facts["kind"]
         self._open.push(*shown)
         self._merge_repeats(facts[kinds == REPEATED], events)
-        closings = np.flatnonzero((kinds == CLOSED) | (kinds == DISPUTED))
+        closings = np.flatnonzero((kinds == CLOSED) | (kinds == DROPPED))
         keep = np.flatnonzero((kinds[closings] == CLOSED) & (facts["audit"][closings] > 0))
         closed = closings[keep]
         self._keep(Rows(*self._open.live()).take(keep), facts.take(closed))
@@ -54,7 +59,16 @@ class WaitingRoom(Stateful):
         samples.head["traffic"] = self._count_traffic(facts, released[order])
         self._kept.drop(int(_search(kept.head, np.array([oldest]))[0]))
         self._kept.drop(len(self._kept) - self._limit)
-        return samples
+        forgets = np.flatnonzero(kinds == FORGOTTEN)
+        return self._with_notices(samples, released[order], forgets, facts, events) if len(forgets) else samples
+
+    def _with_notices(self, samples: Rows, places: Array, forgets: Array, facts: Array, events: Rows) -> Rows:
+        """Put a row for each forgotten user among the samples. `places` and `forgets` are rows of `facts`."""
+        notices = self._blank(len(forgets))
+        notices.head["forget"], notices.head["user"] = True, facts["user"][forgets]
+        notices.head["at"] = events.head["now"][facts["event"][forgets]]
+        before = np.searchsorted(places, forgets)
+        return Rows(*(np.insert(rows, before, more, axis=0) for rows, more in zip(samples, notices, strict=True)))
 
     def _count_traffic(self, facts: Array, places: Array) -> Array:
         """The totals as they stood after the facts at these places."""

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
+
 from nextwatch.compatibility import fitted
 from nextwatch.config import Config, merge
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.state import unnest
+from nextwatch.forgets import Forgets, reflected
 from nextwatch.model import Model
 from nextwatch.snapshot import Damaged, Snapshot
 from nextwatch.storage import ModelDirectory
@@ -38,6 +41,8 @@ class Follower(Served):
     def __init__(self, directory: ModelDirectory, own: dict[str, Any]) -> None:
         self._directory, self._own = directory, own
         self._seen = directory.published.written_at()
+        # The log is read before the snapshot, as it is shortened once older snapshots are gone.
+        self._logged, self._forgets = directory.forgets.numbers(), Forgets.read(directory.forgets)
         snapshot = directory.published.newest()
         if snapshot is None:
             raise NextwatchError(
@@ -53,15 +58,19 @@ class Follower(Served):
         self.version, self._lineage = snapshot.number, snapshot.document["lineage"]
         self._told: int | None = snapshot.document["stand_in"]  # while the trainer holds its weights back
         self._broken_at: int | None = None
+        self._reflected = reflected(snapshot.document)
         del snapshot
         for delta in self._deltas():
             self._apply(delta)
+        self._hide_forgotten()
         if weights := self._directory.pin.get() or self._told:
             self._use(weights)
         self.model.indexer.fill()
 
     def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> "Follower":
         """This one, changed only while it has the lock, or a new one if no chain of deltas leads on from it."""
+        with lock:  # First, as it holds even if no newer version can be loaded.
+            self._hide_forgotten()
         while True:
             deltas = list(itertools.islice(self._deltas(), DELTAS_AT_ONCE))
             pinned, told = self._directory.pin.get(), {delta.document["stand_in"] for delta in deltas} or {self._told}
@@ -70,10 +79,20 @@ class Follower(Served):
             with lock:
                 for delta in deltas:
                     self._apply(delta)
+                if deltas:
+                    self._hide_forgotten()
                 self._settle_index()
                 self.model.indexer.refresh(briefly or len(deltas) == DELTAS_AT_ONCE)
             if len(deltas) < DELTAS_AT_ONCE or briefly:
                 return self
+
+    def _hide_forgotten(self) -> None:
+        """Treat as strangers the users whose forget is logged, but who are still in this version."""
+        if (logged := self._directory.forgets.numbers()) != self._logged:
+            new = Forgets.read(self._directory.forgets).after(self._forgets.total)
+            self._logged, self._forgets = logged, self._forgets.plus(new.records)._replace(total=new.total)
+        self._forgets = self._forgets.after(self._reflected)
+        self.features.hidden = np.sort(self._forgets.records["user"])
 
     def _settle_index(self) -> None:
         indexer = self.model.indexer
@@ -84,7 +103,7 @@ class Follower(Served):
 
     def _deltas(self) -> Iterator[Snapshot]:
         number = self.version + 1
-        while number != self._broken_at:
+        while number != self._broken_at and self._directory.deltas.has(number):
             try:
                 delta = self._directory.deltas.read(number)
             except Damaged as error:
@@ -103,6 +122,7 @@ class Follower(Served):
         if self.weights is None:
             self.model.patch(unnest("model", delta.state))
         self.version, self._told = delta.number, delta.document["stand_in"]
+        self._reflected = reflected(delta.document)
 
     def _left_behind(self) -> bool:
         """Whether there is a snapshot that the deltas do not lead to."""
@@ -110,7 +130,7 @@ class Follower(Served):
         if newest in (None, self._seen) or not (snapshot := self._directory.published.newest(with_state=False)):
             return False
         same = snapshot.document["lineage"] == self._lineage
-        if same and self._broken_at is None and self._directory.deltas.path(self.version + 1).exists():
+        if same and self._broken_at is None and self._directory.deltas.has(self.version + 1):
             return False  # It has come since we looked.
         if same and snapshot.number <= self.version:
             self._seen = newest

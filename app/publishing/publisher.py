@@ -48,6 +48,7 @@ class Publisher:
         self.published_at = directory.published.written_at()
         self.outdated = True  # Something has changed since the last version.
         self.servers_ahead_at = 0  # Until so many events are read, a version would take servers back in time.
+        self.forgets = 0  # how many the next version reflects
         self.held: Hold | None = None
         self._stored_hold: Hold | None = None
         self._inherited = directory.weights.numbers()[:1]  # However long this run keeps its own, these stay.
@@ -156,7 +157,12 @@ class Publisher:
 
     def _document(self) -> Document:
         stand_in = self.held and self.held.version
-        return {"lineage": self._lineage, "stand_in": stand_in, "events": self._ledger.events_read}
+        return {
+            "lineage": self._lineage,
+            "stand_in": stand_in,
+            "events": self._ledger.events_read,
+            "forgets": self.forgets,
+        }
 
     def _check(self, state: State) -> None:
         served = ("weights", "weight", "bias", "base", "shifts", "_knots")

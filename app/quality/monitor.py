@@ -76,7 +76,7 @@ class Monitor:
         """Call before the model learns from `samples`."""
         if samples.watches.size and len(self._model.indexer.index):
             self._searches.run_if_due(lambda: self._judge_watches(samples))
-        earned = IMPRESSIONS_PER_SECOND * (samples.now - self._now) / SECOND
+        earned = IMPRESSIONS_PER_SECOND * max(samples.now - self._now, 0) / SECOND
         self._allowance, self._now = min(self._allowance + earned, IMPRESSIONS), samples.now
         rows = np.arange(min(samples.shown.size, int(self._allowance)))
         self._allowance -= len(rows)

@@ -10,8 +10,8 @@ import jinja2
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
+from nextwatch.core.files import replacing
 from nextwatch.quality.measures import K
-from nextwatch.storage import replacing
 
 TITLES = {
     "recall": f"Recall@{K}",

@@ -74,13 +74,11 @@ def _pick(part: State, team: Team, leaders: bool) -> State:
     fingerprints = own[f"{_SEEN}.0"]["fingerprint"]
     _take(own, _SEEN, np.where(fingerprints >> HOME_BITS == 0, leaders, mine(fingerprints)))  # Item events are for all.
     first, entries = own[f"{_JOIN}.first"], own[f"{_JOIN}.0"]
-    # The join no longer knows whose the oldest samples are, and any rank may have those.
-    ours = np.append(mine(entries["user"]), False)
     for queue in (*_WAITING, _PENDING, _REHEARSED):
-        numbers = _numbers(own, queue)
-        _take(own, queue, np.where(numbers < first, numbers % team.size == team.rank, ours[(numbers - first).clip(-1)]))
+        users = own[f"{queue}.3"] if queue == _REHEARSED else own[f"{queue}.0"]["user"]
+        _take(own, queue, mine(users))
     own[f"{_JOIN}.numbers"] = first + np.arange(len(entries))
-    _take(own, _JOIN, ours[:-1])
+    _take(own, _JOIN, mine(entries["user"]))
     _pick_pages(own)
     return own
 
@@ -136,6 +134,6 @@ def _renumber_impressions(picked: Sequence[State], team: Team) -> State:
     outage["unheard"], cursor["closing"] = outages["unheard"].sum() * team.leads, 1 + np.count_nonzero(stage < 2)
     for name in ("conflicts", "unmatched"):
         cursor[name] = cursor[name].sum() * team.leads
-    entries = joined(picked, f"{_JOIN}.0")[np.argsort(new[stage > 0])]
+    columns = {f"{_JOIN}.{n}": joined(picked, f"{_JOIN}.{n}")[np.argsort(new[stage > 0])] for n in range(3)}
     first = np.asarray(1 + np.count_nonzero(stage == 0))
-    return {f"{_JOIN}.0": entries, f"{_JOIN}.first": first, _CURSOR: cursor[:1], _OUTAGE: outage}
+    return columns | {f"{_JOIN}.first": first, _CURSOR: cursor[:1], _OUTAGE: outage}

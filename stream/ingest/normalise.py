@@ -309,5 +309,5 @@ def _present(fields: dict[str, pl.Series], field: str, size: int) -> Array:
 def as_json(frame: pl.DataFrame) -> pl.Series:
     """Each clean event as one JSON object in the public schema."""
     times = [name for name in ("ts", "published_at") if name in frame.columns]
-    public = frame.select(pl.exclude("^_(source|position|catalogue|fate|problem|raw|order|now|steady|copy)$"))
+    public = frame.select(pl.exclude("^_(source|position|catalogue|fate|problem|raw|order|now|watermark|steady|copy)$"))
     return to_json(public.with_columns(pl.col(times).cast(pl.Datetime("us")), type=pl.Series(TYPES)[frame["type"]]))

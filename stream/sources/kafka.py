@@ -17,19 +17,17 @@ import polars as pl
 from kafka import OffsetAndMetadata, TopicPartition
 
 from nextwatch.core.errors import NextwatchError
-from nextwatch.core.settings import micros
 from nextwatch.core.team import ALONE, Team
-from nextwatch.stream.clock import STEPS_PER_WINDOW
+from nextwatch.stream.clock import Clock
 from nextwatch.stream.settings import StreamSettings
 from nextwatch.stream.sources.batches import NO_EPOCH, positions, read_from, unanswered
 from nextwatch.stream.sources.client import WAIT_MS
 from nextwatch.stream.sources.decoding import Decoder
-from nextwatch.stream.sources.merge import Lane, Merger
+from nextwatch.stream.sources.merge import Merger
 from nextwatch.stream.sources.seeking import Search
 from nextwatch.stream.sources.survey import MOMENT, Offsets, Survey, Surveyor
 
 FETCHES_AT_ONCE = 16
-BUFFERED = 262144  # Partitions that run ahead are paused when they hold their share of so many events.
 LONG_TRANSACTION = 60  # seconds, which is the producers' default time-out
 
 log = logging.getLogger(__name__)
@@ -50,7 +48,7 @@ class KafkaSource:
     """`start` is where a topic that has no progress yet begins: "earliest", "latest", or a time in microseconds.
 
     Each rank of a `team` fetches its share of the partitions, and knows the progress of all. The leader finds where
-    new partitions begin.
+    new partitions begin. `clock` is that of the pipeline which gets the events.
     """
 
     def __init__(
@@ -60,11 +58,12 @@ class KafkaSource:
         progress: dict[str, TopicProgress],
         start: str | int = "earliest",
         team: Team = ALONE,
+        clock: Clock | None = None,
     ) -> None:
         self._settings, self._decode = settings, Decoder(settings, topics)
         self._readers = self._decode.readers
         self._progress, self._start, self._team = progress, start, team
-        self._merger = Merger(micros(settings.join.window) // STEPS_PER_WINDOW, team)
+        self._merger = Merger(clock or Clock(settings.join), team)
         self._surveyor = Surveyor(settings.kafka, self._readers)
         self._survey = Survey({}, None, {}, {})
         self._search: Search | None = None
@@ -248,14 +247,14 @@ class KafkaSource:
         for partition in new:
             epoch = self._progress[partition.topic].epochs.get(str(partition.partition), NO_EPOCH)
             self._fetched[partition] = OffsetAndMetadata(self._taken(partition), "", epoch)
-            self._merger.lanes[partition] = Lane()
+            self._merger.lanes[partition] = self._merger.new_lane()
         if new or not was_ready:
             read_from(self._surveyor.reader, self._fetched)
 
     def _fetch(self) -> None:
-        consumer, share = self._surveyor.reader, max(BUFFERED // len(self._fetched), 256)
+        consumer = self._surveyor.reader
         for partition, lane in self._merger.lanes.items():
-            (consumer.pause if len(lane.keys) >= share else consumer.resume)(partition)
+            (consumer.pause if len(lane.keys) >= self._merger.capacity else consumer.resume)(partition)
         try:
             batches = consumer.poll(100 if self._merger.is_waiting else 0, FETCHES_AT_ONCE)
         except kafka.errors.OffsetOutOfRangeError as error:
@@ -315,7 +314,7 @@ class KafkaSource:
                         f"the broker has cut back {_name(partition)}, and lost messages that this model has read"
                     )
                 self._fetched[partition] = OffsetAndMetadata(min(back_to, taken), "", NO_EPOCH)
-                self._merger.lanes[partition] = Lane()
+                self._merger.lanes[partition] = self._merger.new_lane()
         self._misplaced = {}
         read_from(self._surveyor.reader, self._fetched)
 

@@ -11,8 +11,8 @@ from kafka import KafkaProducer
 
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.settings import SECOND
+from nextwatch.stream.dead_letters import dead_letters
 from nextwatch.stream.ingest.normalise import as_json
-from nextwatch.stream.ledger import dead_letters
 from nextwatch.stream.schema import ACCEPTED, FILTERED, REJECTED
 from nextwatch.stream.settings import KafkaSettings
 from nextwatch.stream.sources.client import Absent, Brokers

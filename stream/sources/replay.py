@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 
@@ -10,17 +9,15 @@ import numpy as np
 import polars as pl
 
 from nextwatch.core.errors import ConfigError, InputError
-from nextwatch.core.settings import NO_TIME, micros
+from nextwatch.stream.clock import Clock
 from nextwatch.stream.ingest.normalise import Normaliser
-from nextwatch.stream.ledger import TOO_LATE_REASON, commonest, nearly_all_bad
-from nextwatch.stream.schema import ACCEPTED, FILTERED, ITEM, REJECTED, USER, Schema
+from nextwatch.stream.schema import ACCEPTED, ITEM, REJECTED, USER, Schema
 from nextwatch.stream.settings import SourceSettings, StreamSettings
+from nextwatch.stream.sources.checking import Tally, check
 from nextwatch.stream.sources.files import LogFile
 from nextwatch.stream.sources.finding import UnlistedError, expand
 from nextwatch.stream.sources.ordering import Sorter
-from nextwatch.stream.sources.progress import Bookmarks, FileProgress, Part, Progress
-
-__all__ = ["CHUNK", "FileProgress", "Progress", "Replay", "find_logs", "is_traffic"]
+from nextwatch.stream.sources.progress import Bookmarks, Part, Progress
 
 CHUNK = 32768
 
@@ -74,12 +71,12 @@ class Replay:
         settings: StreamSettings,
         files: list[tuple[str, LogFile]],
         progress: Progress | None = None,
-        now: int = NO_TIME,
+        clock: Clock | None = None,
         chunk: int = CHUNK,
     ) -> None:
         self._settings, self._files, self._chunk = settings, files, chunk
         self._progress = {} if progress is None else progress
-        self._too_late_before = now - micros(settings.join.window + settings.join.horizon)
+        self._clock = clock
         self._reading: list[Part] = []
         self.total = 0  # the rows that are to come
         self.traffic = 0  # the rows in the files of which `is_traffic` holds
@@ -90,7 +87,7 @@ class Replay:
     def __enter__(self) -> "Replay":
         self._sorter, self._bookmarks = Sorter(), Bookmarks(self._progress)
         try:
-            self._check([self._load(role, file) for role, file in self._files])
+            check([self._load(role, file) for role, file in self._files], self._settings.input, self._optional_maps)
         except BaseException:
             self._sorter.close()
             raise
@@ -125,8 +122,8 @@ class Replay:
         for part in self._reading:
             part.progress.finished = True
 
-    def _load(self, role: str, file: LogFile) -> "_Tally":
-        tally = _Tally(file)
+    def _load(self, role: str, file: LogFile) -> Tally:
+        tally = Tally(file)
         with file.opened():
             with file.named_in_errors():
                 parts = self._bookmarks.parts_to_read(role, file)
@@ -139,41 +136,10 @@ class Replay:
                     events = judged = part.select(block)
                     if part.mid_line and self._progress:  # A cut line is no reason to refuse a log that is followed.
                         judged = events.filter((pl.col("_position") < last.end) | (pl.col("_fate") != REJECTED))
-                    tally.add(judged, NO_TIME if taken or file.normaliser.catalogue else self._too_late_before)
+                    tally.add(judged, None if taken else self._clock)
                     self._sorter.add(events.with_columns(_part=pl.lit(number, pl.UInt32)))
                     self.total += len(events)
                     self.traffic += int(is_traffic(events).sum())
         self.total -= taken
         self._reading += parts
         return tally
-
-    def _check(self, tallies: list["_Tally"]) -> None:
-        limit = self._settings.input.max_bad_share
-        for catalogue in (True, False):
-            group = [tally for tally in tallies if tally.file.normaliser.catalogue == catalogue]
-            bad, judged = sum(tally.bad for tally in group), sum(tally.judged for tally in group)
-            if bad > limit * judged:
-                worst = max(group, key=lambda tally: tally.bad)
-                with worst.file.named_in_errors():
-                    if worst.file.columns and worst.reason.endswith("is missing"):
-                        worst.file.normaliser.check_columns(worst.file.columns, self._optional_maps)
-                    raise nearly_all_bad(bad / judged, worst.reason)
-
-
-@dataclass
-class _Tally:
-    file: LogFile
-    judged: int = 0
-    bad: int = 0
-    reason: str = ""
-
-    def add(self, events: pl.DataFrame, too_late_before: int) -> None:
-        fates = events["_fate"]
-        rejected, late = (
-            int((fates == REJECTED).sum()),
-            int(((fates == ACCEPTED) & (events["ts"] < too_late_before)).sum()),
-        )
-        if rejected + late > self.bad:
-            self.reason = commonest(events["_problem"].drop_nulls()) if rejected > late else TOO_LATE_REASON
-        self.judged += int((fates != FILTERED).sum())
-        self.bad += rejected + late

@@ -48,7 +48,7 @@ def test_a_finished_file_is_skipped_with_a_word_and_a_grown_one_gives_its_new_li
 
 
 def test_a_log_that_is_all_too_late_is_refused_and_changes_nothing():
-    pl.DataFrame([watch(86400 + n) for n in range(9)]).write_csv("today.csv")
+    pl.DataFrame([watch(86400 + 100 * n) for n in range(9)]).write_csv("today.csv")
     pl.DataFrame([watch(n) for n in range(9)]).write_csv("yesterday.csv")
     replay("today.csv")
     result = replay("yesterday.csv")

@@ -111,6 +111,36 @@ def test_from_says_where_a_new_model_begins_and_a_restart_keeps_to_it(broker, ne
     )
 
 
+def test_from_latest_survives_a_kill_before_the_first_regular_checkpoint(broker, new_topic):
+    topic = new_topic()
+    send(broker, topic, [watch(n, f"u{n}") for n in range(100)])
+    with background(*run(broker, topic, "checkpoint.every=1d"), "--from", "latest"):
+        wait_for(lambda: send(broker, topic, [watch(100)]) or status().get("events_read"))
+    send(broker, topic, [watch(101, f"u{n}") for n in range(500)])
+    assert nextwatch(*run(broker, topic), "--until-caught-up", "--json", "--from", "latest").json["accepted"] == 501
+
+
+@pytest.mark.parametrize(("stale", "later"), [(3000, 0), (80_000, 100)])
+def test_a_stale_batch_in_the_backlog_does_not_stop_a_start(broker, new_topic, stale, later):
+    topic = new_topic(1)
+    send(broker, topic, [watch(n, f"u{n}") for n in range(1000)])
+    nextwatch(*run(broker, topic), "--until-caught-up")
+    send(broker, topic, [watch(n / 10 - 3 * 86400, f"p{n}") for n in range(stale)])
+    if later:
+        send(broker, topic, [watch(1000 + n, f"u{n}") for n in range(later)])
+    counts = nextwatch(*run(broker, topic), "--until-caught-up", "--json").json
+    assert (counts["accepted"], counts["too_late"]) == (1000 + later, stale)
+
+
+def test_a_sound_past_does_not_excuse_a_new_mapping_that_is_wrong(broker, new_topic):
+    topic = new_topic(1)
+    send(broker, topic, [watch(n, f"u{n}") for n in range(1000)])
+    nextwatch(*run(broker, topic), "--until-caught-up")
+    send(broker, topic, [watch(1000 + n, f"u{n}") for n in range(100)])
+    result = nextwatch(*run(broker, topic), "--until-caught-up", "--map", "item_id=video")
+    assert result.status == 1 and "item_id is missing" in result.err and status()["events_read"] == 1000
+
+
 @pytest.mark.parametrize("count", [50, 3000])
 def test_a_topic_of_the_wrong_shape_stops_the_daemon_and_loses_nothing(broker, new_topic, count):
     topic = new_topic(1)

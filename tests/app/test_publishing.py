@@ -107,6 +107,15 @@ def test_a_reader_follows_a_new_trainer(events, trainer, wiped):
         assert_same_answers(reader, second)
 
 
+def test_a_reader_opens_no_file_that_is_not_yet_there(events, trainer, monkeypatch):
+    """An NFS client would remember that it was missing."""
+    reader, opened, real = Recommender.open("model"), [], Path.open
+    monkeypatch.setattr(Path, "open", lambda path, *more, **named: opened.append(path) or real(path, *more, **named))
+    assert not reader.refresh() and all(path.exists() for path in opened)
+    step(trainer, events[10_000:10_500])
+    assert reader.refresh() and trainer.directory.deltas.path(reader.version) in opened
+
+
 def test_a_damaged_delta_is_never_served(events, trainer, caplog):
     reader = Recommender.open("model")
     before = reader.recommend(USERS)

@@ -1,3 +1,5 @@
+import errno
+import os
 import random
 import resource
 import shutil
@@ -115,6 +117,25 @@ def test_a_disk_that_takes_no_more_gives_a_clear_error_and_keeps_the_last_state(
     assert train(events[6000:]).status()["events_read"] == 12_000
 
 
+def test_a_listing_that_fails_is_not_taken_for_an_empty_folder(events, monkeypatch):
+    train(events[:1000]), train(events[1000:2000])
+    before = checkpoints()
+
+    def failing(real):
+        def listing(folder="."):
+            if str(folder).endswith("checkpoints"):
+                raise OSError(errno.EIO, "Input/output error")
+            return real(folder)
+
+        return listing
+
+    with monkeypatch.context() as patch, pytest.raises(NextwatchError, match=r"cannot list .*checkpoints"):
+        for name in ("listdir", "scandir"):
+            patch.setattr(os, name, failing(getattr(os, name)))
+        train(events[2000:3000])
+    assert checkpoints() == before and events_read() == 2000
+
+
 def test_a_second_trainer_is_refused(events):
     with Trainer(configured(), "model"), pytest.raises(NextwatchError, match="another trainer"):
         train(events)
@@ -143,7 +164,9 @@ def test_a_model_of_format_1_opens_and_trains_on():
     assert nextwatch("replay", "model/after.parquet", "-m", "model", *config, "--json").json["accepted"] > 450
 
 
-@pytest.mark.parametrize("rule", ["history=5", "retrieval.dimension=8", "ranker.layers=[8]", "memory.embeddings=1000"])
+@pytest.mark.parametrize(
+    "rule", ["history=5", "retrieval.dimension=8", "ranker.layers=[8]", "ranker.loss=paper", "memory.embeddings=1000"]
+)
 def test_a_setting_that_cannot_change_is_refused_by_name(events, rule):
     train(events[:6000])
     with pytest.raises(ConfigError, match=f"^{rule.split('=')[0]} is "):

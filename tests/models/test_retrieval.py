@@ -6,7 +6,7 @@ import torch
 from benchmarks import example_age
 from nextwatch import Trainer
 from nextwatch.models.losses import sampled_softmax
-from tests.helpers import SMALL, START, configured, event, time_passes
+from tests.helpers import SMALL, START, configured, event, shown, time_passes, watch
 
 
 def trained(events, *rules):
@@ -118,3 +118,28 @@ def test_stale_items_and_users_make_room_and_leave_nothing_behind():
     assert recommender.history(0) == [] and recommender.history(9999) == ["7999"]
     assert recommender.history(9900) == ["7920"]
     assert recommender.retrieve(["new"], 1000)["item_id"].cast(int).min() > 6000
+
+
+def recommended_after(events, *rules, context=None):
+    with Trainer(configured(*SMALL, *rules), "model") as trainer:
+        trainer.feed(events)
+        return [trainer.recommender().retrieve(["new"], 1, context=one)["item_id"].item() for one in context or [{}]]
+
+
+@pytest.mark.parametrize(("kind", "values"), [("category", "ab"), ("list", [["a"], ["b", "c"]]), ("number", [1, 9])])
+def test_the_towers_learn_a_context_that_only_the_impressions_carry(kind, values):
+    events = []
+    for n in range(6000):
+        keys = {"user": f"u{n}", "item": f"for {n % 2}", "request_id": f"r{n}"}
+        events += [shown(n, **keys, slot=values[n % 2]), watch(n + 0.5, **keys)]
+    rule = f'features.slot={{kind="{kind}", owner="context"}}'
+    contexts = [{"slot": value} for value in values]
+    assert recommended_after(events, rule, "retrieval.batch_size=32", context=contexts) == ["for 0", "for 1"]
+
+
+@pytest.mark.parametrize("delay", [-0.1, 0.1])
+def test_an_item_whose_watches_are_weighed_down_is_retrieved_less_whenever_the_action_came(delay):
+    events = [watch(n, f"u{n}", "skipped" if n % 3 else "liked") for n in range(6000)]
+    events += [event("action", n + delay, f"u{n}", "skipped", action="skip") for n in range(6000) if n % 3]
+    events.sort(key=lambda sent: sent["ts"])
+    assert recommended_after(events, "sampling.action_weights={skip=0.1}") == ["liked"]

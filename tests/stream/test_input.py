@@ -11,8 +11,8 @@ import pyarrow as pa
 import pytest
 from polars.testing import assert_frame_equal
 
+from nextwatch.stream.dead_letters import DeadLetterFile
 from nextwatch.stream.encode import tokenise
-from nextwatch.stream.ledger import DeadLetterFile
 from nextwatch.stream.settings import InputSettings
 from nextwatch.stream.sources.ordering import Sorter
 from tests.helpers import KEEP_ALL, START, as_flags, clean, configured, nextwatch, shown, simulated, watch

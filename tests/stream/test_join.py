@@ -103,8 +103,14 @@ def test_attributes_are_those_of_the_moment_of_the_impression():
 
 
 def test_forget_erases_history_and_profile():
-    events = [watch(0, geo="se"), shown(1, item="b"), event("user", 2, item=None, forget=True), shown(3, item="c")]
+    events = [watch(0, geo="se"), shown(1, item="b"), *time_passes(10, 400), shown(400, item="still open")]
+    events += [event("user", 402, item=None, forget=True), shown(403, item="c")]
     assert sample(events).samples.select("history", "geo").rows() == [(["a"], "se"), ([], None)]
+
+
+def test_a_full_dedup_says_so_too(caplog):
+    sample([watch(at / 10, watch_seconds=at) for at in range(2000)], "memory.join=100000")
+    assert "memory.join is full" in caplog.text
 
 
 def test_a_full_join_shortens_its_horizon_and_says_so(caplog):

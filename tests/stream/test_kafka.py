@@ -101,9 +101,10 @@ def test_a_partition_that_is_far_behind_is_merged_by_time_and_an_empty_one_holds
         assert source.caught_up
 
 
-def test_one_wrong_clock_does_not_hold_up_its_partition(broker, new_topic):
+@pytest.mark.parametrize("wrong", [1, 3000])
+def test_wrong_clocks_do_not_hold_up_their_partition(broker, new_topic, wrong):
     topic = new_topic(2)
-    send(broker, topic, watches([0, 10**6, *range(2, 20_000, 2)]), partition=0)
+    send(broker, topic, watches([0, *[10**6] * wrong, *range(2, 20_000, 2)]), partition=0)
     send(broker, topic, watches(range(1, 20_000, 2)), partition=1)
     assert [second for second in read_all(broker, topic) if second < 10**6] == list(range(20_000))
 

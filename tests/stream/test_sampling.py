@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from nextwatch.stream import popularity
 from nextwatch.stream.pipeline import Pipeline
 from tests.helpers import KEEP_ALL, START, clean, configured, event, sample, shown, time_passes, watch
 
@@ -109,6 +110,19 @@ def test_scenes_and_actions_give_emphasis_in_both_models_and_leave_the_weight(ev
     assert samples.select("emphasis", "weight").row(-1) == (10, 1)
     assert samples["watch_seconds"].sum() == 9
     assert watch_samples(events, *WEIGHTS)["emphasis"].sum() == 10
+
+
+@pytest.mark.parametrize("weight", [0, 0.25])
+@pytest.mark.parametrize("acted_at", [5, 10, 501])
+def test_an_action_weight_below_one_counts_whenever_the_action_came(weight, acted_at):
+    events = [shown(0), watch(9, watch_seconds=9), event("action", acted_at, action="skip"), *time_passes(10, 500)]
+    events, rule = sorted(events, key=lambda sent: sent["ts"]), f"sampling.action_weights={{skip={weight}}}"
+    assert sample(events, rule).samples["emphasis"][-1] == weight == watch_samples(events, rule)["emphasis"].sum()
+    config = configured(rule)
+    pipeline = Pipeline(config, print)
+    pipeline.process(clean(events, config))
+    heat = pipeline.features.catalogue.table["heat"]["counts"][0]
+    assert heat[0, popularity.WATCHED] == pytest.approx(weight, abs=0.001)
 
 
 def test_a_late_row_inherits_the_weight_of_its_sample():
