@@ -23,6 +23,7 @@ _QUOTED = r"""'(?:[^']|'')*'|"[^"]*\""""
 _PATH = re.compile(rf"{_QUOTED}|(?P<path>(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)+)")
 _DIVISION = re.compile(rf"{_QUOTED}|//|/\*.*?\*/|(?P<slash>/)")
 _DIVISOR = re.compile(rf"{_QUOTED}|//|/\s*(?P<constant>[0-9.]+(?:[eE][-+]?[0-9]+)?|\([-+*0-9.\s]+\))")
+_ACROSS_ROWS = re.compile(r"(?i)\b(over|min|max|sum|avg|count|median|first|last|stddev|variance|array_agg)\s*\(")
 _ZEROS = "(zeros)"  # the name of a column that no input has
 _MAX_TRIES = 3**7
 _MAX_FAILURES = 1000  # A file is refused if the SQL fails on so many rows before it has worked on one.
@@ -46,6 +47,8 @@ class Formula:
 
     def __init__(self, sql: str, setting: str, live: bool = False) -> None:
         self._failure, self._may_refuse = f"{setting}: cannot compute {sql!r}", not live
+        if across := _ACROSS_ROWS.search(re.sub(_QUOTED, "", sql)):
+            raise ConfigError(f"{setting}: {sql!r} must depend on one event alone, so it cannot use {across[1]}")
         quoted = _PATH.sub(lambda match: f'"{match[0]}"' if match["path"] else match[0], sql)
         # Polars divides integers as floats, but as decimals once one side is a decimal.
         exact = _DIVISION.sub(lambda match: "* 1.000000 /" if match["slash"] else match[0], quoted)

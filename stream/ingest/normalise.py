@@ -253,13 +253,11 @@ class Normaliser:
     def _reject_unreadable(self, column: pl.Series, kind: str, lost: pl.Series, verdicts: Verdicts) -> None:
         """Refuse the whole input if it is ambiguous in more than an odd row, as a setting then reads all of it."""
         reader = self._times if kind == "time" else self._numbers if kind == "number" else None
-        if (
-            reader
-            and (ambiguity := reader.ambiguity(column))
-            and (rows := lost & ambiguity.rows.fill_null(False)).any()
-        ):
+        ambiguity = reader and reader.ambiguity(column)
+        if ambiguity and (rows := lost & ambiguity.rows.fill_null(False)).any():
             found = column.filter(rows & pl.Series((verdicts.fates == 0) & ~verdicts.forgetting))
-            if not self._live and 2 * len(found) > ambiguity.peers and not values.is_lone(len(found), len(column)):
+            usual = 2 * ambiguity.rows.sum() > ambiguity.peers and not values.is_lone(len(found), len(column))
+            if usual and len(found) and not self._live:
                 raise InputError(f"{values.read_text(found)[0]!r} in {column.name} is ambiguous: {ambiguity.advice}")
             verdicts.reject(rows, f"{column.name} is ambiguous: {ambiguity.advice}", column)
         verdicts.reject(lost, f"{column.name} {_EXPECTED[kind]}", column)

@@ -12,7 +12,8 @@ MAX_DEPTH = 200
 REGULAR, IRREGULAR, TOO_DEEP = range(3)
 
 _SLOTS, _MAX_PROBES = 4096, 16  # of the hash table of keys
-_QUOTE, _BACKSLASH, _COMMA, _SPACE, _BRACE, _BRACKET, _END_BRACE, _END_BRACKET = b'"\\, {[}]'
+_START, _STOP, _HASH, _LINE = range(4)  # An entry: where the key lies, and the last line that had it, counted from 1.
+_QUOTE, _BACKSLASH, _COMMA, _SPACE, _BRACE, _END_BRACE = b'"\\, {}'
 
 
 @dataclass
@@ -26,13 +27,13 @@ class Outline:
 
 
 def outline(lines: Lines) -> Outline:
-    data, table = np.frombuffer(lines.block, np.uint8), np.zeros((_SLOTS, 3), np.int64)
+    data, table = np.frombuffer(lines.block, np.uint8), np.zeros((_SLOTS, 4), np.int64)
     shapes, members = np.zeros(len(lines), np.uint8), np.empty((len(data) // 2, 2), np.int32)
     members = members[: _scan(data, lines.ends, table, shapes, members)]
     keys = {}
-    for slot in np.flatnonzero(table[:, 1]).tolist():
+    for slot in np.flatnonzero(table[:, _STOP]).tolist():
         try:
-            keys[slot] = json.loads(lines.block[table[slot, 0] - 1 : table[slot, 1] + 1].decode())
+            keys[slot] = json.loads(lines.block[table[slot, _START] - 1 : table[slot, _STOP] + 1].decode())
         except ValueError:
             shapes[members[members[:, 1] == slot, 0]] |= IRREGULAR
     if len(set(keys.values())) < len(keys):  # Escapes can hide that a line has one key twice.
@@ -42,39 +43,39 @@ def outline(lines: Lines) -> Outline:
 
 @kernel
 def _scan(data: Array, ends: Array, table: Array, shapes: Array, members: Array) -> int:
-    """Each entry of `table` is where a key starts and stops, and the last line that had it, counted from 1."""
+    """Indices into `data` are made unsigned, which spares numba a test for a negative one at every byte."""
     at = count = 0
     for row in range(len(ends)):
         end, depth, objects, shape, is_key = ends[row], 0, 0, REGULAR, False
         while at < end:
-            byte = data[at]
+            byte = data[np.uint64(at)]
             at += 1
             if depth == 0 and byte > _SPACE:
                 objects += 1 if byte == _BRACE else 2
             if byte == _QUOTE:
                 start = at
-                while at < end and data[at] != _QUOTE:
-                    if data[at] == _BACKSLASH:
+                while at < end and data[np.uint64(at)] != _QUOTE:
+                    if data[np.uint64(at)] == _BACKSLASH:
                         at += 1
                         if depth > 1 and data[at] == _QUOTE:  # Polars prints a nested key without its escapes.
                             shape |= IRREGULAR
                     at += 1
                 if is_key and at < end:
                     slot = _slot(data, start, at, table)
-                    if slot < 0 or table[slot, 2] == row + 1:
+                    if slot < 0 or table[slot, _LINE] == row + 1:
                         shape |= IRREGULAR
                     else:
-                        table[slot, 2], members[count, 0], members[count, 1] = row + 1, row, slot
+                        table[slot, _LINE], members[count, 0], members[count, 1] = row + 1, row, slot
                         count += 1
                 at, is_key = at + 1, False
             elif byte == _COMMA:
                 is_key = depth == 1
-            elif byte == _BRACE or byte == _BRACKET:  # noqa: SIM109
+            elif byte | _SPACE == _BRACE:  # or a bracket, which differs in this one bit
                 depth += 1
                 is_key = depth == 1
                 if depth > MAX_DEPTH:
                     shape |= TOO_DEEP
-            elif byte == _END_BRACE or byte == _END_BRACKET:  # noqa: SIM109
+            elif byte | _SPACE == _END_BRACE:
                 depth -= 1
         shapes[row] = shape if depth == 0 and objects == 1 else shape | IRREGULAR
         at = end + 1
@@ -84,20 +85,13 @@ def _scan(data: Array, ends: Array, table: Array, shapes: Array, members: Array)
 @inner
 def _slot(data: Array, start: int, stop: int, table: Array) -> int:
     """The key's entry, which is made if the key is new; -1 if there is no room."""
-    key = data[start:stop]
-    code = 0
-    for i in range(len(key)):
-        code = code * 31 + key[i]
+    code = np.uint64(0xCBF29CE484222325)
+    for at in range(start, stop):
+        code = (code ^ np.uint64(data[np.uint64(at)])) * np.uint64(0x100000001B3)
     for probe in range(_MAX_PROBES):
-        slot = (code + probe * probe) & (_SLOTS - 1)
-        if table[slot, 1] == 0:
-            table[slot, 0], table[slot, 1] = start, stop
-            return slot
-        other = data[table[slot, 0] : table[slot, 1]]
-        if len(other) == len(key):
-            differences = 0
-            for i in range(len(key)):
-                differences |= key[i] ^ other[i]
-            if not differences:
-                return slot
+        slot = (np.int64(code) + probe) & (_SLOTS - 1)
+        if table[slot, _STOP] == 0:
+            table[slot, _START], table[slot, _STOP], table[slot, _HASH] = start, stop, np.int64(code)
+        if table[slot, _HASH] == np.int64(code):
+            return slot  # type: ignore[return-value]
     return -1

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from nextwatch.stream.ingest.numbers import NumberReader
-from nextwatch.stream.ingest.values import ROUNDED, Ambiguity, nulls_like, printable, read_text, where
+from nextwatch.stream.ingest.values import ROUNDED, Ambiguity, extremes, nulls_like, printable, read_text, where
 from nextwatch.stream.settings import InputSettings
 
 _ZONES = ("%#z", "")
@@ -35,8 +35,9 @@ class TimeReader:
 
     def __call__(self, values: pl.Series) -> pl.Series:
         times = self._read(values)
-        sane = times.is_between(*_YEARS_1_TO_9999)
-        return times if sane.all() else where(sane, times)
+        first, last = _YEARS_1_TO_9999
+        least, most = extremes(times)
+        return times if first <= least and most <= last else where(times.is_between(first, last), times)
 
     def ambiguity(self, values: pl.Series) -> Ambiguity | None:
         """Among the values of a column that has just been read."""
@@ -97,11 +98,14 @@ class TimeReader:
 
     def _from_integers(self, text: pl.Series) -> pl.Series:
         numbers = text.cast(pl.Int64, strict=False)
+        if not numbers.count():
+            return numbers
+        least, most = extremes(numbers)
         times = numbers * _by_unit(numbers, (10**6, 10**3, 1, 1)) // _by_unit(numbers, (1, 1, 1, 1000))
         if self._judge(text) != "seconds":
             for form, (first, last) in _COMPACT_DATES.items():  # As epoch times these lie in 1970, or centuries ahead.
-                if (compact := numbers.is_between(first, last)).any():
-                    times = _parse(where(compact, text), form).fill_null(times)
+                if least <= last and first <= most:
+                    times = _parse(where(numbers.is_between(first, last), text), form).fill_null(times)
         return times
 
     @staticmethod

@@ -1,8 +1,9 @@
 """Reads a column as ids, categories, flags or lists. An unreadable value becomes null, for the caller to report."""
 
+import functools
 import json
 import re
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import polars as pl
@@ -43,12 +44,18 @@ def is_textual(values: pl.Series) -> bool:
 
 
 def nulls_like(values: pl.Series, dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
-    return pl.Series(values.name, [], dtype).extend_constant(None, len(values))
+    return _null(dtype).new_from_index(0, len(values)).alias(values.name)
+
+
+@functools.lru_cache(256)
+def _null(dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
+    """Kept, because making a series costs more than most work on a small one."""
+    return pl.Series("", [], dtype).extend_constant(None, 1)
 
 
 def where(condition: pl.Series, values: pl.Series) -> pl.Series:
-    """`values`, with null where the condition fails."""
-    return values.zip_with(condition.fill_null(False), nulls_like(values, values.dtype))
+    """`values`, with null where the condition fails or is null."""
+    return values.zip_with(condition, nulls_like(values, values.dtype))
 
 
 def unreadable(raw: pl.Series, read: pl.Series) -> pl.Series | None:
@@ -78,7 +85,12 @@ def printable(dates: pl.Series) -> pl.Series:
     micros = (
         {"ns": 1e-3, "us": 1, "ms": 1e3}[dates.dtype.time_unit] if isinstance(dates.dtype, pl.Datetime) else 86400e6
     )
-    return where(dates.to_physical().cast(pl.Float64).abs() * micros < 2.0**62, dates)
+    counts, most = dates.to_physical(), 2.0**62 / micros
+    return dates if max(map(abs, extremes(counts))) < most else where(counts.cast(pl.Float64).abs() < most, dates)
+
+
+def extremes(integers: pl.Series) -> tuple[int, int]:
+    return cast(int, integers.min() or 0), cast(int, integers.max() or 0)
 
 
 def is_nested(values: pl.Series) -> pl.Series:
@@ -86,7 +98,8 @@ def is_nested(values: pl.Series) -> pl.Series:
     if values.dtype.is_nested():
         return values.is_not_null()
     text = read_text(values)
-    return where(text.str.contains(r"(?s)^[\[{].*[\]}]$"), text).str.contains(_NESTED).fill_null(False)
+    opened = text.str.starts_with("{") | text.str.starts_with("[")
+    return (where(opened, text).str.contains(_NESTED) if opened.any() else opened).fill_null(False)
 
 
 def read_query(values: pl.Series) -> pl.Series:
@@ -102,7 +115,11 @@ def read_id(values: pl.Series) -> pl.Series:
 def read_category(values: pl.Series) -> pl.Series:
     """As an id, but true and false are the same however pandas or a spreadsheet writes them."""
     text, everything = _read_scalar(values)
-    return text.replace(_BOOLEANS) if "T" in everything or "F" in everything else text
+    return text.replace(_BOOLEANS) if any(_has(everything, word) for word in _BOOLEANS) else text
+
+
+def _has(text: str, word: str) -> bool:
+    return word[0] in text and word in text  # One character is far quicker to find.
 
 
 def _read_scalar(values: pl.Series) -> tuple[pl.Series, str]:
@@ -118,7 +135,7 @@ def _read_scalar(values: pl.Series) -> tuple[pl.Series, str]:
         text = where(~text.str.contains(f"{ROUNDED}|{_LONG_FLOAT}"), text.str.replace(r"^(-?\d+)\.0+$", "$1"))
     if "{" in everything or "[" in everything:
         text = where(~is_nested(text), text)
-    if "N" in everything:
+    if _has(everything, "NaN"):
         text = where(text != "NaN", text)
     return where(text != "", text) if (text == "").any() else text, everything
 

@@ -10,7 +10,7 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from nextwatch.core.errors import InputError
+from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.stream.encode import Encoder
 from nextwatch.stream.ingest.delimited import read_delimited
 from nextwatch.stream.ingest.frames import FrameReader, to_raw
@@ -140,6 +140,12 @@ def test_sql_that_fits_no_row_refuses_a_table():
         table(f"ts|user_id|item_id\n{START}|u|a", map={"age": "upper(item_id) * 2"})
 
 
+@pytest.mark.parametrize("sql", ["a - min(a)", "lag(a) OVER (ORDER BY t)"])
+def test_sql_over_several_rows_is_refused(sql):
+    with pytest.raises(ConfigError, match="one event"):
+        reader(map={"age": sql})
+
+
 def test_endless_spellings_are_all_read():
     names = ["watch" + "_" * a + "seconds" + "-" * b for a in range(70) for b in range(70)]
     assert fetched(reader(), [watch(0) | {name: 3} for name in names])["watch_seconds"].to_list() == [3] * len(names)
@@ -175,6 +181,8 @@ def test_one_odd_row_changes_no_other_row_of_a_file_or_frame(column, usual, odd)
 def test_a_file_of_ambiguous_dates_is_refused_despite_an_odd_row():
     with pytest.raises(InputError, match=r"input\.date_order"):
         table("ts|user_id|item_id\n" + "99/01/2026|u|a\n" + "03/04/2026|u|a\n" * 5)
+    with pytest.raises(InputError, match=r"input\.date_order"):
+        table("ts|user_id|item_id\n" + "03/03/2026|u|a\n" * 5 + "03/04/2026|u|a\n" * 2)
     with pytest.raises(InputError, match=r"input\.time_format"):
         table("ts|user_id|item_id\n" + "soon|u|a\n" + "46095.5|u|a\n" * 5)
 
