@@ -80,7 +80,7 @@ class Brokers:
             except NextwatchError as refusal:
                 failure = NextwatchError(f"Kafka at {host}:{port}: {refusal}")
             except NoToken as absence:
-                raise Absent(str(absence)) from None
+                raise Absent(*absence.args) from None
             except BROKEN:
                 continue
         raise failure

@@ -20,7 +20,7 @@ from kafka.protocol.parser import KafkaProtocol
 from kafka.protocol.sasl import SaslAuthenticateRequest, SaslHandshakeRequest
 
 from nextwatch.core.errors import NextwatchError
-from nextwatch.stream.sources.oauth import NoToken
+from nextwatch.stream.sources.oauth import NoToken, TokenRefused
 
 PATIENCE = 15  # seconds. A broker that answers within these is slow, but not away.
 BROKEN = OSError, kafka.errors.KafkaError  # what a connection may end with
@@ -29,7 +29,7 @@ Ask = Callable[[Any], Any]
 
 
 def log_in(host: str, port: int, options: dict[str, Any]) -> None:
-    """Raises `NextwatchError` if the settings are at fault, else one of `BROKEN` or `NoToken` if it fails."""
+    """Raises `NextwatchError` if the settings are at fault, else one of `BROKEN` if it fails."""
     protocol = options["security_protocol"]
     try:
         with _connection(host, port, options, options["ssl_context"] if protocol.endswith("SSL") else None) as ask:
@@ -73,7 +73,9 @@ def _blaming(mechanism: str) -> Iterator[None]:
     """Each mechanism fails with the errors of its own library: for a missing Kerberos ticket, say."""
     try:
         yield
-    except (NextwatchError, NoToken):
+    except TokenRefused as refusal:
+        raise NextwatchError(*refusal.args) from None
+    except NoToken:
         raise
     except Exception as error:
         raise NextwatchError(f"cannot log in by {mechanism}: {error}") from None

@@ -9,17 +9,22 @@ import urllib.error
 import urllib.parse
 import urllib.request
 
+import kafka.errors
 from kafka.net.sasl.oauth import AbstractTokenProvider
 
-from nextwatch.core.errors import ConfigError, NextwatchError
+from nextwatch.core.errors import ConfigError
 from nextwatch.stream.settings import OAuthSettings
 
 TIMEOUT = 10  # seconds
 RENEW_AFTER = 0.8  # of a token's life. The client logs in again at 85% of what is left, and must bring a newer one.
 
 
-class NoToken(Exception):
-    """The token endpoint is away, and may come back."""
+class NoToken(kafka.errors.KafkaConnectionError):  # type: ignore[misc]
+    """The token endpoint is away. Any other kind of error would end kafka-python's background tasks."""
+
+
+class TokenRefused(NoToken):
+    """It will not help to wait."""
 
 
 class Tokens(AbstractTokenProvider):  # type: ignore[misc]
@@ -41,7 +46,7 @@ class Tokens(AbstractTokenProvider):  # type: ignore[misc]
             try:
                 return self._settings.token_file.read_text(encoding="utf-8-sig").strip()
             except (OSError, UnicodeError) as error:
-                raise NextwatchError(f"kafka.oauth.token_file cannot be read: {error}") from None
+                raise TokenRefused(f"kafka.oauth.token_file cannot be read: {error}") from None
         if time.time() >= self._good_until:
             self._token, life = self._request()
             self._good_until = time.time() + RENEW_AFTER * life
@@ -68,12 +73,12 @@ class Tokens(AbstractTokenProvider):  # type: ignore[misc]
         except urllib.error.HTTPError as error:  # Its body is left out, as it may repeat the secret.
             if error.code >= 500 or error.code in (408, 429):
                 raise NoToken(f"kafka.oauth.token_url answers with status {error.code}") from None
-            raise NextwatchError(
+            raise TokenRefused(
                 f"kafka.oauth.token_url answers with status {error.code}; check it, client_id, client_secret and scope"
             ) from None
         except (OSError, http.client.HTTPException) as error:
             if isinstance(reason := getattr(error, "reason", error), ssl.SSLCertVerificationError):
-                raise NextwatchError(f"kafka.oauth.token_url: {reason}") from None
+                raise TokenRefused(f"kafka.oauth.token_url: {reason}") from None
             raise NoToken(f"no answer from kafka.oauth.token_url ({reason})") from None
         except (ValueError, KeyError, TypeError):
-            raise NextwatchError("kafka.oauth.token_url does not answer with JSON that has an access_token") from None
+            raise TokenRefused("kafka.oauth.token_url does not answer with JSON that has an access_token") from None

@@ -111,8 +111,10 @@ class Surveyor:
             self._connect()
             try:
                 survey = self._survey(with_starts)
-            except kafka.errors.KafkaError:
+            except Exception as error:  # A login may fail with the errors of its mechanism's own library.
                 self.brokers.check()
+                if isinstance(error, kafka.errors.SaslAuthenticationFailedError):  # The check has just logged in.
+                    raise kafka.errors.KafkaConnectionError() from None
                 raise
             result.set_result(survey)
         except Exception as error:

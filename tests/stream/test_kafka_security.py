@@ -44,8 +44,8 @@ class Secured(NamedTuple):
         options = f"ssl_cafile={self.certificate}", *options
         return f"kafka.brokers=127.0.0.1:{port}", *(o if o[:6] == "kafka." else f"kafka.options.{o}" for o in options)
 
-    def source(self, listener, *options):
-        return contextlib.closing(KafkaSource(configured(*self.rules(listener, *options)), ["events"], {}))
+    def source(self, listener, *options, topic="events"):
+        return contextlib.closing(KafkaSource(configured(*self.rules(listener, *options)), [topic], {}))
 
     def count(self, listener, *options):
         with self.source(listener, *options) as source:
@@ -214,17 +214,19 @@ class TokenEndpoint(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def test_oauth_tokens_come_from_an_endpoint_and_are_renewed(secured):
+def test_oauth_tokens_are_renewed_and_an_endpoint_that_is_down_is_waited_for(secured):
     with serving(http.server.HTTPServer(("127.0.0.1", 0), TokenEndpoint)) as endpoint:
-        endpoint.status, endpoint.given = 503, []
+        endpoint.status, endpoint.given = 200, []
         client = f"token_url=http://127.0.0.1:{endpoint.server_port}/token", "client_id=my:id", "scope=read"
         options = *OAUTH, *(f"kafka.oauth.{rule}" for rule in (*client, f"client_secret={SECRET}"))
-        with secured.source("SECURE", *options) as source:
-            assert "status 503" in wait_for(lambda: source.poll() is None and source.trouble, 20)
-            endpoint.status = 200
-            wait_for(lambda: source.poll() is None and source.caught_up, 20)
-            endpoint.given.clear()
+        send(secured.broker, "growing", [watch(0)])
+        with secured.source("SECURE", *options, topic="growing") as source:
             wait_for(lambda: source.poll() is None and len(endpoint.given) >= 2 and source.caught_up, 20)
+            endpoint.status = 503
+            wait_for(lambda: source.poll() is None and "status 503" in str(source.trouble), 30)
+            endpoint.status = 200
+            send(secured.broker, "growing", [watch(1)])
+            wait_for(lambda: source.poll() is not None, 30)
         result = secured.run("SECURE", *options)
         assert result.json["accepted"] == 10
         assert not [secret for secret in (SECRET, *endpoint.given) if secret.encode() in all_written(result)]
