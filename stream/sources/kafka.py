@@ -9,7 +9,6 @@ import logging
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 import kafka.errors
 import numpy as np
@@ -21,11 +20,13 @@ from nextwatch.core.team import ALONE, Team
 from nextwatch.stream.clock import Clock
 from nextwatch.stream.settings import StreamSettings
 from nextwatch.stream.sources.batches import NO_EPOCH, positions, read_from, unanswered
+from nextwatch.stream.sources.beginnings import Beginnings, TopicProgress
 from nextwatch.stream.sources.client import WAIT_MS
 from nextwatch.stream.sources.decoding import Decoder
 from nextwatch.stream.sources.merge import Merger
-from nextwatch.stream.sources.seeking import Search
 from nextwatch.stream.sources.survey import MOMENT, Offsets, Survey, Surveyor
+
+__all__ = ["KafkaSource", "TopicProgress"]
 
 FETCHES_AT_ONCE = 16
 LONG_TRANSACTION = 60  # seconds, which is the producers' default time-out
@@ -33,19 +34,8 @@ LONG_TRANSACTION = 60  # seconds, which is the producers' default time-out
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class TopicProgress:
-    id: str | None = None
-    offsets: dict[str, int] = field(default_factory=dict)  # by partition: the first message not yet taken
-    epochs: dict[str, int] = field(default_factory=dict)  # by partition: the leader epoch of the last one fetched
-
-    def is_of(self, identity: str | None) -> bool:
-        """False if the topic has been deleted and made again. Old brokers give no ids."""
-        return not self.id or not identity or self.id == identity
-
-
 class KafkaSource:
-    """`start` is where a topic that has no progress yet begins: "earliest", "latest", or a time in microseconds.
+    """A topic enters `progress` with all its offsets at once, which are those of `start`: see `Beginnings`.
 
     Each rank of a `team` fetches its share of the partitions, and knows the progress of all. The leader finds where
     new partitions begin. `clock` is that of the pipeline which gets the events.
@@ -62,12 +52,11 @@ class KafkaSource:
     ) -> None:
         self._settings, self._decode = settings, Decoder(settings, topics)
         self._readers = self._decode.readers
-        self._progress, self._start, self._team = progress, start, team
+        self._progress, self._team = progress, team
         self._merger = Merger(clock or Clock(settings.join), team)
         self._surveyor = Surveyor(settings.kafka, self._readers)
         self._survey = Survey({}, None, {}, {})
-        self._search: Search | None = None
-        self._beginnings: list[tuple[str, str | None, dict[str, int]]] = []  # what the leader has yet to tell the team
+        self._beginnings = Beginnings(progress, start, self._decode)
         self._ready = False  # All topics exist, and each partition has an offset.
         self._fetched: dict[TopicPartition, OffsetAndMetadata] = {}
         self._misplaced: dict[TopicPartition, OffsetAndMetadata | None] = {}  # with where the log was cut, if known
@@ -126,6 +115,10 @@ class KafkaSource:
         self._ready = False
         self._surveyor.close()
 
+    @property
+    def _is_reading(self) -> bool:
+        return self._ready and not self._misplaced and not self._surveyor.absence
+
     def _taken(self, partition: TopicPartition) -> int | None:
         known = self._progress.get(partition.topic)
         return known.offsets.get(str(partition.partition)) if known else None
@@ -155,11 +148,11 @@ class KafkaSource:
         if survey := self._surveyor.news(with_starts=not self._ready or bool(self._misplaced)):
             self._take_in(survey)
         try:
-            if self._search:
-                self._search_on(self._search)
-            elif self._ready and self._fetched and not self._misplaced and not self._surveyor.absence:
+            if self._beginnings.searching:
+                self._beginnings.search_on()
+            elif self._is_reading and self._fetched:
                 self._fetch()
-            elif not self._beginnings and self._merger.is_waiting:
+            elif not survey and self._merger.is_waiting:
                 time.sleep(MOMENT)
         except kafka.errors.KafkaError as error:
             self._surveyor.raise_if_lasting(error)
@@ -169,8 +162,8 @@ class KafkaSource:
         for name, topic in survey.topics.items():
             if name in self._progress and not self._progress[name].is_of(topic.id):
                 self._lost(f"the topic {name!r} has been deleted and made again, so its stored offsets mean nothing")
-        if survey.starts is not None and self._team.leads and not self._search:
-            self._find_beginnings(survey.starts)
+        if self._team.leads:
+            self._beginnings.find(survey, self._surveyor.reader)
         self._assign()
         if survey.starts is not None and self._ready and self._misplaced:
             self._recover(survey.starts)
@@ -185,36 +178,6 @@ class KafkaSource:
         ):
             self._merger.mark()
             self._proven, self._marked = self._marked, survey.ends
-
-    def _find_beginnings(self, starts: Offsets) -> None:
-        sought: Offsets = {}
-        for name, topic in self._survey.topics.items():
-            known = self._progress.get(name)
-            # What is added to a known topic, or takes its place, has nothing that the model has had.
-            start = "earliest" if known or any(reader.catalogue for reader in self._readers[name]) else self._start
-            new = [p for p in topic.partitions if not known or not known.is_of(topic.id) or self._taken(p) is None]
-            if isinstance(start, int):
-                sought |= {partition: starts[partition] for partition in new}
-            # A topic that does not exist yet is noted with no offsets, so that all that it will hold counts as added.
-            elif new or (start == "latest" and not topic.forbidden):
-                self._begin(name, {p: (self._survey.stable if start == "latest" else starts)[p] for p in new})
-        if sought and isinstance(self._start, int):
-            self._search = Search(self._surveyor.reader, self._decode, sought, self._survey.stable, self._start)
-
-    def _search_on(self, search: Search) -> None:
-        try:
-            if not search.step():
-                return
-            for name in {partition.topic for partition in search.found}:
-                self._begin(name, {p: offset for p, offset in search.found.items() if p.topic == name})
-        except (kafka.errors.OffsetOutOfRangeError, kafka.errors.LogTruncationError):
-            log.info("a topic has changed during the search for the start time, which begins again")
-        search.close()
-        self._search = None
-
-    def _begin(self, topic: str, offsets: Offsets) -> None:
-        numbered = {str(partition.partition): offset for partition, offset in offsets.items()}
-        self._beginnings.append((topic, self._survey.topics[topic].id, numbered))
 
     def _adopt(self, topic: str, identity: str | None, offsets: dict[str, int]) -> None:
         if topic not in self._progress or not self._progress[topic].is_of(identity):
@@ -232,7 +195,7 @@ class KafkaSource:
         was_ready, topics = self._ready, self._survey.topics
         self._ready = (
             bool(topics)
-            and not self._search
+            and not self._beginnings.searching
             and all(self._taken(partition) is not None for partition in self._survey.ends)
             and all(topic.partitions and self._progress[name].is_of(topic.id) for name, topic in topics.items())
         )
@@ -268,7 +231,7 @@ class KafkaSource:
 
     def _release(self, final: bool) -> pl.DataFrame | None:
         survey, complete = self._survey, None
-        if reading := self._ready and not self._misplaced and not self._surveyor.absence:
+        if reading := self._is_reading:
             self._goal = survey.ends if self._goal is None or self.caught_up else self._goal
             complete = {partition: at.offset >= self._due(partition, final) for partition, at in self._fetched.items()}
         events, taken = self._merger.release(complete, final), []
@@ -276,10 +239,9 @@ class KafkaSource:
             waiting = self._merger.lanes[partition].events
             offset = int(waiting["_position"][0]) if len(waiting) else fetched.offset
             taken.append((partition.topic, str(partition.partition), offset, fetched.leader_epoch))
-        everyones, beginnings = zip(*self._team.gather((taken, self._beginnings)), strict=True)
+        everyones, beginnings = zip(*self._team.gather((taken, self._beginnings.take())), strict=True)
         for topic, number, offset, epoch in itertools.chain(*everyones):
             self._progress[topic].offsets[number], self._progress[topic].epochs[number] = offset, epoch
-        self._beginnings = []
         for beginning in beginnings[0]:
             self._adopt(*beginning)
         # A busy producer always has a transaction open. So for one poll it is enough to have reached the goal.
