@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -57,7 +58,6 @@ def find_rank(agent, rank):
         with contextlib.suppress(psutil.Error):
             if child.environ().get("RANK") == str(rank):
                 return child
-    raise AssertionError(f"there is no rank {rank}")
 
 
 def outcome(directory, events=()):
@@ -107,7 +107,7 @@ def test_a_killed_rank_and_changes_from_two_to_three_to_one_lose_and_repeat_noth
 def test_a_second_signal_to_the_launcher_ends_ranks_that_are_stuck():
     simulated(1000).write_parquet("log.parquet")
     with launch(2, "replay", "log.parquet") as agent:
-        ranks = wait_for(lambda: len(children := agent.children()) == 2 and children)
+        ranks = [wait_for(partial(find_rank, agent, rank)) for rank in range(2)]
         for rank in ranks:
             rank.suspend()
         try:
