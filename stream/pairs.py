@@ -10,16 +10,10 @@ from nextwatch.stream.schema import Schema
 def used_columns(pairs: Sequence[Mapping[str, Any]], schema: Schema) -> dict[str, list[Any]]:
     given = set[str]().union(*pairs)
     names = ["user_id", "item_id", *(attribute.name for attribute in schema.attributes)]
-    columns = {name: [_flat(name, pair.get(name)) for pair in pairs] for name in names if name in given}
-    for name, column in columns.items():
-        if len({isinstance(value, list) for value in column if value is not None}) > 1:
-            raise InputError(f"{name}: give a list in every pair, or in none")
-    return columns
+    return {name: [_flat(name, pair.get(name)) for pair in pairs] for name in names if name in given}
 
 
-def _flat(name: str, value: Any, in_list: bool = False) -> Any:
-    if isinstance(value, dict) or (in_list and isinstance(value, list)):
+def _flat(name: str, value: Any) -> Any:
+    if any(isinstance(one, (dict, list)) for one in (value if isinstance(value, list) else [value])):
         raise InputError(f"{name}: give a value or a list of values, with nothing nested")
-    if isinstance(value, list):
-        return [_flat(name, one, True) for one in value]
-    return str(value) if type(value) is int else value  # An int may be too long for any column.
+    return value

@@ -194,7 +194,6 @@ def test_every_answer_is_of_one_version_while_versions_fly_by(client, trainer):
         ("/score", {"pairs": [PAIR | {"unused": nested(14)}]}, {}, 422, "at most 16 deep"),
         pytest.param("/score", "[" * 500_000, {}, 422, "at most 16 deep", id="brackets"),
         ("/score", {"pairs": [PAIR | {f"n{n}": 1} for n in range(4000)]}, {}, 422, "at most 1000 distinct names"),
-        ("/score", {"pairs": [PAIR | {"tags": ["a"]}, PAIR | {"tags": "a"}]}, {}, 422, "tags: give a list in every"),
         ("/score", {"pairs": [PAIR | {"tags": [["a"]]}]}, {}, 422, "tags: give a value or a list of values"),
         ("/score", {"pairs": [PAIR | {"age": "x" * 10**6}]}, {}, 422, "is not a number"),
         ("/recommend", {"user_ids": [], "context": {"geo": [1] * 10_001}}, {}, 422, "at most 10000 items"),
@@ -217,6 +216,14 @@ def test_unused_fields_of_any_type_change_nothing(client):
 def test_python_refuses_the_same_shapes_without_waiting_for_the_lock(trainer, pairs):
     with ThreadPoolExecutor() as pool, trainer.recommender().lock:
         assert isinstance(pool.submit(trainer.recommender().score, pairs).exception(10), InputError)
+
+
+def test_a_pair_is_scored_alike_beside_values_of_other_types(client):
+    odd = {"tags": ["jazz"], "geo": True, "age": 30}, {"tags": "jazz,live", "geo": 1.5, "age": "61"}, {"geo": 10**40}
+    alone = [client.ok("/score", {"pairs": [PAIR | one]})["scores"][0] for one in odd]
+    assert client.ok("/score", {"pairs": [PAIR | one for one in odd]})["scores"] == [
+        pytest.approx(score, rel=1e-4) for score in alone
+    ]
 
 
 def test_large_requests_are_answered_in_full_and_in_order(client, trainer):
