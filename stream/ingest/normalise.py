@@ -5,9 +5,8 @@ Besides the fields, a clean frame has `_source`, `_position`, `_catalogue` and `
 A rejected row keeps the fields that could be read.
 """
 
-import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 import polars as pl
@@ -18,37 +17,21 @@ from nextwatch.core.settings import micros
 from nextwatch.stream.ingest import values
 from nextwatch.stream.ingest.columns import Columns
 from nextwatch.stream.ingest.doubts import Doubts
-from nextwatch.stream.ingest.json_lines import coalesced, parse_json, to_json
+from nextwatch.stream.ingest.fields import IDS, FieldReader
+from nextwatch.stream.ingest.json_lines import parse_json, to_json
 from nextwatch.stream.ingest.mapping import Formula
 from nextwatch.stream.ingest.names import Spellings, plain
-from nextwatch.stream.ingest.numbers import NumberReader
 from nextwatch.stream.ingest.raw import Lines, Raw
-from nextwatch.stream.ingest.times import TimeReader
 from nextwatch.stream.ingest.verdicts import Verdicts, text_of
 from nextwatch.stream.schema import ACTION, FILTERED, IMPRESSION, ITEM, SEARCH, TYPES, USER, WATCH, Schema
 from nextwatch.stream.settings import SourceSettings, StreamSettings
 
-_IDS = ("user_id", "item_id", "request_id")
-# A record in any other field means something else than we do by its name, so it counts as absent.
-_NEVER_NESTED = ("type", "ts", *_IDS, "watched", "watch_seconds", "available", "forget")
 _NEEDED_BY = {
     "user_id": [IMPRESSION, WATCH, ACTION, SEARCH, USER],
     "item_id": [IMPRESSION, WATCH, ACTION, ITEM],
     "action": [ACTION],
     "query": [SEARCH],
 }
-_EXPECTED = {
-    "id": "is not an id, which is text or a number with all its digits",
-    "category": "is not text or a number with all its digits",
-    "text": "is not text",
-    "list": "is not a list",
-    "number": "is not a number",
-    "flag": "is not true or false",
-    "time": "is not ISO 8601, an epoch time with all its digits, or in input.time_format",
-}
-_LARGEST = 1e30  # Features are single precision.
-
-log = logging.getLogger(__name__)
 
 
 class Normaliser:
@@ -61,7 +44,7 @@ class Normaliser:
         self, settings: StreamSettings, name: str, source: SourceSettings, only: int | None = None, live: bool = False
     ) -> None:
         self.name, self._only, self._live, self._limits = name, only, live, settings.input
-        self._kinds, self._explode = Schema(settings).kinds | dict.fromkeys(_IDS, "id"), source.explode
+        self._kinds, self._explode = Schema(settings).kinds | dict.fromkeys(IDS, "id"), source.explode
         self.catalogue = source.catalogue or only is not None
         maps = settings.map | source.map
         if unknown := maps.keys() - self._kinds.keys():
@@ -71,18 +54,7 @@ class Normaliser:
         if only is not None:  # A catalogue's own `type` column is about its items.
             unused = ("type", "forget") if only == ITEM else ("type",)
             self._kinds = {field: kind for field, kind in self._kinds.items() if field not in unused}
-        self._numbers = NumberReader(settings.input.decimal or ("." if live else None))
-        self._times = TimeReader(settings.input, live)
-        self._readers: dict[str, Callable[[pl.Series], pl.Series]] = {
-            "id": values.read_id,
-            "category": values.read_category,
-            "text": values.read_query,
-            "list": values.read_list,
-            "flag": values.read_flag,
-            "number": self._numbers,
-            "time": self._times,
-        }
-        self._seen_nested: set[str] = set()
+        self._fields = FieldReader(name, settings.input, self._kinds, self._formulas, self.catalogue, live)
         formulas = [*self._formulas.values(), *([self._where] if self._where else [])]
         paths = [*self._kinds, *self._explode, *(path for formula in formulas for path in formula.paths)]
         self._wanted = list(dict.fromkeys([*paths, *(path.split(".")[0] for path in paths)]))
@@ -97,7 +69,7 @@ class Normaliser:
         return not (self.catalogue or {"type", "watched"} & {*self._formulas, *map(plain, columns)})
 
     def parse_json(self, lines: Lines, positions: Array, also: Collection[str] = ()) -> Raw:
-        ids = [self._origin(field) for field in _IDS if field not in self._explode]
+        ids = [self._origin(field) for field in IDS if field not in self._explode]
         scalars = [name for name in ids if name and name not in self._explode]
         return parse_json(lines, positions, self._wanted, scalars, self._limits.max_event_size)
 
@@ -129,7 +101,7 @@ class Normaliser:
             advice = " ".join(f"--map {field}=COLUMN" for field in missing)
             raise InputError(f"there is no column for {' or '.join(missing)}. {found} Name yours with {advice}")
 
-    def check_spellings(self, names: list[str]) -> None:
+    def _check_spellings(self, names: list[str]) -> None:
         """Refuse a table that has two columns for one name, unless one is spelt exactly so."""
         spellings = Spellings(names)
         for name in self._wanted:
@@ -137,18 +109,19 @@ class Normaliser:
                 raise InputError(f"the columns {found[0]!r} and {found[1]!r} could both be {name}; choose with --map")
 
     def normalise(self, raw: Raw) -> pl.DataFrame:
-        self._numbers.from_json = isinstance(raw.texts, Lines)
-        if not self._numbers.from_json and raw.lacks_watched is None:
-            self.check_spellings(raw.frame.columns)
+        self._fields.from_json = isinstance(raw.texts, Lines)
+        if not self._fields.from_json and raw.lacks_watched is None:
+            self._check_spellings(raw.frame.columns)
         columns, origins = self._exploded(raw)
         verdicts = Verdicts(raw, origins)
-        forget = self._field("forget", columns, verdicts) if "forget" in self._kinds else None
+        forget = self._fields.read("forget", columns, verdicts)
         verdicts.forgetting = forgetting = _is_true(forget, len(origins))
         if self._where:
-            parts = self._evaluate(self._where, "flag", columns, verdicts)
-            wanted = _is_true(coalesced([values.read_flag(part) for part in parts]), len(origins))
+            wanted = _is_true(self._fields.condition(self._where, columns, verdicts), len(origins))
             verdicts.fates[~wanted & ~forgetting & (verdicts.fates == 0)] = FILTERED
-        read = {field: forget if field == "forget" else self._field(field, columns, verdicts) for field in self._kinds}
+        read = {
+            field: forget if field == "forget" else self._fields.read(field, columns, verdicts) for field in self._kinds
+        }
         fields = {field: column for field, column in read.items() if column is not None}
         kinds = np.where(forgetting, np.uint8(USER), self._types(fields, raw, origins, verdicts))
         self._check(fields, kinds, verdicts)
@@ -198,69 +171,7 @@ class Normaliser:
 
     def _are_forgets(self, raw: Raw, columns: Columns) -> Array:
         unused = Verdicts(raw, np.arange(columns.height))
-        return _is_true(self._field("forget", columns, unused) if "forget" in self._kinds else None, columns.height)
-
-    def _field(self, field: str, columns: Columns, verdicts: Verdicts) -> pl.Series | None:
-        kind, formula = self._kinds[field], self._formulas.get(field)
-        if formula is None:
-            own = columns.get(field)
-            return None if own is None else self._read(field, kind, own, verdicts)
-        own, unmapped = None, None
-        if self.catalogue and formula.paths:  # The map may be meant for the events, and not for this input.
-            own, inputs = columns.get(field), [columns.get(path) for path in formula.paths]
-            if not self._numbers.from_json and any(column is None for column in inputs):
-                return None if own is None else self._read(field, kind, own, verdicts)
-            if own is not None:
-                given = [column.is_not_null() for column in inputs if column is not None]
-                unmapped = pl.select(own.is_not_null() & ~pl.any_horizontal(given or [False])).to_series()
-        parts = self._evaluate(formula, kind, columns, verdicts)
-        if own is not None and unmapped is not None:
-            parts = [values.where(unmapped, own), *(values.where(~unmapped, part) for part in parts)]
-        return coalesced([self._read(field, kind, part, verdicts) for part in parts])
-
-    def _evaluate(self, formula: Formula, kind: str, columns: Columns, verdicts: Verdicts) -> list[pl.Series]:
-        result = formula.evaluate(columns, kind in ("id", "category", "text", "list"), self._numbers)
-        for column, mask in result.unreadable:
-            self._reject_unreadable(column, "number", mask, verdicts)
-        verdicts.reject_each(result.failures)
-        return result.parts
-
-    def _read(self, field: str, kind: str, column: pl.Series, verdicts: Verdicts) -> pl.Series:
-        column = column.alias(field)
-        if field != "watch_seconds" and column.dtype.is_float():
-            column = column.fill_nan(None)  # how numpy and pandas write "absent"
-        read = self._readers[kind](column)
-        if (lost := values.unreadable(column, read)) is not None:
-            if field not in _NEVER_NESTED and (nested := lost & values.is_nested(column)).any():
-                lost &= ~nested
-                if field not in self._seen_nested:
-                    self._seen_nested.add(field)
-                    log.warning("%s: %s is ignored where it is a record or a list; map a part of it", self.name, field)
-            self._reject_unreadable(column, kind, lost, verdicts)
-        if kind != "number":
-            return read
-        if field == "watch_seconds":
-            wrong = ~read.is_between(0, self._limits.max_watch_time)
-            verdicts.reject(wrong, "watch_seconds is not between 0 and input.max_watch_time", read)
-            if column.dtype == pl.String:
-                verdicts.reject(column.is_in(["true", "false"]), f"{field} {_EXPECTED[kind]}", column)
-        else:
-            read = read.fill_nan(None)
-            wrong = read.abs() > _LARGEST
-            verdicts.reject(wrong, f"{field} is too large", read)
-        return values.where(~wrong, read) if wrong.any() else read
-
-    def _reject_unreadable(self, column: pl.Series, kind: str, lost: pl.Series, verdicts: Verdicts) -> None:
-        """Refuse the whole input if it is ambiguous in more than an odd row, as a setting then reads all of it."""
-        reader = self._times if kind == "time" else self._numbers if kind == "number" else None
-        ambiguity = reader and reader.ambiguity(column)
-        if ambiguity and (rows := lost & ambiguity.rows.fill_null(False)).any():
-            found = column.filter(rows & pl.Series((verdicts.fates == 0) & ~verdicts.forgetting))
-            usual = 2 * ambiguity.rows.sum() > ambiguity.peers and not values.is_lone(len(found), len(column))
-            if usual and len(found) and not self._live:
-                raise InputError(f"{values.read_text(found)[0]!r} in {column.name} is ambiguous: {ambiguity.advice}")
-            verdicts.reject(rows, f"{column.name} is ambiguous: {ambiguity.advice}", column)
-        verdicts.reject(lost, f"{column.name} {_EXPECTED[kind]}", column)
+        return _is_true(self._fields.read("forget", columns, unused), columns.height)
 
     def _types(self, fields: dict[str, pl.Series], raw: Raw, origins: Array, verdicts: Verdicts) -> Array:
         kinds = np.full(len(origins), WATCH if self._only is None else self._only, np.uint8)
