@@ -13,7 +13,7 @@ REGULAR, IRREGULAR, TOO_DEEP = range(3)
 
 _SLOTS, _MAX_PROBES = 4096, 16  # of the hash table of keys
 _START, _STOP, _HASH, _LINE = range(4)  # An entry: where the key lies, and the last line that had it, counted from 1.
-_QUOTE, _BACKSLASH, _COMMA, _SPACE, _BRACE, _END_BRACE = b'"\\, {}'
+_QUOTE, _BACKSLASH, _COMMA, _SPACE, _BRACE, _END_BRACE, _U, _TWO = b'"\\, {}u2'
 
 
 @dataclass
@@ -57,7 +57,7 @@ def _scan(data: Array, ends: Array, table: Array, shapes: Array, members: Array)
                 while at < end and data[np.uint64(at)] != _QUOTE:
                     if data[np.uint64(at)] == _BACKSLASH:
                         at += 1
-                        if depth > 1 and data[at] == _QUOTE:  # Polars prints a nested key without its escapes.
+                        if depth > 1 and _escapes_quote(data, at, end):  # Polars prints a nested key unescaped.
                             shape |= IRREGULAR
                     at += 1
                 if is_key and at < end:
@@ -80,6 +80,12 @@ def _scan(data: Array, ends: Array, table: Array, shapes: Array, members: Array)
         shapes[row] = shape if depth == 0 and objects == 1 else shape | IRREGULAR
         at = end + 1
     return count
+
+
+@inner
+def _escapes_quote(data: Array, at: int, end: int) -> bool:
+    """Whether what follows a backslash is a quote, or its code, which ends in 22."""
+    return bool(data[at] == _QUOTE or (at + 4 < end and data[at] == _U and data[at + 3] == data[at + 4] == _TWO))
 
 
 @inner

@@ -146,6 +146,12 @@ def test_sql_over_several_rows_is_refused(sql):
         reader(map={"age": sql})
 
 
+def test_a_quote_in_a_nested_key_hides_no_field():
+    message = json.dumps(watch(0, video={'x"': 1, "id": 2})).encode()
+    events = fetched(reader(map={"channel": "video.id"}), [message, message.replace(b'\\"', b"\\u0022")])
+    assert events["channel"].to_list() == ["2", "2"]
+
+
 def test_endless_spellings_are_all_read():
     names = ["watch" + "_" * a + "seconds" + "-" * b for a in range(70) for b in range(70)]
     assert fetched(reader(), [watch(0) | {name: 3} for name in names])["watch_seconds"].to_list() == [3] * len(names)
