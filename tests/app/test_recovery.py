@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import random
 import resource
@@ -11,8 +12,9 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from benchmarks import soak
-from nextwatch import ConfigError, NextwatchError, Recommender, Trainer, snapshot, storage
+from nextwatch import Config, ConfigError, NextwatchError, Recommender, Trainer, snapshot, storage
 from nextwatch.storage import ModelDirectory
+from nextwatch.stream.pipeline import Pipeline
 from tests.helpers import (
     SMALL,
     as_flags,
@@ -24,6 +26,7 @@ from tests.helpers import (
     simulated,
     wait_for,
 )
+from tests.threads import on_ranks
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +165,34 @@ def test_a_model_of_format_1_opens_and_trains_on():
         Recommender.open("model").recommend(["u1", "u2", "new"], 5), expected, check_dtypes=False, rel_tol=1e-3
     )
     assert nextwatch("replay", "model/after.parquet", "-m", "model", *config, "--json").json["accepted"] > 450
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_checkpoint_of_format_1_from_two_ranks_goes_on_with_its_open_windows_and_dedup(ranks):
+    """`expected.json` is what version 0.1.0 made of the same events, a hundred of which come a second time."""
+    shutil.unpack_archive(Path(__file__).parent / "format-1-ranks.tar.xz", filter="data")
+    config, expected = Config.load("model/settings.toml"), json.loads(Path("model/expected.json").read_text())
+
+    def work(team):
+        with Trainer(config, "model", team) as trainer:
+            trainer.feed(
+                pl.concat([pl.read_parquet("model/before.parquet")[500:], pl.read_parquet("model/after.parquet")])
+            )
+            trainer.idle(Pipeline.drain)
+            return trainer.counts(), trainer.ranker.samples
+
+    assert on_ranks(ranks, work)[0] == (expected["counts"], expected["samples"])
+    reader = Recommender.open("model")
+    assert {user: reader.history(user) for user in expected["histories"]} == expected["histories"]
+
+
+def test_a_forget_reaches_the_samples_in_a_checkpoint_of_format_1():
+    shutil.unpack_archive(Path(__file__).parent / "format-1-ranks.tar.xz", filter="data")
+    with Trainer(Config.load("model/settings.toml"), "model") as trainer:
+        trainer.feed(pl.read_parquet("model/before.parquet").select("ts", "user_id", forget=True).drop_nulls())
+    state = ModelDirectory("model").checkpoints.newest().state
+    for name in ("pipeline.waiting._open.1", "pipeline.waiting._kept.1", "learner.ranker._memory.1"):
+        assert state[name].size and not state[name].any()
 
 
 @pytest.mark.parametrize(
