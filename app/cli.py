@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -325,6 +326,8 @@ def simulate(
 
 
 def main() -> None:
+    # Unless a command has its own way to stop, SIGTERM unwinds it as Ctrl-C does, so no half-written file is left.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(prog_name="nextwatch")
     except (NextwatchError, OSError) as error:

@@ -92,7 +92,8 @@ def log_to_stderr(as_json: bool) -> None:
     handler = _Stderr()
     handler.setFormatter(_Formatter(as_json))
     logger = logging.getLogger("nextwatch")
-    logger.handlers, logger.level = [handler], logging.INFO
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
 
 
 @contextlib.contextmanager

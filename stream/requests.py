@@ -72,7 +72,7 @@ class RequestReader:
         column = column.fill_nan(None) if column.dtype.is_float() else column
         read = self._readers[kind](column)
         if (lost := values.unreadable(column, read)) is not None:
-            raise InputError(f"{column.name}: {column.filter(lost)[0]!r} is not a {kind}")
+            raise InputError(f"{column.name}: {column.filter(lost).to_list()[0]!r:.80} is not a {kind}")
         return read.alias(column.name)
 
 

@@ -16,7 +16,6 @@ import polars as pl
 from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.core.jit import Array
 from nextwatch.stream.ingest.columns import Columns
-from nextwatch.stream.ingest.names import plain as plain
 from nextwatch.stream.ingest.values import is_textual, nulls_like, read_flag, read_text, unreadable, where
 
 _QUOTED = r"""'(?:[^']|'')*'|"[^"]*\""""

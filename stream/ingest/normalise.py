@@ -68,7 +68,7 @@ class Normaliser:
     def reads_only_watches(self, columns: Collection[str]) -> bool:
         return not (self.catalogue or {"type", "watched"} & {*self._formulas, *map(plain, columns)})
 
-    def parse_json(self, lines: Lines, positions: Array, also: Collection[str] = ()) -> Raw:
+    def parse_json(self, lines: Lines, positions: Array) -> Raw:
         ids = [self._origin(field) for field in IDS if field not in self._explode]
         scalars = [name for name in ids if name and name not in self._explode]
         return parse_json(lines, positions, self._wanted, scalars, self._limits.max_event_size)

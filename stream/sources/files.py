@@ -16,7 +16,7 @@ import pyarrow.parquet
 from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.stream.ingest.delimited import read_delimited
 from nextwatch.stream.ingest.json_lines import field_names
-from nextwatch.stream.ingest.mapping import plain
+from nextwatch.stream.ingest.names import plain
 from nextwatch.stream.ingest.normalise import Normaliser
 from nextwatch.stream.ingest.raw import Lines, Raw, line_blocks
 from nextwatch.stream.ingest.values import read_text
@@ -119,7 +119,7 @@ class LogFile:
             filled = list(map(bytes.strip, lines))
             numbers = numbers[np.fromiter(map(bool, filled), bool, len(filled))] if b"" in filled else numbers
             if len(numbers):
-                yield self.normaliser.parse_json(Lines.of(list(filter(None, filled))), numbers, self.columns)
+                yield self.normaliser.parse_json(Lines.of(list(filter(None, filled))), numbers)
 
 
 def _read_parquet(stream: pa.NativeFile) -> Iterator[Raw]:

@@ -4,8 +4,11 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
+
+from tests.helpers import background, wait_for
 
 PROGRAM = """
 import time
@@ -39,3 +42,11 @@ def test_a_rank_takes_a_signal_that_its_launcher_repeats_for_the_same_stop():
         assert process.poll() is None
         process.terminate()
         assert process.wait() == -signal.SIGTERM
+
+
+def test_sigterm_leaves_no_half_written_output():
+    with background("simulate", "-o", "day.jsonl", "--events", 10**7, "--users", 1000, "--items", 1000) as process:
+        wait_for(lambda: list(Path().glob(".day*")))
+        process.terminate()
+        assert process.wait(60) == 128 + signal.SIGTERM
+    assert [path.name for path in Path().iterdir()] == ["log.txt"]
