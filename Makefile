@@ -2,9 +2,8 @@ PYTHON ?= python3
 PORT ?= 9092
 BENCH ?= peers_table
 BIN := .venv/bin
-SOURCES := $(sort $(shell find app core index_updater models stream -type f -not -path '*/__pycache__/*'))
 
-.PHONY: demo test test-oldest lint bench kafka install FORCE
+.PHONY: demo test test-oldest lint bench kafka install
 
 demo: install
 	$(BIN)/nextwatch demo
@@ -32,7 +31,7 @@ bench: | $(BIN)/uv
 	.venv-bench/bin/python -m benchmarks.$(BENCH) $(ARGS)
 
 kafka: install
-	$(BIN)/python -m tests.broker $(PORT)
+	$(BIN)/python -m harness.broker $(PORT)
 
 install: .venv/installed
 
@@ -40,11 +39,6 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-# The editable install links file by file, so it is made again when the list of files changes.
-.venv/sources: FORCE | $(BIN)/uv
-	@echo '$(SOURCES)' | cmp -s - $@ || echo '$(SOURCES)' > $@
-
-.venv/installed: pyproject.toml .venv/sources
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package nextwatch --editable '.[dev]' \
-		--config-settings-package nextwatch:editable_mode=strict
+.venv/installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
 	@touch $@

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 
-from tests.broker import new_broker
+from harness.broker import new_broker
 
 FORMATS = ("parquet", "csv", "jsonl.zst")
 

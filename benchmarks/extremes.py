@@ -11,12 +11,12 @@ import polars as pl
 import psutil
 
 from benchmarks.timing import report, seconds
+from harness.broker import new_broker
+from harness.helpers import background, send, simulated, wait_for, watch
 from nextwatch import Config, Trainer
-from nextwatch.status import read_status
-from nextwatch.storage import ModelDirectory
-from nextwatch.stream.simulator import Site
-from tests.broker import new_broker
-from tests.helpers import background, send, simulated, wait_for, watch
+from nextwatch.simulation.site import Site
+from nextwatch.storage.directory import ModelDirectory
+from nextwatch.storage.status import read_status
 
 USERS, EVENTS, IDLE = 100_000, 1_000_000, 30
 

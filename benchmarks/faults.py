@@ -15,8 +15,8 @@ from pathlib import Path
 
 from kafka import KafkaProducer
 
-from nextwatch.storage import ModelDirectory
-from tests.broker import new_broker
+from harness.broker import new_broker
+from nextwatch.storage.directory import ModelDirectory
 
 RATE, USERS, START = 2000, 5000, 1_767_225_600_000
 COMMAND = [sys.executable, "-m", "nextwatch", "run", "--topic", "events", "--set", "metrics.port=0"]
@@ -101,14 +101,14 @@ def run(broker, folder, kills, restarts):
         subprocess.run([*command, "--until-caught-up"], stdout=log, stderr=log, check=True, timeout=900)
     with Trainer(Config.load(None, RULES), directory.path) as trainer:
         trainer.idle(Pipeline.drain)
-        state = trainer.state()
-    _, _, seconds = state["ranker.calibration._traffic"]
+        state = trainer.train_state.state()
+    _, _, seconds = state["ranker.calibration.traffic"]
     learned = {
         "impressions": trainer.ranker.samples,
-        "watches": state["towers.quantiles._seen"].item(),
+        "watches": state["towers.quantiles.seen"].item(),
         "seconds": int(seconds),
     }
-    found = trainer.pipeline.ledger.counts() | learned | {"undelivered": 0}
+    found = trainer.pipeline.event_counts.counts() | learned | {"undelivered": 0}
     return found, {name: expected[name] for name in found}
 
 

@@ -23,12 +23,12 @@ import polars as pl
 import psutil
 
 from benchmarks.timing import report, seconds
-from nextwatch.status import read_status
-from nextwatch.storage import ModelDirectory
-from nextwatch.stream.ingest.json_lines import to_json
-from nextwatch.stream.simulator import Site
-from tests.broker import free_port, new_broker
-from tests.helpers import background, wait_for
+from harness.broker import free_port, new_broker
+from harness.helpers import background, wait_for
+from nextwatch.simulation.site import Site
+from nextwatch.storage.directory import ModelDirectory
+from nextwatch.storage.status import read_status
+from nextwatch.stream.formats.json_lines import to_json
 
 RATE, WARM_UP, POLL_EVERY = 5000, 40, 0.05
 

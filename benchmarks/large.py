@@ -15,7 +15,7 @@ import polars as pl
 from benchmarks.timing import best_of, report, seconds
 from nextwatch import Config, Recommender, Trainer
 from nextwatch.index_updater.search import exact
-from nextwatch.stream.simulator import START, Site
+from nextwatch.simulation.site import START, Site
 
 EVENTS_PER_ITEM = 6
 
@@ -36,7 +36,7 @@ def measure_trainer(folder):
         report("restart", time.perf_counter() - start, "s")
         report("users", trainer.status()["users"]), report("items", trainer.status()["items"])
         report("a checkpoint stalls training for", seconds(lambda: trainer.checkpoint(wait=False)), "s")
-        report("and is on disk after", seconds(lambda: trainer.directory.checkpoints.settle(wait=True)), "s")
+        report("and is on disk after", seconds(lambda: trainer.directory.checkpoints.finish_write(wait=True)), "s")
 
 
 def measure_index(recommender):

@@ -17,9 +17,9 @@ import polars as pl
 
 from benchmarks import stages
 from benchmarks.peers import decoding
-from nextwatch.stream.ingest.json_lines import to_json
-from nextwatch.stream.simulator import Site
-from tests.broker import new_broker
+from harness.broker import new_broker
+from nextwatch.simulation.site import Site
+from nextwatch.stream.formats.json_lines import to_json
 
 EVENTS, FEW, USERS, ITEMS = 1_000_000, 60_000, 20_000, 10_000
 ONE_CORE = dict.fromkeys(("OMP_NUM_THREADS", "POLARS_MAX_THREADS"), "1")

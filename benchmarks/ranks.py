@@ -13,12 +13,12 @@ from pathlib import Path
 import polars as pl
 
 from benchmarks.timing import report
+from harness.broker import free_port, new_broker
+from harness.helpers import NEXTWATCH
+from harness.threads import on_ranks
 from nextwatch import Config, Trainer
-from nextwatch.storage import ModelDirectory
-from nextwatch.stream.simulator import Site
-from tests.broker import free_port, new_broker
-from tests.helpers import NEXTWATCH
-from tests.threads import on_ranks
+from nextwatch.simulation.site import Site
+from nextwatch.storage.directory import ModelDirectory
 
 USERS, ITEMS = 20_000, 10_000
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
@@ -66,14 +66,14 @@ def measure_rounds(ranks, users, items):
 
     def work(team):
         with Trainer(Config(threads=1), folder, team) as trainer:
-            merge, costs = trainer._commons.merge, []
+            merge, costs = trainer._synchroniser.merge, []
 
             def timed_merge():
                 start, sent = time.thread_time(), team.bytes_shared
                 merge()
                 costs.append((time.thread_time() - start, team.bytes_shared - sent))
 
-            trainer._commons.merge = timed_merge
+            trainer._synchroniser.merge = timed_merge
             for events in rounds:
                 trainer.feed(events)
         return pl.DataFrame(costs[-4:-1], orient="row").mean().row(0)

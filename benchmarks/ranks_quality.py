@@ -12,13 +12,13 @@ import tempfile
 import polars as pl
 
 from benchmarks.timing import report
+from harness.threads import on_ranks
 from nextwatch import Config, Recommender, Trainer
 from nextwatch.core.settings import SECOND
-from nextwatch.quality.measures import K, concordance
+from nextwatch.evaluation.measures import K, concordance
 from nextwatch.stream.schema import ACCEPTED, IMPRESSION, WATCH
+from nextwatch.stream.sources.files.replay import Replay, find_logs
 from nextwatch.stream.sources.ordering import stack
-from nextwatch.stream.sources.replay import Replay, find_logs
-from tests.threads import on_ranks
 
 KEY = ["user_id", "item_id", "request_id"]
 

@@ -16,12 +16,12 @@ from nextwatch import Config
 from nextwatch.core.rows import Queue, Rows
 from nextwatch.index_updater.index import ItemIndex
 from nextwatch.index_updater.partition import train_partition
-from nextwatch.stream.features import FeatureStore
-from nextwatch.stream.ingest.frames import to_raw
-from nextwatch.stream.ingest.normalise import Normaliser
+from nextwatch.stream.features.store import FeatureStore
+from nextwatch.stream.formats.frames import to_raw
+from nextwatch.stream.normalise.normaliser import Normaliser
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.settings import SourceSettings
-from nextwatch.stream.sources.kafka import KafkaSource
+from nextwatch.stream.sources.kafka.source import KafkaSource
 
 ITEMS, BATCH, STEPS = 1_000_000, 1024, 100
 STEP_RULES = [
@@ -84,8 +84,8 @@ def _batches(layout, model):
         rows.keys[:, slice(*span)] = keys[(ITEMS * random.random((rows.size, span[1] - span[0])) ** 3).astype(int)]
     rows.values[:], rows.head["emphasis"] = random.exponential(10, rows.values.shape), 1
     if model == "retrieval":
-        rows.keys[:, layout.places.rival] = random.choice(keys, rows.size)
-        rows.head[["popularity", "rival_popularity", "catalogue"]] = 1e-5, 1e-6, ITEMS
+        rows.keys[:, layout.places.negative] = random.choice(keys, rows.size)
+        rows.head[["popularity", "negative_popularity", "catalogue"]] = 1e-5, 1e-6, ITEMS
     else:
         rows.head["weight"], rows.head["watched"] = 1, random.random(rows.size) < 0.2
         rows.head["seconds"], rows.head["number"] = 30 * rows.head["watched"], np.arange(rows.size)
@@ -122,7 +122,7 @@ def step_fbgemm(model):
 
 def daemon_nextwatch(address, topic, warm_topic, count):
     from nextwatch import Trainer
-    from nextwatch.daemon import Daemon
+    from nextwatch.training.daemon import Daemon
 
     def work(name):
         config = Config(kafka={"brokers": address}, metrics={"port": 0})
@@ -145,7 +145,10 @@ def daemon_peer(address, topic, count):
     config, random = Config(), np.random.default_rng(0)
     layout = FeatureStore(config).layout
     models = learning.Towers(layout, 200_000), learning.Ranker(layout, 200_000)
-    join, memories = joining.DictJoin(layout), [Queue(*layout.blank_watches(0)), Queue(*layout.blank_impressions(0))]
+    join, memories = (
+        joining.DictJoin(layout),
+        [Queue(**blank(0)._asdict()) for blank in (layout.blank_watches, layout.blank_impressions)],
+    )
     learned, owed = [0, 0], [0.0, 0.0]
 
     def rebuild():
@@ -182,7 +185,7 @@ def refresh_nextwatch():
     random, index = np.random.default_rng(1), ItemIndex(64)
     index.put(np.arange(ITEMS), _vectors(ITEMS, random))
     index.rebuild(lambda vectors: train_partition(vectors, _vectors(512, random)))
-    index.settle(wait=True)
+    index.finish_rebuild(wait=True)
     changes = [(random.choice(ITEMS, ITEMS // 100, replace=False), _vectors(ITEMS // 100, random)) for _ in range(5)]
     return len(changes) / seconds(lambda: [index.put(*change) for change in changes])
 

@@ -1,5 +1,6 @@
 """A bounded table from 64-bit keys to rows of arrays. When it is full, a new key takes a stale key's row."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from nextwatch.core.changes import Changes, gather, new_log, note, note_everythi
 from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, inner, kernel, prefetch
 from nextwatch.core.rows import regrown, scatter
-from nextwatch.core.state import State, Stateful, matching, record
+from nextwatch.core.state import Resharding, State, Stateful, joined, matching, record
 
 _SLOT = record(key=np.int64, row=np.int64)
 _OWNER = record(key=np.int64, used=np.int64)
@@ -104,6 +105,17 @@ class KeyedTable(Stateful):
         self._resize(min(len(self) * 9 // 8, self.limit), state["owners"], columns)
         note_everything(self.log)
 
+    def select(self, state: State, old_rank: int, resharding: Resharding) -> State:
+        """For a table whose keys are users."""
+        mine = resharding.is_mine(state["owners"]["key"])
+        return {name: array if name == "meta" else array[mine] for name, array in state.items()}
+
+    def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
+        state = {name: joined(selected, name) for name in selected[0]}
+        meta = state["meta"] = state["meta"][[state["meta"]["tick"].argmax()]]
+        meta["count"], meta["hand"] = len(state["owners"]), 0
+        return state
+
     def delta(self) -> State:
         rows = self._unpublished.take(len(self))
         arrays = self.columns | {"owners": self.keys.owners}
@@ -136,7 +148,7 @@ def find(keys: Keys, key: int) -> int:
 
 
 @inner
-def foresee(keys: Keys, key: int) -> None:
+def prefetch_slot(keys: Keys, key: int) -> None:
     """Start to load what `find` will need, so that several lookups wait for memory at once."""
     prefetch(keys.slots, key & (len(keys.slots) - 1))
 
@@ -214,7 +226,7 @@ def _unlink(slots: Array, key: int) -> None:
 @kernel
 def _find_all(keys: Keys, wanted: Array, rows: Array) -> None:
     for i in range(len(wanted)):
-        foresee(keys, wanted[min(i + 16, len(wanted) - 1)])
+        prefetch_slot(keys, wanted[min(i + 16, len(wanted) - 1)])
         rows[i] = find(keys, wanted[i]) if wanted[i] else -1
 
 

@@ -17,12 +17,12 @@ class Shared(ABC):
     """Something that all ranks change, and agree on after each round."""
 
     @abstractmethod
-    def news(self) -> State:
+    def local_update(self) -> State:
         """What this rank has done since the last round."""
 
     @abstractmethod
-    def merge(self, news: Sequence[State]) -> None:
-        """Take in every rank's news, this one's included."""
+    def merge(self, updates: Sequence[State]) -> None:
+        """Take in every rank's updates, this one's included."""
 
 
 class _Holder(Protocol):
@@ -45,7 +45,7 @@ class Touched(NamedTuple):
 class SharedTable(Shared, Generic[H]):
     """Each rank has a second copy, `agreed`, that only merging changes, so it is the same everywhere, row for row.
 
-    News is the difference of the two. Once all news is in `agreed`, the rows that changed are copied back.
+    A local update is the difference of the two. Once all updates is in `agreed`, the rows that changed are copied back.
     """
 
     def __init__(self, own: H) -> None:
@@ -58,7 +58,7 @@ class SharedTable(Shared, Generic[H]):
         """Call often within a round: the table's log is a ring, and a whole round could overrun it."""
         self._noted.append(self._changes.take_counted(len(self.own.table)))
 
-    def news(self) -> State:
+    def local_update(self) -> State:
         self.note_changes()
         rows, counts = map(np.concatenate, zip(*self._noted, strict=True))
         self._rows, places = np.unique(rows, return_inverse=True)
@@ -67,8 +67,8 @@ class SharedTable(Shared, Generic[H]):
         touched = Touched(self._rows, keys, self.agreed.table.find(keys), touches)
         return {"keys": keys, "touches": touches.astype(np.float32)} | self._differences(touched)
 
-    def merge(self, news: Sequence[State]) -> None:
-        self._fold(news)
+    def merge(self, updates: Sequence[State]) -> None:
+        self._fold(updates)
         note_rows(self.agreed.table.log, self._rows)
         self.own.patch(self.agreed.delta())
         self._changes.skip()
@@ -77,12 +77,8 @@ class SharedTable(Shared, Generic[H]):
     def _differences(self, touched: Touched) -> State: ...
 
     @abstractmethod
-    def _fold(self, news: Sequence[State]) -> None:
-        """Put all news into `agreed`."""
-
-
-def joined(news: Sequence[State], name: str) -> Array:
-    return np.concatenate([one[name] for one in news])
+    def _fold(self, updates: Sequence[State]) -> None:
+        """Put all updates into `agreed`."""
 
 
 def before(column: Array, agreed_rows: Array) -> Array:

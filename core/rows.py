@@ -1,11 +1,12 @@
 """Events and samples travel as `Rows`, and wait in a `Queue`."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nextwatch.core.jit import Array
-from nextwatch.core.state import State, Stateful, matching
+from nextwatch.core.jit import Array, kernel
+from nextwatch.core.state import FeatureAxis, Resharding, State, Stateful, joined, matching
 
 
 class Rows(NamedTuple):
@@ -32,6 +33,12 @@ class Rows(NamedTuple):
 
 def blank_rows(size: int, head: np.dtype[Any], keys: int, values: int) -> Rows:
     return Rows(np.zeros(size, head), np.zeros((size, keys), np.int64), np.full((size, values), np.nan, np.float32))
+
+
+def sample_axes(keys: Sequence[Hashable], values: Sequence[Hashable], *queues: str) -> dict[str, FeatureAxis]:
+    """The feature axes of stored queues of `Rows`, from the labels of their keys and values."""
+    axes = {"keys": FeatureAxis(keys), "values": FeatureAxis(values, np.nan)}
+    return {f"{queue}.{name}": axis for queue in queues for name, axis in axes.items()}
 
 
 def regrown(array: Array, capacity: int, start: int, stop: int) -> Array:
@@ -69,9 +76,9 @@ class Queue(Stateful):
     and row `n` lies at `n - span[BASE]`. Kernels may append and drop by moving these.
     """
 
-    def __init__(self, *columns: Array) -> None:
-        self.columns = [column[:0].copy() for column in columns]
-        self.row_bytes = sum(column.itemsize * int(np.prod(column.shape[1:])) for column in columns)
+    def __init__(self, **columns: Array) -> None:
+        self._names, self.columns = list(columns), [column[:0].copy() for column in columns.values()]
+        self.row_bytes = sum(column.itemsize * int(np.prod(column.shape[1:])) for column in self.columns)
         self.span = np.ones(3, np.int64)
 
     def __len__(self) -> int:
@@ -116,8 +123,62 @@ class Queue(Stateful):
         self.span[FIRST] += min(max(count, 0), len(self))
 
     def state(self) -> State:
-        return {"first": np.asarray(self.first)} | {str(i): column for i, column in enumerate(self.live())}
+        return {"first": np.asarray(self.first)} | dict(zip(self._names, self.live(), strict=True))
 
     def restore(self, state: State) -> None:
         self.span[:] = state["first"]
-        self.push(*(matching(column, state[str(i)]) for i, column in enumerate(self.columns)))
+        self.push(*(matching(column, state[name]) for name, column in zip(self._names, self.columns, strict=True)))
+
+    def rows_of(self, state: State, which: Array) -> State:
+        return {"first": state["first"]} | {name: state[name][which] for name in self._names}
+
+    def merged(self, states: Sequence[State], keys: Array, first: int = 1) -> State:
+        """The rows of all these states, in the order of their `keys`."""
+        return self.rows_of(
+            {name: joined(states, name) for name in self._names} | {"first": np.asarray(first)},
+            np.argsort(keys, kind="stable"),
+        )
+
+
+class SampleQueue(Queue):
+    """A queue whose column `head` names each row's `user`, and is in the order of the field `order`.
+
+    If it has the field `number`, that is an impression's number in the join.
+    """
+
+    def __init__(self, order: str, **columns: Array) -> None:
+        super().__init__(**columns)
+        self._order = order
+
+    def count_before(self, numbers: Array) -> Array:
+        """In a queue in order of `number`, how many rows have a lower one than each of these."""
+        counts = np.empty(len(numbers), np.int64)
+        _bisect(self.live()[0], numbers.copy(), counts)
+        return counts
+
+    def find(self, numbers: Array) -> Array:
+        """Among the `live` rows, the one with each `number`, or -1. A late label finds its sample so."""
+        rows = self.count_before(numbers)
+        found = rows < len(self)
+        found[found] = self.live()[0]["number"][rows[found]] == numbers[found]
+        return np.where(found, rows, -1)
+
+    def select(self, state: State, old_rank: int, resharding: Resharding) -> State:
+        return self.rows_of(state, resharding.is_mine(state["head"]["user"]))
+
+    def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
+        for state, renumber in zip(selected, resharding.renumber, strict=True):
+            if "number" in (state["head"].dtype.names or ()):
+                state["head"]["number"] = renumber(state["head"]["number"])
+        return self.merged(selected, joined(selected, "head")[self._order])
+
+
+@kernel
+def _bisect(heads: Array, numbers: Array, rows: Array) -> None:
+    """`np.searchsorted`, without the copy that it would make of the whole strided column."""
+    for i, number in enumerate(numbers):
+        low, high = 0, len(heads)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if heads[middle].number < number else (low, middle)
+        rows[i] = low

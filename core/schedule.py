@@ -19,6 +19,6 @@ class Schedule:
     def run_if_due(self, job: Callable[[], object]) -> None:
         start = time.monotonic()
         debt = max(0, self._debt - (start - self._last) * self.share)
-        if self._team.leaders(start - self._last >= self._every and debt <= self._burst):
+        if self._team.broadcast(start - self._last >= self._every and debt <= self._burst):
             job()
             self._last, self._debt = start, debt + time.monotonic() - start

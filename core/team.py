@@ -23,36 +23,36 @@ class Team:
         """The leader also does what is done only once: it keeps the index, and names each file."""
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Each rank's value, in order of rank. It travels as JSON."""
         return [value]
 
-    def share(self, arrays: State) -> list[State]:
+    def all_gather_arrays(self, arrays: State) -> list[State]:
         """Each rank's arrays. They may differ only in length."""
         return [arrays]
 
-    def swap(self, messages: Sequence[bytes]) -> list[bytes]:
+    def all_to_all(self, messages: Sequence[bytes]) -> list[bytes]:
         """Send each rank its message, and get one from each."""
         return list(messages)
 
-    def add_up(self, tensor: Any) -> None:
+    def all_reduce(self, tensor: Any) -> None:
         """Replace a torch tensor by the sum of each rank's."""
 
-    def leaders(self, value: T) -> T:
-        return self.gather(value)[0]
+    def broadcast(self, value: T) -> T:
+        return self.all_gather(value)[0]
 
     def anyone(self, flag: bool) -> bool:
-        return any(self.gather(bool(flag)))
+        return any(self.all_gather(bool(flag)))
 
     def everyone(self, flag: bool) -> bool:
-        return all(self.gather(bool(flag)))
+        return all(self.all_gather(bool(flag)))
 
     def alike(self, value: object) -> bool:
-        first, *others = self.gather(value)
+        first, *others = self.all_gather(value)
         return all(other == first for other in others)
 
-    def meet(self) -> None:
-        self.gather(None)
+    def barrier(self) -> None:
+        self.all_gather(None)
 
 
 ALONE = Team()

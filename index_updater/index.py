@@ -11,11 +11,11 @@ from nextwatch.core.changes import Changes, new_log, note_rows
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import regrown
 from nextwatch.core.state import State, Stateful
-from nextwatch.index_updater.cells import Cells
+from nextwatch.index_updater.inverted_lists import InvertedLists
 from nextwatch.index_updater.partition import Partition
 from nextwatch.index_updater.search import GONE, Found, exact
 
-DEPTH = 100  # `probes` is tuned for so many results
+DEPTH = 100  # `nprobe` is tuned for so many results
 FEW = 20_000  # A filter that leaves no more than this is searched exactly.
 _ROWS_AT_ONCE = 32768
 
@@ -25,10 +25,10 @@ class ItemIndex(Stateful):
 
     def __init__(self, dimension: int) -> None:
         self._vectors, self._size = np.zeros((0, dimension), np.float32), 0
-        self.cells: Cells | None = None
-        self.probes = 1
+        self.lists: InvertedLists | None = None
+        self.nprobe = 1
         self._log = new_log()
-        self._building: tuple[Future[Cells], Changes] | None = None
+        self._building: tuple[Future[InvertedLists], Changes] | None = None
         self._told: Partition | None = None
 
     def __len__(self) -> int:
@@ -45,13 +45,13 @@ class ItemIndex(Stateful):
     def put(self, rows: Array, vectors: Array) -> None:
         """Add or replace. `rows` are distinct."""
         self._write(rows, vectors)
-        if self.cells:
-            self.cells.put(rows, vectors)
+        if self.lists:
+            self.lists.put(rows, vectors)
 
     def remove(self, rows: Array) -> None:
         self._write(rows, self._gone())
-        if self.cells:
-            self.cells.remove(rows)
+        if self.lists:
+            self.lists.remove(rows)
 
     def _gone(self) -> Array:
         return np.append(np.zeros(self._vectors.shape[1] - 1), GONE)
@@ -68,10 +68,10 @@ class ItemIndex(Stateful):
         """The best `k` for each query, among the rows that the mask allows. It finds fewer only if there are fewer."""
         count = self._size if allowed is None else int(np.count_nonzero(allowed))
         k = min(k, count)
-        if not (self.cells and k and len(queries)) or (allowed is not None and count <= FEW):
+        if not (self.lists and k and len(queries)) or (allowed is not None and count <= FEW):
             return self._exact(queries, k, allowed)
-        probes = int(self.probes * max(k / DEPTH, 1) ** 0.5 * self._size / count)
-        found = self.cells.search(queries, k, probes, allowed)
+        nprobe = int(self.nprobe * max(k / DEPTH, 1) ** 0.5 * self._size / count)
+        found = self.lists.search(queries, k, nprobe, allowed)
         if len(short := np.flatnonzero(found.rows[:, -1] < 0)):
             found.scores[short], found.rows[short] = self._exact(queries[short], k, allowed)
         return found
@@ -84,55 +84,55 @@ class ItemIndex(Stateful):
         return Found(scores, np.append(among, -1)[rows])
 
     def rebuild(self, partition: Callable[[Array], Partition]) -> None:
-        """In the background, get a partition of the vectors and fill its cells. `settle` puts them to use."""
+        """In the background, get a partition of the vectors and fill its lists. `finish_rebuild` puts them to use."""
         worker = ThreadPoolExecutor(1, "index")
         self._building = worker.submit(_build, self.vectors, partition), Changes(self._log)
         worker.shutdown(wait=False)
 
-    def settle(self, wait: bool = False) -> bool:
-        """Returns whether new cells came into use."""
+    def finish_rebuild(self, wait: bool = False) -> bool:
+        """Returns whether new lists came into use."""
         if not (self._building and (wait or self._building[0].done())):
             return False
         (built, meanwhile), self._building = self._building, None
-        self.cells = built.result()
+        self.lists = built.result()
         changed = meanwhile.take(self._size)
-        self.cells.remove(changed)
-        _fill(self.cells, self._vectors, changed)
+        self.lists.remove(changed)
+        _fill(self.lists, self._vectors, changed)
         return True
 
     def state(self) -> State:
-        if not self.cells:
+        if not self.lists:
             return {}
-        return {"probes": np.asarray(self.probes), "cell_of": self.cells.cell_of, **self.cells.partition._asdict()}
+        return {"nprobe": np.asarray(self.nprobe), "list_of": self.lists.list_of, **self.lists.partition._asdict()}
 
     def restore(self, state: State) -> None:
         if state:
-            self.probes = int(state["probes"])
-            self.cells = Cells(Partition(state["centroids"], state["anchors"]), state["cell_of"])
+            self.nprobe = int(state["nprobe"])
+            self.lists = InvertedLists(Partition(state["centroids"], state["anchors"]), state["list_of"])
 
     def delta(self) -> State:
-        told, self._told = self._told, self.cells.partition if self.cells else None
+        told, self._told = self._told, self.lists.partition if self.lists else None
         news = self._told._asdict() if self._told and self._told is not told else {}
-        return news | {"probes": np.asarray(self.probes)}
+        return news | {"nprobe": np.asarray(self.nprobe)}
 
     def patch(self, delta: State) -> None:
-        self.probes = int(delta["probes"])
+        self.nprobe = int(delta["nprobe"])
         if "centroids" in delta:
             self.rebuild(lambda _: Partition(delta["centroids"], delta["anchors"]))
 
 
-def _build(vectors: Array, partition: Callable[[Array], Partition]) -> Cells:
+def _build(vectors: Array, partition: Callable[[Array], Partition]) -> InvertedLists:
     """The vectors may change under it. Those that do are put in again when it is done."""
     faiss.omp_set_num_threads(1)  # for this thread alone
-    cells = Cells(partition(vectors))
-    _fill(cells, vectors, np.arange(len(vectors)))
-    return cells
+    lists = InvertedLists(partition(vectors))
+    _fill(lists, vectors, np.arange(len(vectors)))
+    return lists
 
 
-def _fill(cells: Cells, vectors: Array, rows: Array) -> None:
+def _fill(lists: InvertedLists, vectors: Array, rows: Array) -> None:
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         if not threading.main_thread().is_alive():  # The process is waiting to exit.
             raise CancelledError
         some = rows[start : start + _ROWS_AT_ONCE]
         some = some[vectors[some, -1] > GONE / 2]
-        cells.put(some, vectors[some])
+        lists.put(some, vectors[some])

@@ -1,7 +1,7 @@
-"""Divides item vectors into cells, so that a query need look at only a few.
+"""Divides item vectors into lists, so that a query need look at only a few.
 
 Trained vectors have uneven norms and a bias, so plain distance says little. Here two vectors are close if real
-queries give them like scores, and half of the cells are spent on the items that real queries find.
+queries give them like scores, and half of the lists are spent on the items that real queries find.
 """
 
 import math
@@ -13,14 +13,14 @@ import numpy as np
 from nextwatch.core.jit import Array
 from nextwatch.index_updater.search import GONE, exact
 
-POINTS_PER_CELL = 40
+POINTS_PER_LIST = 40
 ROUNDS = 8
-OPTIMISM = 2  # A cell is probed by its mean score, plus so many standard deviations of its items' scores.
+OPTIMISM = 2  # A list is probed by its mean score, plus so many standard deviations of its items' scores.
 
 
 class Partition(NamedTuple):
-    centroids: Array  # A query probes the cells whose centroids score best.
-    anchors: Array  # A vector, with a 1 appended, belongs to the cell whose anchor scores best.
+    centroids: Array  # A query probes the lists whose centroids score best.
+    anchors: Array  # A vector, with a 1 appended, belongs to the list whose anchor scores best.
 
     def assign(self, vectors: Array) -> Array:
         return exact(np.pad(vectors, ((0, 0), (0, 1)), constant_values=1), self.anchors, 1).rows[:, 0]
@@ -28,14 +28,14 @@ class Partition(NamedTuple):
 
 def train_partition(vectors: Array, queries: Array) -> Partition:
     """It may run beside a fork, which numpy's BLAS does not survive; hence `einsum`."""
-    random, cells = np.random.default_rng(0), int(math.sqrt(len(vectors)))
-    half = cells * POINTS_PER_CELL // 2
+    random, lists = np.random.default_rng(0), int(math.sqrt(len(vectors)))
+    half = lists * POINTS_PER_LIST // 2
     found = exact(queries, vectors, max(2 * half // len(queries), 1)).rows
     points = vectors[np.concatenate([random.choice(found.ravel(), half), random.integers(len(vectors), size=half)])]
     points = points[points[:, -1] > GONE / 2]
     whiten = _whitening(queries)
     white = np.einsum("ni,ij->nj", points, whiten)
-    means = faiss.Kmeans(white.shape[1], min(cells, len(white)), niter=ROUNDS, min_points_per_centroid=1)
+    means = faiss.Kmeans(white.shape[1], min(lists, len(white)), niter=ROUNDS, min_points_per_centroid=1)
     means.train(white)
     squares, members = means.assign(white)
     anchors = np.einsum("cj,ij->ci", means.centroids, whiten)

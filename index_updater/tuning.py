@@ -27,9 +27,9 @@ class Tuner:
         self._fresh_size, self._fresh_effort = 0, 0.0
         self.recall, self.effort = 1.0, 1.0
 
-    def settle(self, wait: bool = False) -> bool:
+    def finish_rebuild(self, wait: bool = False) -> bool:
         """Put new centroids to use if they are ready. Returns whether they were."""
-        if ready := self._index.settle(wait):
+        if ready := self._index.finish_rebuild(wait):
             self._needs.clear()
             self._measure(FIRST_SAMPLE)
             self._fresh_size, self._fresh_effort = len(self._index), self.effort
@@ -38,7 +38,7 @@ class Tuner:
     def tune(self) -> None:
         if len(self._index) <= self._settings.exact_up_to or self._index.building:
             return
-        if self._index.cells:
+        if self._index.lists:
             self._measure(SAMPLE)
         if len(self._index) > STALE * self._fresh_size or self.effort > max(STALE * self._fresh_effort, CHEAP):
             queries = self._queries(TRAINING_QUERIES)
@@ -47,13 +47,13 @@ class Tuner:
                 self._index.rebuild(lambda vectors: train_partition(vectors, queries))
 
     def _measure(self, count: int) -> None:
-        """Find some queries' true neighbours, and probe as many cells as it takes to reach enough of them."""
+        """Find some queries' true neighbours, and probe as many lists as it takes to reach enough of them."""
         index, queries = self._index, self._queries(count)
-        assert index.cells
-        needs = index.cells.probes_to_find(queries, exact(queries, index.vectors, DEPTH).rows)
+        assert index.lists
+        needs = index.lists.nprobe_to_find(queries, exact(queries, index.vectors, DEPTH).rows)
         if len(needs):
-            had = index.probes if self._needs else None
+            had = index.nprobe if self._needs else None
             self._needs.append(needs)
-            index.probes = math.ceil(np.quantile(np.concatenate(self._needs), self._settings.recall))
-            self.recall = float((needs <= (had or index.probes)).mean())
-            self.effort = index.cells.effort(queries, index.probes)
+            index.nprobe = math.ceil(np.quantile(np.concatenate(self._needs), self._settings.recall))
+            self.recall = float((needs <= (had or index.nprobe)).mean())
+            self.effort = index.lists.effort(queries, index.nprobe)

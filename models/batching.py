@@ -1,13 +1,13 @@
 """Cuts samples into batches, by count or by stream time, in the same places however they arrive."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from nextwatch.core.jit import Array
-from nextwatch.core.rows import Queue, Rows
+from nextwatch.core.rows import Rows, SampleQueue
 from nextwatch.core.settings import micros
-from nextwatch.core.state import Stateful
+from nextwatch.core.state import Resharding, Scope, State, Stateful, stored
 from nextwatch.models.settings import ModelSettings
 
 
@@ -17,11 +17,17 @@ class Batcher(Stateful):
     Their samples that still wait are then dropped, and `forget` is called with their key, for those already batched.
     """
 
-    saved = ("_pending",)
+    _pending: SampleQueue = stored("pending", Scope.USER)
 
     def __init__(self, empty: Rows, settings: ModelSettings, forget: Callable[[Array], None]) -> None:
-        self._pending, self._forget = Queue(*empty), forget
+        self._pending, self._forget = SampleQueue("at", **empty._asdict()), forget
         self._size, self._wait = settings.batch_size, micros(settings.max_wait)
+
+    def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
+        state = super().combine(selected, resharding)
+        if "traffic" in (state["pending.head"].dtype.names or ()):  # Calibration follows the growth of these totals.
+            state["pending.head"]["traffic"] = resharding.traffic
+        return state
 
     def batches(self, samples: Rows, now: int, flush: bool) -> Iterator[tuple[Rows, int]]:
         """Each batch that is due by `now`, with the time at which it fell due."""

@@ -1,5 +1,6 @@
 """The settings of the models, and what they need to know of a sample's layout."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -47,7 +48,9 @@ class Inputs:
     history: Span
     shown: Span
     traces: dict[str, Span]
-    rival: int  # where a second item begins
+    negative: int  # where a second item begins
+    watch_keys: Sequence[Hashable]  # a label for each key and each value of the two kinds of sample
+    impression_keys: Sequence[Hashable]
     watch_values: list[str]
     impression_values: list[str]
 

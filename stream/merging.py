@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nextwatch.core.jit import Array, kernel
-from nextwatch.core.merging import Shared, SharedTable, Touched, add_rows, before, joined, shares
+from nextwatch.core.merging import Shared, SharedTable, Touched, add_rows, before, shares
 from nextwatch.core.settings import NO_TIME
-from nextwatch.core.state import State
-from nextwatch.stream import counters, popularity
-from nextwatch.stream.catalogue import Catalogue, CatalogueArrays, packed, stock, unpacked
-from nextwatch.stream.clock import is_far_ahead
-from nextwatch.stream.counters import Counters
-from nextwatch.stream.describe import overlay, overlay_numbers
-from nextwatch.stream.ledger import Ledger
+from nextwatch.core.state import State, joined
+from nextwatch.stream.features import counters, popularity
+from nextwatch.stream.features.catalogue import Catalogue, CatalogueArrays, packed, stock, unpacked
+from nextwatch.stream.features.counters import Counters
+from nextwatch.stream.features.featurise import overlay, overlay_numbers
+from nextwatch.stream.screening.clock import is_far_ahead
+from nextwatch.stream.screening.counts import EventCounts
 
 Now = Callable[[], int]  # the stream's clock at the end of the round, which is the same on every rank
 
@@ -46,14 +46,14 @@ class SharedCatalogue(SharedTable[Catalogue]):
             "mixture": own.mixture.copy(),
         }
 
-    def _fold(self, news: Sequence[State]) -> None:
-        columns = [joined(news, name) for name in ("keys", "items", "tokens", "numbers", "heat")]
+    def _fold(self, updates: Sequence[State]) -> None:
+        columns = [joined(updates, name) for name in ("keys", "items", "tokens", "numbers", "heat")]
         self.agreed.table.touch(columns[0])
         catalogue = self.agreed.arrays(len(columns[0]))
         _fold_items(catalogue, np.argsort(columns[1]["updated"], kind="stable"), self._leads, *columns)
-        for one in news:
+        for one in updates:
             self.agreed.name(one["keys"], unpacked(one))
-        mixture, mixtures = catalogue.mixture, joined(news, "mixture")
+        mixture, mixtures = catalogue.mixture, joined(updates, "mixture")
         if (lessons := mixtures["lessons"] - mixture["lessons"]).any():
             taken = shares(np.zeros_like(lessons), lessons / np.minimum(mixture["lessons"] + 1, popularity.MEMORY))
             mixture["lessons"] += lessons.sum()
@@ -110,12 +110,12 @@ class SharedCounters(SharedTable[Counters]):
         own, old = self.own.table["tallies"], before(self.agreed.table["tallies"], touched.agreed_rows)
         return {"sums": self._faded(own.take(touched.rows)) - self._faded(old)}
 
-    def _fold(self, news: Sequence[State]) -> None:
-        rows, _ = self.agreed.table.claim(joined(news, "keys"))
+    def _fold(self, updates: Sequence[State]) -> None:
+        rows, _ = self.agreed.table.claim(joined(updates, "keys"))
         tallies = self.agreed.table["tallies"]
         distinct, places = np.unique(rows, return_inverse=True)
         sums = self._faded(tallies.take(distinct))
-        add_rows(sums, places, joined(news, "sums"), shares(rows, joined(news, "touches") / counters.MEMORY))
+        add_rows(sums, places, joined(updates, "sums"), shares(rows, joined(updates, "touches") / counters.MEMORY))
         kept = distinct >= 0
         _sums(tallies)[distinct[kept]], tallies["at"][distinct[kept]] = np.maximum(sums[kept], 0), self._now()
 
@@ -130,12 +130,12 @@ def _sums(tallies: Array) -> Array:
     return tallies.view((np.float64, tallies.itemsize // 8))[:, 1:]
 
 
-class SharedLedger(Shared):
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._agreed = ledger, ledger.state()["_fates"].copy()
+class SharedCounts(Shared):
+    def __init__(self, event_counts: EventCounts) -> None:
+        self._event_counts, self._agreed = event_counts, event_counts.fates.copy()
 
-    def news(self) -> State:
-        return {"fates": self._ledger.state()["_fates"] - self._agreed}
+    def local_update(self) -> State:
+        return {"fates": self._event_counts.fates - self._agreed}
 
-    def merge(self, news: Sequence[State]) -> None:
-        self._ledger.state()["_fates"][:] = self._agreed = self._agreed + sum(one["fates"] for one in news)
+    def merge(self, updates: Sequence[State]) -> None:
+        self._event_counts.fates[:] = self._agreed = self._agreed + sum(one["fates"] for one in updates)

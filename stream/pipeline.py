@@ -10,19 +10,19 @@ import polars as pl
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import micros
-from nextwatch.core.state import State, Stateful
-from nextwatch.stream.clock import Clock
-from nextwatch.stream.dedup import Dedup
-from nextwatch.stream.encode import Encoder
-from nextwatch.stream.features import FeatureStore
-from nextwatch.stream.join import Join
-from nextwatch.stream.ledger import Ledger
-from nextwatch.stream.outage import Outage
-from nextwatch.stream.sampler import Sampler
+from nextwatch.core.state import Scope, State, Stateful, stored
+from nextwatch.stream.features.store import FeatureStore
+from nextwatch.stream.join.dedup import Dedup
+from nextwatch.stream.join.join import Join
+from nextwatch.stream.join.outage import Outage
+from nextwatch.stream.join.pending import PendingSamples
+from nextwatch.stream.normalise.encode import Encoder
+from nextwatch.stream.sampling.sampler import Sampler
 from nextwatch.stream.schema import DRAIN, TICK, USER, YES
+from nextwatch.stream.screening.clock import Clock
+from nextwatch.stream.screening.counts import EventCounts
+from nextwatch.stream.screening.tombstones import Tombstones
 from nextwatch.stream.settings import StreamSettings
-from nextwatch.stream.tombstones import Tombstones
-from nextwatch.stream.waiting import WaitingRoom
 
 FULL = "memory.join is full, so the horizon is shorter than join.horizon"
 _STRIDES_ENCODED = 8
@@ -35,33 +35,41 @@ class Samples(NamedTuple):
     impressions: Rows  # for the ranker, with late corrections
     now: int
     shown: Rows  # the features of all new impressions, whose outcomes are not yet known
-    facts: Array
+    outputs: Array
 
 
 class Pipeline(Stateful):
-    saved = ("features", "ledger", "tombstones", "clock", "_dedup", "_join", "outage", "_sampler", "waiting")
+    features: FeatureStore = stored("features")
+    event_counts: EventCounts = stored("counts", Scope.SHARED)
+    tombstones: Tombstones = stored("tombstones", Scope.SHARED)
+    clock: Clock = stored("clock", Scope.SHARED)
+    _dedup: Dedup = stored("dedup")
+    _join: Join = stored("join")
+    outage: Outage = stored("outage")
+    _sampler: Sampler = stored("sampler")
+    pending: PendingSamples = stored("pending")
 
     def __init__(self, settings: StreamSettings, dead_letters: Callable[[pl.DataFrame], None]) -> None:
         self.features = FeatureStore(settings)
         self.encoder = Encoder(self.features.schema, settings.sampling)
         self.tombstones = Tombstones()
-        self.ledger = Ledger(settings.input, dead_letters, self.tombstones)
+        self.event_counts = EventCounts(settings, dead_letters, self.tombstones)
         self.clock = Clock(settings.join)
         budget = settings.memory.join
         self._dedup = Dedup(settings.join, budget // 16)
-        self._join = Join(settings, self.features.schema.offsets, budget * 7 // 16)
+        self._join = Join(settings, self.features.schema, budget * 7 // 16)
         self.outage = Outage(settings.join)
         self._sampler = Sampler(settings, settings.memory.users // 8)
-        self.waiting = WaitingRoom(self.features.layout, budget // 2)
+        self.pending = PendingSamples(self.features.layout, budget // 2)
         self._warned = False
 
     def state(self) -> State:
-        self._join.scrub(self.waiting.samples())
+        self._join.scrub(self.pending.samples())
         return super().state()
 
     def counts(self) -> dict[str, int]:
-        windows = {"unheard": self.outage.unheard, "open_windows": len(self.waiting)}
-        return self.ledger.counts() | self._join.counts() | windows
+        windows = {"unheard": self.outage.unheard, "open_windows": len(self.pending)}
+        return self.event_counts.counts() | self._join.counts() | windows
 
     @property
     def full(self) -> bool:
@@ -70,7 +78,7 @@ class Pipeline(Stateful):
     def occupancy(self) -> dict[str, float]:
         """The share of its budget that each table takes."""
         return {
-            "join": min(max(self._dedup.occupancy, self._join.occupancy, self.waiting.occupancy), 1),
+            "join": min(max(self._dedup.occupancy, self._join.occupancy, self.pending.occupancy), 1),
             "users": self.features.users.occupancy,
             "items": self.features.catalogue.table.occupancy,
             "counters": self.features.counters.table.occupancy,
@@ -82,7 +90,7 @@ class Pipeline(Stateful):
         return self._join.oldest
 
     def process(self, frame: pl.DataFrame) -> Samples:
-        """Take in a non-empty frame from `ingest.Normaliser`, or from a `Dealer`, which has run the clock."""
+        """Take in a non-empty frame from `ingest.Normaliser`, or from a `Shuffle`, which has run the clock."""
         return self._take(frame, self.encoder.encode(frame))
 
     def in_strides(self, frame: pl.DataFrame, stride: int) -> Iterator[Samples]:
@@ -96,7 +104,7 @@ class Pipeline(Stateful):
         """The steps that need the events of all ranks: give each its time, and mark those that are not to be used."""
         self.tombstones.mark(events)
         self.clock.stamp(events)
-        self.ledger.note_recent(events)
+        self.event_counts.note_recent(events)
 
     def _take(self, frame: pl.DataFrame, events: Rows) -> Samples:
         if not (dealt := "_now" in frame.columns):
@@ -104,7 +112,7 @@ class Pipeline(Stateful):
         samples = self._run(events)
         if "item_id" in frame.columns:
             self.features.catalogue.name(events.head["item"], frame["item_id"])
-        self.ledger.enter(frame, events.head["fate"], ~frame["_copy"].to_numpy() if dealt else slice(None))
+        self.event_counts.enter(frame, events.head["fate"], ~frame["_copy"].to_numpy() if dealt else slice(None))
         if not self._warned and self.full:
             self._warned = True
             log.warning(FULL)
@@ -135,10 +143,10 @@ class Pipeline(Stateful):
 
     def _run(self, events: Rows) -> Samples:
         self._dedup.mark(events)
-        facts = self._join.process(events)
-        self.outage.mark(facts, events.head)
-        self._sampler.weigh(facts, events.head)
-        shown, watches = self.features.record(facts, events, self._join.contexts)
-        shown.head["event"] += self.ledger.events_read
-        impressions = self.waiting.process(facts, events, shown, self._join.oldest)
-        return Samples(watches, impressions, self.features.now, shown, facts)
+        outputs = self._join.process(events)
+        self.outage.mark(outputs, events.head)
+        self._sampler.weigh(outputs, events.head)
+        shown, watches = self.features.record(outputs, events, self._join.contexts)
+        shown.head["event"] += self.event_counts.events_read
+        impressions = self.pending.process(outputs, events, shown, self._join.oldest)
+        return Samples(watches, impressions, self.features.now, shown, outputs)

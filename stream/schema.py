@@ -8,7 +8,7 @@ import numpy as np
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.hashing import key_of
 from nextwatch.core.rows import Rows, blank_rows
-from nextwatch.core.state import record
+from nextwatch.core.state import FeatureAxis, record
 from nextwatch.stream.settings import StreamSettings
 
 TYPES = ("impression", "watch", "action", "search", "item", "user")
@@ -33,8 +33,8 @@ EVENT = record(
     now=np.int64,  # the stream's clock once this event has arrived
     watermark=np.int64,  # see clock.py
     seconds=np.float32,  # NaN where absent
-    boost=np.float32,  # the largest weight among its actions; -1 where none has one
-    favour=np.float32,  # the weight of its scene
+    action_weight=np.float32,  # the largest weight among its actions; -1 where none has one
+    scene_weight=np.float32,  # the weight of its scene
     kind=np.uint8,
     fate=np.uint8,
     watched=np.uint8,
@@ -125,6 +125,12 @@ class Schema:
             *(start("user", slots), start("context", slots), len(slots)),
             *(start("user", self.numbers), start("context", self.numbers), len(self.numbers)),
         )
+
+    def axes(self, owner: str, tokens: str, numbers: str, start: int = 0) -> dict[str, FeatureAxis]:
+        """For two stored arrays with these names, which hold an owner's keys from `start` on, and its numbers."""
+        slots = [(a.name, slot) for a in self.spans if a.owner == owner for slot in range(a.width)]
+        names = [a.name for a in self.numbers if a.owner == owner]
+        return {tokens: FeatureAxis(slots[start:]), numbers: FeatureAxis(names, np.nan)}
 
     def blank_events(self, size: int) -> Rows:
         return blank_rows(size, EVENT, self.offsets.query_keys + QUERY_WIDTH, self.offsets.values)

@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from tests.broker import Unavailable, new_broker
+from harness.broker import Unavailable, new_broker
 
 
 def unavailable(reason):

@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 import pytest
 
+from harness.helpers import SMALL, configured, simulated
+from harness.threads import on_ranks
 from nextwatch import Recommender, Trainer
 from nextwatch.core.changes import new_log, note_rows
-from tests.helpers import SMALL, configured, simulated
-from tests.threads import on_ranks
 
 ROOT = Path(__file__).parent.parent
 RULES = (

@@ -15,11 +15,11 @@ import pytest
 from pydantic import BaseModel
 from torch.distributed.run import parse_args as parse_torchrun
 
+from harness.broker import free_port
+from harness.helpers import background, nextwatch, send, simulated, wait_for
 from nextwatch import Config
 from nextwatch.export import write_frames
-from nextwatch.stream.ingest.json_lines import to_json
-from tests.broker import free_port
-from tests.helpers import background, nextwatch, send, simulated, wait_for
+from nextwatch.stream.formats.json_lines import to_json
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

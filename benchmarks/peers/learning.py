@@ -10,7 +10,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBat
 from torch import nn
 from torch.nn.functional import cross_entropy, pad, softplus
 
-from nextwatch.models.dense import mixed_precision
+from nextwatch.models.layers.dense import mixed_precision
 
 
 class Table:
@@ -67,7 +67,7 @@ class Towers(_Model):
     def step(self, batch, embeddings=True):
         """Against the batch's own items, and half as many uniform ones."""
         places, size = self._layout.places, batch.size
-        keys = np.vstack([batch.keys[:, : places.profile], batch.keys[: size // 2, places.rival :]])
+        keys = np.vstack([batch.keys[:, : places.profile], batch.keys[: size // 2, places.negative :]])
         _, firsts, columns = np.unique(keys[:, 0], return_index=True, return_inverse=True)
         log_q = np.log(np.pad(batch.head["popularity"], (0, size // 2))[firsts] + 1e-6)
         with torch.set_grad_enabled(embeddings):

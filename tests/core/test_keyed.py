@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from harness.helpers import assert_same_state, copied
 from nextwatch.core.changes import RING, Changes, new_log, note_rows
-from nextwatch.models.embeddings import Embeddings, EmbeddingTrainer
-from tests.helpers import assert_same_state, copied
+from nextwatch.models.layers.embeddings import Embeddings, EmbeddingTrainer
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -8,7 +8,7 @@ from nextwatch.core.rows import BASE, NEXT, Queue
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_queue_keeps_its_rows_and_reserves_zeroed_room(seed):
-    dice, queue, expected = random.Random(seed), Queue(np.zeros((0, 2), np.int64)), []
+    dice, queue, expected = random.Random(seed), Queue(pairs=np.zeros((0, 2), np.int64)), []
     for _ in range(300):
         size = dice.randrange(2 + seed**2)
         queue.reserve(size)

@@ -3,10 +3,10 @@ import threading
 import numpy as np
 import pytest
 
+from harness.helpers import copied
 from nextwatch.index_updater.index import ItemIndex
 from nextwatch.index_updater.settings import IndexSettings
 from nextwatch.index_updater.tuning import Tuner
-from tests.helpers import copied
 
 SIZE, DIMENSION = 40_000, 16
 
@@ -36,7 +36,7 @@ def tuned(vectors, **settings):
     index.put(np.arange(len(vectors)), vectors)
     tuner = Tuner(index, IndexSettings(**{"exact_up_to": 1000} | settings), queries)
     tuner.tune()
-    tuner.settle(wait=True)
+    tuner.finish_rebuild(wait=True)
     return index, tuner
 
 
@@ -47,7 +47,7 @@ def index(request):
 
 def test_a_small_catalogue_is_searched_exactly():
     index, _ = tuned(items(1000))
-    assert index.cells is None and recall(index, items(1000)) == 1
+    assert index.lists is None and recall(index, items(1000)) == 1
 
 
 def test_the_search_effort_follows_the_recall_that_is_asked_for():
@@ -82,19 +82,19 @@ def test_stale_centroids_are_retrained():
     for _ in range(8):
         tuner.tune()
     stale = tuner.effort
-    assert tuner.settle(wait=True) and tuner.effort < 1.5 * fresh < stale and recall(index, moved) > 0.95
+    assert tuner.finish_rebuild(wait=True) and tuner.effort < 1.5 * fresh < stale and recall(index, moved) > 0.95
 
 
 def test_search_and_changes_go_on_during_a_rebuild_and_none_is_lost():
     index, go_on, asked = tuned(items(SIZE))[0], threading.Event(), queries(1)
-    partition = index.cells.partition
+    partition = index.lists.partition
     index.rebuild(lambda vectors: go_on.wait(60) and partition)
     best = index.search(asked, 1).rows[0]
     index.put(np.array([3 * SIZE]), index.vectors[best])
     index.remove(best)
-    assert not index.settle() and index.search(asked, 1).rows[0] == 3 * SIZE
+    assert not index.finish_rebuild() and index.search(asked, 1).rows[0] == 3 * SIZE
     go_on.set()
-    assert index.settle(wait=True)
+    assert index.finish_rebuild(wait=True)
     found = index.search(asked, 100).rows[0]
     assert found[0] == 3 * SIZE and best not in found
 
@@ -106,6 +106,6 @@ def test_a_copy_takes_the_partition_from_a_state_or_a_delta():
     for copy in (restored, patched):
         copy.put(np.arange(SIZE), items(SIZE))
     patched.patch(source.delta())
-    assert patched.settle(wait=True) and "centroids" not in source.delta()
+    assert patched.finish_rebuild(wait=True) and "centroids" not in source.delta()
     assert (restored.search(asked, 50).rows == source.search(asked, 50).rows).all()
     assert (patched.search(asked, 50).rows == source.search(asked, 50).rows).all()

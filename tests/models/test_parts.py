@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from nextwatch.models.dense import Network, Optimiser
-from nextwatch.models.embeddings import Embeddings, EmbeddingTrainer, bags
+from nextwatch.models.layers.dense import Network, Optimiser
+from nextwatch.models.layers.embeddings import Embeddings, EmbeddingTrainer, bags
+from nextwatch.models.layers.quantiles import Quantiles
 from nextwatch.models.losses import watch_loss, watch_time_loss
-from nextwatch.models.quantiles import Quantiles
 
 
 def test_pooling_and_its_gradient_agree_with_torch():
@@ -42,7 +42,7 @@ def test_a_reused_row_starts_afresh_and_every_key_keeps_its_own():
 
 
 def test_numbers_are_fed_as_their_quantile_its_square_and_its_root():
-    dice, quantiles = np.random.default_rng(0), Quantiles(1)
+    dice, quantiles = np.random.default_rng(0), Quantiles(["x"])
     values = dice.lognormal(0, 3, (50_000, 1)).astype(np.float32)
     for part in np.split(values, 50):
         quantiles.observe(part, dice)
@@ -63,7 +63,7 @@ def test_each_loss_is_least_at_the_truth_and_a_late_watch_adds_up():
 
 @pytest.mark.parametrize("poison", [float("nan"), float("inf"), 1e12])
 def test_a_broken_batch_is_counted_and_never_reaches_the_weights(poison):
-    network = Network(3, [4], 1, 0)
+    network = Network(range(3), [4], 1, 0)
     optimiser = Optimiser(network, 0.01)
 
     def step(target):

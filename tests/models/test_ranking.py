@@ -2,11 +2,11 @@ import numpy as np
 import polars as pl
 import pytest
 
+from harness.helpers import SMALL, START, clean, configured, event, shown, simulated, watch
 from nextwatch import Trainer
-from nextwatch.stream.ingest.frames import to_raw
+from nextwatch.stream.formats.frames import to_raw
+from nextwatch.stream.normalise.requests import RequestReader
 from nextwatch.stream.pipeline import Pipeline
-from nextwatch.stream.requests import RequestReader
-from tests.helpers import SMALL, START, clean, configured, event, shown, simulated, watch
 
 QUICK = (*SMALL, "retrieval.batch_size=1024", "retrieval.rehearsal=0", "ranker.batch_size=512", "ranker.rehearsal=0.5")
 
@@ -115,7 +115,7 @@ def test_serving_computes_the_features_that_training_does():
         np.testing.assert_array_equal(served.keys, samples.shown.keys)
         np.testing.assert_array_equal(served.values, samples.shown.values)
         # Half the watches are learned without their context.
-        query = slice(features.layout.places.profile, features.layout.places.rival)
+        query = slice(features.layout.places.profile, features.layout.places.negative)
         assert any(
             (one.keys[:, query] == samples.watches.keys[:, query]).all()
             and np.array_equal(one.values, samples.watches.values, equal_nan=True)

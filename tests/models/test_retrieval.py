@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from benchmarks import example_age
+from harness.helpers import SMALL, START, configured, event, shown, time_passes, watch
 from nextwatch import Trainer
 from nextwatch.models.losses import sampled_softmax
-from tests.helpers import SMALL, START, configured, event, shown, time_passes, watch
 
 
 def trained(events, *rules):

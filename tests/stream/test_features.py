@@ -8,9 +8,9 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from harness.helpers import KEEP_ALL, START, clean, configured, event, shown, time_passes, watch
 from nextwatch.core.hashing import key_of
 from nextwatch.stream.pipeline import Pipeline
-from tests.helpers import KEEP_ALL, START, clean, configured, event, shown, time_passes, watch
 from tests.stream import oracles
 
 WINDOW, LENGTH = 3000, 120_000

@@ -22,13 +22,13 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
+from harness.helpers import START, configured, nextwatch, send
 from nextwatch.core.errors import InputError
 from nextwatch.export import write_frames
 from nextwatch.stream.schema import ACCEPTED, TYPES
-from nextwatch.stream.sources.finding import expand
+from nextwatch.stream.sources.files.finding import expand
+from nextwatch.stream.sources.files.replay import FileProgress, Replay, find_logs
 from nextwatch.stream.sources.ordering import Sorter
-from nextwatch.stream.sources.replay import FileProgress, Replay, find_logs
-from tests.helpers import START, configured, nextwatch, send
 
 HEADER = "ts,user_id,item_id\n"
 
@@ -249,7 +249,7 @@ def test_a_kill_during_a_sort_leaves_nothing_in_the_temporary_folder():
     program = """
 import os
 from nextwatch.stream.settings import StreamSettings
-from nextwatch.stream.sources.replay import Replay, find_logs
+from nextwatch.stream.sources.files.replay import Replay, find_logs
 with Replay(StreamSettings(), find_logs(StreamSettings(), ["log.parquet"])):
     os.kill(os.getpid(), 9)
 """

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pytest
 from polars.testing import assert_frame_equal
 
-from nextwatch.stream.dead_letters import DeadLetterFile
-from nextwatch.stream.encode import tokenise
+from harness.helpers import KEEP_ALL, START, as_flags, clean, configured, nextwatch, shown, simulated, watch
+from nextwatch.stream.normalise.encode import tokenise
+from nextwatch.stream.screening.dead_letters import DeadLetterFile
 from nextwatch.stream.settings import InputSettings
 from nextwatch.stream.sources.ordering import Sorter
-from tests.helpers import KEEP_ALL, START, as_flags, clean, configured, nextwatch, shown, simulated, watch
 
 CLEAN = """ts,user_id,item_id,watched,watch_seconds
 2026-03-14T10:00:00Z,42,007,true,12.5

@@ -10,16 +10,16 @@ import pandas as pd
 import polars as pl
 import pytest
 
+from harness.helpers import START, configured, shown, watch
 from nextwatch.core.errors import ConfigError, InputError
-from nextwatch.stream.encode import Encoder
-from nextwatch.stream.ingest.delimited import read_delimited
-from nextwatch.stream.ingest.frames import FrameReader, to_raw
-from nextwatch.stream.ingest.normalise import Normaliser, as_json
-from nextwatch.stream.ingest.raw import Lines
-from nextwatch.stream.ledger import dead_letters
+from nextwatch.stream.formats.delimited import read_delimited
+from nextwatch.stream.formats.frames import FrameReader, to_raw
+from nextwatch.stream.formats.raw import Lines
+from nextwatch.stream.normalise.encode import Encoder
+from nextwatch.stream.normalise.normaliser import Normaliser, as_json
 from nextwatch.stream.schema import ACCEPTED, FILTERED, REJECTED, USER, Schema
+from nextwatch.stream.screening.counts import dead_letters
 from nextwatch.stream.settings import SourceSettings
-from tests.helpers import START, configured, shown, watch
 
 CONFIG = configured()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.helpers import KEEP_ALL, event, sample, shown, time_passes, watch
+from harness.helpers import KEEP_ALL, event, sample, shown, time_passes, watch
 
 
 def outcomes(events, *rules):

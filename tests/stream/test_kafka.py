@@ -16,14 +16,14 @@ from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.protocol.admin import AlterClientQuotasRequest
 from polars.testing import assert_frame_equal
 
+from harness.broker import JavaBroker
+from harness.helpers import START, as_flags, configured, nextwatch, send, shown, simulated, wait_for, watch
+from harness.threads import on_ranks
 from nextwatch import NextwatchError
 from nextwatch.core.team import ALONE
-from nextwatch.stream.sources.batches import in_whole_fetches
-from nextwatch.stream.sources.kafka import KafkaSource, TopicProgress
-from tests.broker import JavaBroker
+from nextwatch.stream.sources.kafka.batches import in_whole_fetches
+from nextwatch.stream.sources.kafka.source import KafkaSource, TopicProgress
 from tests.conftest import or_skip
-from tests.helpers import START, as_flags, configured, nextwatch, send, shown, simulated, wait_for, watch
-from tests.threads import on_ranks
 
 
 @contextlib.contextmanager
@@ -357,7 +357,7 @@ def test_an_open_transaction_is_lag_and_holds_the_others_back(broker, new_topic,
         for given in polls(source, 2):
             assert (given, source.caught_up, source.trouble) == ([], False, None)
         with monkeypatch.context() as patch:
-            patch.setattr("nextwatch.stream.sources.kafka.LONG_TRANSACTION", 1)
+            patch.setattr("nextwatch.stream.sources.kafka.source.LONG_TRANSACTION", 1)
             assert source.poll() is None and f"holds back {topic}/0 from offset 0" in source.trouble
             with pytest.raises(NextwatchError, match="transaction has been open"):
                 read_all(broker, topic)

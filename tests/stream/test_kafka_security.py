@@ -19,11 +19,11 @@ from typing import NamedTuple
 import pytest
 from kafka.admin import UserScramCredentialUpsertion
 
+from harness.broker import Broker, Listener, free_port, image_environment, java
+from harness.helpers import as_flags, configured, nextwatch, send, wait_for, watch
 from nextwatch import NextwatchError
-from nextwatch.stream.sources.kafka import KafkaSource
-from tests.broker import Broker, Listener, free_port, image_environment, java
+from nextwatch.stream.sources.kafka.source import KafkaSource
 from tests.conftest import broker_or_skip, or_skip
-from tests.helpers import as_flags, configured, nextwatch, send, wait_for, watch
 
 SECRET = "0987654321"
 SCRAM = "sasl_mechanism=SCRAM-SHA-512", "sasl_plain_username=trainer", f"sasl_plain_password={SECRET}"
@@ -159,7 +159,7 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("listener", "options", "cause"), MISTAKES)
 def test_a_mistake_stops_it_with_the_cause(secured, listener, options, cause, monkeypatch):
-    monkeypatch.setattr("nextwatch.stream.sources.client.SECOND_TRY", 0)
+    monkeypatch.setattr("nextwatch.stream.sources.kafka.client.SECOND_TRY", 0)
     with (
         pytest.raises(NextwatchError, match=cause) as raised,
         secured.source(listener, *options, "bootstrap_timeout_ms=100") as source,

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from tests.helpers import KEEP_ALL, event, sample, shown, simulated, time_passes, watch
+from harness.helpers import KEEP_ALL, event, sample, shown, simulated, time_passes, watch
 from tests.stream import reference
 
 WINDOW, HORIZON, PAUSE, HISTORY, LENGTH = 100, 1000, 30, 5, 2500

@@ -4,9 +4,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from nextwatch.stream import popularity
+from harness.helpers import KEEP_ALL, START, clean, configured, event, sample, shown, time_passes, watch
+from nextwatch.stream.features import popularity
 from nextwatch.stream.pipeline import Pipeline
-from tests.helpers import KEEP_ALL, START, clean, configured, event, sample, shown, time_passes, watch
 
 SIZE = 200_000
 

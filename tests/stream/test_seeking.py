@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from nextwatch.stream.sources.seeking import offset_at
+from nextwatch.stream.sources.kafka.seeking import offset_at
 
 HOUR = 3600
 

@@ -12,15 +12,15 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from harness.helpers import KEEP_ALL, START, as_flags, configured, nextwatch, send, shown, watch
 from nextwatch.core.errors import InputError
-from nextwatch.stream.encode import Encoder
-from nextwatch.stream.ingest.frames import FrameReader, to_raw
+from nextwatch.stream.formats.frames import FrameReader, to_raw
+from nextwatch.stream.normalise.encode import Encoder
+from nextwatch.stream.normalise.requests import RequestReader
 from nextwatch.stream.pipeline import Pipeline
-from nextwatch.stream.requests import RequestReader
-from nextwatch.stream.sample_table import SampleTable
+from nextwatch.stream.sampling.sample_table import SampleTable
 from nextwatch.stream.schema import ACCEPTED, REJECTED, Schema
-from nextwatch.stream.sources.replay import Replay, find_logs
-from tests.helpers import KEEP_ALL, START, as_flags, configured, nextwatch, send, shown, watch
+from nextwatch.stream.sources.files.replay import Replay, find_logs
 
 FEATURES = [
     f"features.{name}.{key}={value}"

@@ -6,12 +6,12 @@ import numpy as np
 import polars as pl
 import pytest
 
+from harness.helpers import KEEP_ALL, SMALL, START, clean, configured, event, sample, shown, time_passes, watch
 from nextwatch import InputError, Trainer
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.settings import SECOND
 from nextwatch.stream.pipeline import Pipeline
-from nextwatch.stream.sources.merge import Merger
-from tests.helpers import KEEP_ALL, SMALL, START, clean, configured, event, sample, shown, time_passes, watch
+from nextwatch.stream.sources.kafka.merge import Merger
 
 HOUR, DAY = 3600, 86400
 PAGES, PAGE = 2000, 3

@@ -1,0 +1,71 @@
+"""The approximate index: FAISS inverted lists over a partition, with vectors replaced in place."""
+
+import faiss
+import numpy as np
+
+from nextwatch.core.jit import Array
+from nextwatch.core.rows import regrown
+from nextwatch.index_updater.partition import Partition
+from nextwatch.index_updater.search import Found, exact, threads_for_pairs
+
+
+class InvertedLists:
+    """`hints` says where each row belongs, or -1. It spares the first `put` of a row the search for its list."""
+
+    def __init__(self, partition: Partition, hints: Array | None = None) -> None:
+        self.partition = partition
+        count, dimension = partition.centroids.shape
+        quantiser = faiss.IndexFlatIP(dimension)
+        quantiser.add(partition.centroids)
+        self._lists = faiss.IndexIVFFlat(quantiser, dimension, count, faiss.METRIC_INNER_PRODUCT)
+        self._lists.set_direct_map_type(faiss.DirectMap.Hashtable)
+        self.list_of = np.zeros(0, np.int32) if hints is None else hints.copy()
+        self._present = np.zeros(len(self.list_of), bool)
+        self._sizes = np.zeros(count, np.int64)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def put(self, rows: Array, vectors: Array) -> None:
+        """`rows` are distinct."""
+        self._make_room(rows)
+        self.remove(rows[self._present[rows]])
+        lists = self.list_of[rows].astype(np.int64)
+        lists[lists < 0] = self.partition.assign(vectors[lists < 0]).clip(min=0)
+        rows, vectors = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(vectors, np.float32)
+        with threads_for_pairs(len(rows)):
+            self._lists.add_core(len(rows), *map(faiss.swig_ptr, (vectors, rows, lists)))
+        self.list_of[rows], self._present[rows] = lists, True
+        self._sizes += np.bincount(lists, minlength=len(self))
+
+    def remove(self, rows: Array) -> None:
+        self._make_room(rows)
+        present = np.ascontiguousarray(rows[self._present[rows]], np.int64)
+        self._lists.remove_ids(faiss.IDSelectorArray(len(present), faiss.swig_ptr(present)))
+        self._sizes -= np.bincount(self.list_of[present], minlength=len(self))
+        self.list_of[rows], self._present[rows] = -1, False
+
+    def _make_room(self, rows: Array) -> None:
+        size = len(self.list_of)
+        if (needed := rows.max(initial=-1) + 1) > size:
+            self.list_of, self._present = (regrown(a, needed * 9 // 8, 0, size) for a in (self.list_of, self._present))
+            self.list_of[size:] = -1
+
+    def search(self, queries: Array, k: int, nprobe: int, allowed: Array | None) -> Found:
+        options = faiss.SearchParametersIVF(nprobe=min(nprobe, len(self)))
+        if allowed is not None:
+            bits = np.packbits(allowed, bitorder="little")
+            options.sel = selector = faiss.IDSelectorBitmap(len(bits), faiss.swig_ptr(bits))  # noqa: F841 (kept alive)
+        with threads_for_pairs(len(queries) * nprobe * len(self)):
+            return Found(*self._lists.search(queries, k, params=options))
+
+    def nprobe_to_find(self, queries: Array, rows: Array) -> Array:
+        """For each query's rows, how many lists it must probe to come upon the row."""
+        order = exact(queries, self.partition.centroids, len(self)).rows
+        nprobe: Array = np.take_along_axis(order.argsort(axis=1), self.list_of[rows], axis=1)[rows >= 0] + 1
+        return nprobe
+
+    def effort(self, queries: Array, nprobe: int) -> float:
+        """The share of all vectors that these queries look at."""
+        probed = exact(queries, self.partition.centroids, min(nprobe, len(self))).rows
+        return float(self._sizes[probed].sum() / len(queries) / max(self._sizes.sum(), 1))

@@ -1,0 +1,204 @@
+"""Embeddings for keys that nobody listed beforehand. The work of a step depends on the batch, not on the table."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from nextwatch.core.hashing import draw, mix
+from nextwatch.core.jit import Array, inner, kernel, prefetch, vector_kernel
+from nextwatch.core.keyed import KeyedTable, Keys, claim, find, prefetch_slot, touch
+from nextwatch.core.state import Role, Scope, Stateful, stored
+from nextwatch.models.settings import Span
+
+SKETCH = 2**22  # counters for the keys that have no row yet
+FLOOR = 0.01  # A row that has had only faint gradients takes small steps.
+FORGETTING = 0.999  # keeps Adagrad's step from shrinking to nothing in a stream without end
+_AHEAD = 16  # rows
+
+
+def bags(spans: Iterable[Span], summed: bool = False) -> Array:
+    """Each span of keys is averaged. The averages stand side by side, or are summed."""
+    return np.array([(start, stop, 0 if summed else n) for n, (start, stop) in enumerate(spans)], np.int64)
+
+
+class Lookup(NamedTuple):
+    rows: Array  # -1 where a key has none
+    bags: Array
+    pooled: Array  # float32[n, outputs * dimension]
+
+
+class Embeddings(Stateful):
+    table: KeyedTable = stored("table", Scope.SHARED, Role.WEIGHTS, "embeddings")
+
+    def __init__(self, dimension: int, budget: int) -> None:
+        self.dimension = dimension
+        self.table = KeyedTable(budget, weights=np.zeros((0, dimension), np.float32), squares=np.zeros(0, np.float32))
+
+    def pool(self, keys: Array, bags: Array) -> Lookup:
+        rows = np.empty((len(keys), bags[:, 1].max()), np.int32)
+        pooled = np.zeros((len(keys), (bags[-1, 2] + 1) * self.dimension), np.float32)
+        _pool(self.table.keys, self.table["weights"], np.ascontiguousarray(keys), bags, rows, pooled)
+        return Lookup(rows, bags, pooled)
+
+
+class EmbeddingTrainer(Stateful):
+    """Gives a key its own row once it has been seen `min_count` times, and updates rows by row-wise Adagrad."""
+
+    _sketch: Array = stored("sketch", Scope.LOCAL)
+    _sightings: int = stored("sightings", Scope.LOCAL)
+
+    def __init__(self, embeddings: Embeddings, rate: float, min_count: int, spread: float, seed: int) -> None:
+        self.embeddings, self._table = embeddings, embeddings.table
+        self._rate, self._min_count = float(rate), min_count
+        self.sighted: list[Array] | None = None  # Among several ranks, it collects the keys that got no row.
+        self._spread, self._seed = float(spread), seed
+        self._sketch = np.zeros(min(SKETCH, 16 << embeddings.table.limit.bit_length()), np.uint8)
+        self._sightings = 0
+        self._places = np.zeros(0, np.int32)
+        self._sums = np.zeros((0, embeddings.dimension), np.float32)
+
+    def admit(self, keys: Array) -> None:
+        table, keys = self._table, keys[keys != 0]
+        table.reserve(len(keys))
+        rules = self._min_count, self._spread, self._seed
+        self._count(_admit(table.keys, table["weights"], table["squares"], keys, self._sketch, *rules))
+        if self.sighted is not None:
+            self.sighted.append(keys[table.find(keys) < 0])
+
+    def hear_of(self, keys: Array) -> None:
+        """Count another rank's sightings towards this one's next."""
+        _hear_of(self._sketch, keys, self._min_count)
+        self._count(len(keys))
+
+    def _count(self, sightings: int) -> None:
+        self._sightings += sightings
+        if self._sightings > len(self._sketch) // 8:  # before collisions would admit everything
+            self._sketch >>= 1
+            self._sightings = 0
+
+    def update(self, lookup: Lookup, gradient: Array) -> None:
+        """`gradient` is that of the summed loss, with respect to `lookup.pooled`."""
+        table = self._table
+        if len(self._places) < len(table):
+            self._places = np.zeros(len(table["squares"]), np.int32)
+        if len(self._sums) < lookup.rows.size:
+            self._sums = np.zeros((lookup.rows.size, self._sums.shape[1]), np.float32)
+        touched = np.empty(lookup.rows.size, np.int32)
+        count = _sum_by_row(lookup.rows, lookup.bags, np.ascontiguousarray(gradient), self._places, touched, self._sums)
+        _adagrad(
+            table.keys,
+            table["weights"],
+            table["squares"],
+            touched[:count],
+            self._places,
+            self._sums,
+            self._rate,
+        )
+
+
+@inner
+def _sight(sketch: Array, key: int, min_count: int) -> bool:
+    """Count a sighting. Returns whether the key has now been seen often enough."""
+    first, second = key & (len(sketch) - 1), (key >> 32) & (len(sketch) - 1)
+    seen = min(sketch[first], sketch[second]) + 1
+    if seen < min_count:
+        sketch[first], sketch[second] = max(sketch[first], seen), max(sketch[second], seen)
+    return bool(seen >= min_count)
+
+
+@kernel
+def _hear_of(sketch: Array, keys: Array, min_count: int) -> None:
+    for key in keys:
+        _sight(sketch, key, min_count)
+
+
+@kernel
+def _admit(
+    table: Keys, weights: Array, squares: Array, keys: Array, sketch: Array, min_count: int, spread: float, seed: int
+) -> int:
+    sightings = 0
+    for key in keys:
+        if find(table, key) < 0 and not _sight(sketch, key, min_count):
+            sightings += 1
+            continue
+        row, new = claim(table, key)
+        if new:
+            squares[row] = 0
+            for d in range(weights.shape[1]):
+                weights[row, d] = spread * (2 * draw(mix(seed, d), key) - 1)
+    return sightings
+
+
+@vector_kernel
+def _pool(table: Keys, weights: Array, keys: Array, bags: Array, rows: Array, pooled: Array) -> None:
+    width = weights.shape[1]
+    last = len(keys) - 1
+    for i in range(-2 if len(keys) else 0, len(keys)):  # Each sample is foreseen, found and pooled, a turn apart.
+        for bag in range(len(bags)):
+            for slot in range(bags[bag, 0], bags[bag, 1]):
+                prefetch_slot(table, keys[min(i + 2, last), slot])
+                if 0 <= i + 1 <= last:
+                    row = rows[i + 1, slot] = find(table, keys[i + 1, slot]) if keys[i + 1, slot] else -1
+                    if row >= 0:
+                        prefetch(weights, row)
+        for bag in range(len(bags) if i >= 0 else 0):
+            members, out = rows[i, bags[bag, 0] : bags[bag, 1]], pooled[i, bags[bag, 2] * width :]
+            share = _share(members)
+            for row in members:
+                if row >= 0:
+                    for d in range(width):
+                        out[d] += share * weights[row, d]
+
+
+@vector_kernel
+def _share(members: Array) -> np.float32:
+    count = 0
+    for row in members:
+        count += row >= 0
+    return np.float32(1 / max(count, 1))
+
+
+@vector_kernel
+def _sum_by_row(rows: Array, bags: Array, gradient: Array, places: Array, touched: Array, sums: Array) -> int:
+    """Add up each row's gradient in `sums[places[row] - 1]`. Returns the number of rows, listed in `touched`."""
+    width, count = sums.shape[1], 0
+    for i in range(len(rows)):
+        for bag in range(len(bags)):
+            for row in rows[min(i + 1, len(rows) - 1), bags[bag, 0] : bags[bag, 1]]:
+                prefetch(places, row)
+            members, part = rows[i, bags[bag, 0] : bags[bag, 1]], gradient[i, bags[bag, 2] * width :]
+            share = _share(members)
+            for row in members:
+                if row >= 0:
+                    new = not places[row]
+                    if new:
+                        touched[count] = row
+                        count += 1
+                        places[row] = count
+                    total = sums[places[row] - 1]
+                    for d in range(width):
+                        total[d] = share * part[d] + (np.float32(0) if new else total[d])
+    return count
+
+
+@vector_kernel
+def _adagrad(
+    table: Keys, weights: Array, squares: Array, touched: Array, places: Array, sums: Array, rate: float
+) -> None:
+    width = sums.shape[1]
+    for n, row in enumerate(touched):
+        coming = touched[min(n + _AHEAD, len(touched) - 1)]
+        prefetch(weights, coming)
+        prefetch(squares, coming)
+        prefetch(table.owners, coming)
+        square = np.float32(0)
+        for d in range(width):
+            square += sums[n, d] * sums[n, d]
+        squares[row] = FORGETTING * squares[row] + square / width
+        step = np.float32(rate / math.sqrt(squares[row] + FLOOR))
+        for d in range(width):
+            weights[row, d] -= step * sums[n, d]
+        places[row] = 0
+        touch(table, row)

@@ -1,0 +1,1 @@
+"""Candidate generation: the two towers."""

@@ -1,0 +1,43 @@
+"""All that the ranks share, and the round in which they merge it."""
+
+from typing import Any
+
+from nextwatch.core.merging import Shared, SharedTable
+from nextwatch.core.state import State, nest, unnest
+from nextwatch.core.team import Team
+from nextwatch.model import Learner, Model
+from nextwatch.models.merging import SharedCalibration, SharedEmbeddings, SharedLayers
+from nextwatch.stream.merging import SharedCatalogue, SharedCounters, SharedCounts
+from nextwatch.stream.pipeline import Pipeline
+
+
+class Synchroniser:
+    """Make it when every rank holds the same weights, catalogue and counters. After each `merge` they do again."""
+
+    def __init__(self, team: Team, pipeline: Pipeline, model: Model, learner: Learner) -> None:
+        features, towers, ranker = pipeline.features, learner.towers.optimiser, learner.ranker.optimiser
+        self._team = team
+        self._tables: list[SharedTable[Any]] = [
+            SharedCatalogue(features.catalogue, features.schema.leads, lambda: features.now),
+            SharedCounters(features.counters, lambda: features.now),
+            *(SharedEmbeddings(table, team.rank) for table in (*learner.towers.tables, *learner.ranker.tables)),
+        ]
+        self._parts: list[Shared] = [
+            *self._tables,
+            SharedCounts(pipeline.event_counts),
+            SharedLayers(towers, [towers.network], model.towers.quantiles, team),
+            SharedLayers(ranker, [ranker.network, model.ranker.network], model.ranker.quantiles, team),
+            SharedCalibration(model.ranker, ranker),
+        ]
+
+    def note_changes(self) -> None:
+        for table in self._tables:
+            table.note_changes()
+
+    def merge(self) -> None:
+        updates: State = {}
+        for number, part in enumerate(self._parts):
+            updates |= nest(str(number), part.local_update())
+        everyones = self._team.all_gather_arrays(updates)
+        for number, part in enumerate(self._parts):
+            part.merge([unnest(str(number), one) for one in everyones])

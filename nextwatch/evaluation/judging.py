@@ -1,0 +1,97 @@
+"""Puts a model to the test on samples that it has not yet learned."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from nextwatch.core.jit import Array
+from nextwatch.core.rows import Rows, SampleQueue
+from nextwatch.core.state import record
+from nextwatch.evaluation.measures import K
+from nextwatch.model import Model
+from nextwatch.stream.features.store import FeatureStore
+from nextwatch.stream.join.output import CLOSED, CORRECTED, SHOWN
+from nextwatch.stream.pipeline import Samples
+
+_IMPRESSION = record(
+    number=np.int64,
+    event=np.int64,  # its place in the stream
+    ts=np.int64,
+    user=np.int64,
+    scene=np.int64,
+    duration=np.float32,
+    counted=np.float32,  # the chance of a watch by the live counters alone
+    seconds=np.float32,
+    watched=np.bool_,
+    closed=np.bool_,
+)
+
+
+def distinct_watches(samples: Samples, at_most: int) -> Rows:
+    rows = np.flatnonzero(~(samples.watches.head["repeat"] | samples.watches.head["forget"]))
+    return samples.watches.take(rows[:: max(-(-len(rows) // at_most), 1)])
+
+
+def rank_watches(
+    model: Model, features: FeatureStore, watches: Rows, allowed: Array | None = None
+) -> tuple[pl.DataFrame, Array]:
+    """Where each watched item stood among all items, less the user's history. Also the keys that made a top K."""
+    head, items, indexer = watches.head, watches.keys[:, 0], model.indexer
+    users = model.towers.user_vectors(watches)
+    history = watches.keys[:, slice(*features.layout.history)]
+    scores, rows = indexer.index.search(users, K + history.shape[1] + 1, allowed)
+    found = indexer.keys[rows]
+    eligible = (rows >= 0) & ~(found[:, :, None] == history[:, None, :]).any(axis=2)
+    is_target = eligible & (found == items[:, None])
+    own_score = np.where(is_target, scores, -np.inf).max(axis=1, initial=-np.inf)
+    if model.towers.settings.popularity_prior and len(indexer.index):
+        # The index may know of this watch's own impression, which gives the answer away.
+        indexed = indexer.popularity[np.where(is_target, rows, 0).max(axis=1, initial=0)]
+        own_score += np.where(
+            head["chosen"] <= indexer.refreshed_at, np.minimum(np.log(head["popularity"] / indexed), 0), 0
+        )
+    ranks = 1 + (eligible & ~is_target & (scores >= own_score[:, None])).sum(axis=1)
+    ranks = np.where(is_target.any(axis=1) & (ranks <= K), ranks, np.inf)
+    table = pl.DataFrame({"ts": head["ts"].copy(), "item_age": head["item_age"].copy(), "rank": ranks})
+    return table, np.unique(found[eligible & (eligible.cumsum(axis=1) <= K)])
+
+
+class PendingPredictions:
+    """What some models predicted of impressions as they were shown, and how those have turned out so far."""
+
+    def __init__(self, models: int, features: FeatureStore) -> None:
+        self.queue = SampleQueue(
+            "number", head=np.zeros(0, _IMPRESSION), predictions=np.zeros((0, models, 2), np.float32)
+        )
+        self._inputs = [features.layout.impression_values.index(x) for x in ("duration_seconds", "likely_watches")]
+
+    def predict(self, samples: Samples, rows: Array, models: Sequence[Model]) -> None:
+        """On these rows of `samples.shown`, before the models learn from `samples`."""
+        shown, outputs = samples.shown.take(rows), samples.outputs[samples.outputs["kind"] == SHOWN][rows]
+        impressions, predictions = np.zeros(len(rows), _IMPRESSION), np.full((len(rows), len(models), 2), np.nan)
+        for name in ("ts", "user", "scene"):
+            impressions[name] = outputs[name]
+        impressions["number"], impressions["event"] = outputs["sample"], shown.head["event"]
+        impressions["duration"], impressions["counted"] = shown.values[:, self._inputs].T
+        for column, model in enumerate(models):
+            if model.ranker.samples and len(rows):
+                predictions[:, column] = np.transpose(model.ranker.predict(shown))
+        self.queue.push(impressions, predictions)
+
+    def label(self, outputs: Array) -> None:
+        impressions, _ = self.queue.live()
+        if len(impressions):
+            outputs = outputs[np.isin(outputs["kind"], (CLOSED, CORRECTED)) & ~outputs["unheard"]]
+            rows = self.queue.find(outputs["sample"])
+            known = rows >= 0
+            for name in ("watched", "seconds"):  # An outcome only grows.
+                np.maximum.at(impressions[name], rows[known], outputs[name][known])
+            impressions["closed"][rows[known]] = True
+
+    def table(self, model: int, start: int = 0, stop: int | None = None) -> pl.DataFrame:
+        """Of these rows of the queue, those that have both a prediction and an outcome."""
+        impressions, predictions = (column[start:stop] for column in self.queue.live())
+        columns = {name: impressions[name].copy() for name in _IMPRESSION.names or ()}
+        columns |= {"chance": predictions[:, model, 0].copy(), "expected": predictions[:, model, 1].copy()}
+        return pl.DataFrame(columns, nan_to_null=True).filter("closed", pl.col("chance").is_not_null())

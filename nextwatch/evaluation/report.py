@@ -1,0 +1,56 @@
+"""The results of `evaluate` as one HTML file that needs no network and runs no script."""
+
+import base64
+import io
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.figure import Figure
+
+from nextwatch.core.files import replacing
+from nextwatch.evaluation.measures import K
+
+TITLES = {
+    "recall": f"Recall@{K}",
+    "mrr": f"MRR@{K}",
+    "new_item_recall": "New-item recall",
+    "coverage": "Coverage",
+    "auc": "AUC",
+    "xauc": "XAUC",
+    "per_user_loss": "Per-user loss",
+    "pcoc": "PCOC, time",
+    "watch_pcoc": "PCOC, watches",
+}
+_PLOTTED = ("recall", "new_item_recall", "auc", "xauc", "per_user_loss", "pcoc")
+
+
+def write_report(results: dict[str, Any], path: Path) -> None:
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    plots = {TITLES[name]: _plot(results, name) for name in _PLOTTED if results["models"]["online"][name] is not None}
+    with replacing(path) as unfinished:
+        page = templates.get_template("report.html").render(results, titles=TITLES, plots=plots, k=K)
+        unfinished.write_text(page, encoding="utf-8")
+
+
+def _plot(results: dict[str, Any], measure: str) -> str:
+    """An SVG image, in base 64."""
+    figure = Figure(figsize=(5.4, 3), layout="constrained")
+    axes = figure.subplots()
+    for number, model in enumerate(results["models"]):
+        rows = [row for row in results["over_time"] if row["model"] == model and row[measure] is not None]
+        if rows:
+            times: Any = [datetime.fromisoformat(row["from"]) for row in rows]
+            style: Any = {"linewidth": 2.4, "zorder": 3} if model == "online" else {"linewidth": 1.1}
+            axes.plot(
+                times, [row[measure] for row in rows], ".-", label=model, color=f"C{number}", markersize=3, **style
+            )
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))  # type: ignore[no-untyped-call]
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=8)
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
+    return base64.b64encode(image.getvalue()).decode()

@@ -1,0 +1,79 @@
+"""Writes events and samples to files."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet
+
+from nextwatch.config import Config
+from nextwatch.core.errors import ConfigError
+from nextwatch.core.files import replacing
+from nextwatch.stream.formats.json_lines import ISO, to_json
+from nextwatch.stream.pipeline import Pipeline
+from nextwatch.stream.sampling.sample_table import SampleTable
+from nextwatch.stream.screening.dead_letters import DeadLetterFile
+from nextwatch.stream.sources.files.finding import CODECS, JSON, PARQUET, suffix
+from nextwatch.stream.sources.files.replay import Replay, find_logs
+from nextwatch.stream.sources.kafka.source import KafkaSource
+
+
+def write_frames(frames: Iterable[pl.DataFrame], path: Path) -> int:
+    """In the format that the name says. Returns the number of rows."""
+    kind, rows = suffix(path), 0
+    if kind not in (*PARQUET, *JSON, ".csv", ".tsv"):
+        raise ConfigError(f"{path}: the name must end in .parquet, .jsonl, .csv or .tsv, and perhaps .gz or .zst")
+    with replacing(path) as unfinished, contextlib.ExitStack() as files:
+        file = files.enter_context(pa.output_stream(unfinished, CODECS.get(path.suffix.lower())))
+        for number, frame in enumerate(frames):
+            rows += len(frame)
+            if kind in PARQUET:
+                table = frame.to_arrow()
+                if number == 0:
+                    parquet = files.enter_context(pyarrow.parquet.ParquetWriter(file, table.schema, compression="zstd"))
+                parquet.write_table(table)
+                continue
+            if kind in JSON:
+                text = (to_json(frame) + "\n").str.join("").item()
+            else:
+                flat = frame.with_columns(pl.col(pl.List(pl.String)).list.join("|"))
+                text = flat.write_csv(
+                    include_header=number == 0, datetime_format=ISO, separator="," if kind == ".csv" else "\t"
+                )
+            file.write(text.encode())
+    return rows
+
+
+def write_samples(
+    config: Config,
+    path: Path,
+    logs: Sequence[str],
+    items: Sequence[str] = (),
+    users: Sequence[str] = (),
+    topics: Sequence[str] | None = None,
+) -> dict[str, int]:
+    """From files or, if `topics` is given, from Kafka. Returns what became of the events."""
+    letters = DeadLetterFile(path.with_name(f"{path.name}.dead-letters.jsonl"), config.input)
+    pipeline = Pipeline(config, letters)
+    with contextlib.ExitStack() as sources:
+        events: Iterable[pl.DataFrame]
+        if topics is None:
+            files = find_logs(config, logs, items, users)
+            if any(path.exists() and path.samefile(file.path) for _, file in files):
+                raise ConfigError(f"{path} is one of the logs; write the samples to another file")
+            letters.clear()
+            events = sources.enter_context(Replay(config, files))
+        else:
+            letters.clear()
+            events = sources.enter_context(contextlib.closing(KafkaSource(config, topics, {}))).read_to_end()
+
+        def frames() -> Iterator[pl.DataFrame]:
+            yield from SampleTable(pipeline).frames(events)
+            if topics is not None:  # Files were checked beforehand. Failing here leaves no output.
+                pipeline.event_counts.check(at_least=1)
+
+        rows = write_frames(frames(), path)
+    letters.remove(pipeline.tombstones.has)
+    return pipeline.counts() | {"samples": rows}

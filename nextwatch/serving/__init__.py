@@ -1,0 +1,1 @@
+"""From a model directory to answers: following its versions, recommending, and HTTP."""

@@ -1,0 +1,148 @@
+"""A server's end: holds one version whole, and moves on to the next."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from nextwatch.config import Config, merge
+from nextwatch.core.errors import NextwatchError
+from nextwatch.core.state import unnest
+from nextwatch.model import Model
+from nextwatch.storage.compatibility import fitted
+from nextwatch.storage.directory import ModelDirectory
+from nextwatch.storage.forgets import Forgets, reflected
+from nextwatch.storage.snapshot import Damaged, Snapshot
+from nextwatch.stream.features.store import FeatureStore
+
+DELTAS_AT_ONCE = 8  # bounds the memory of catching up, and the time for which requests wait
+
+log = logging.getLogger(__name__)
+
+
+class Served:
+    """What a recommender answers from."""
+
+    def __init__(self, config: Config, features: FeatureStore, model: Model) -> None:
+        self.config, self.features, self.model = config, features, model
+        self.version = 0
+        self.weights: int | None = None  # the version of the kept weights that stand in for the trainer's
+
+    def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> "Served":
+        return self
+
+
+class Follower(Served):
+    """Opens at the newest version. `own` are settings that win over the trainer's."""
+
+    def __init__(self, directory: ModelDirectory, own: dict[str, Any]) -> None:
+        self._directory, self._own = directory, own
+        self._seen = directory.published.written_at()
+        # The log is read before the snapshot, as it is shortened once older snapshots are gone.
+        self._logged, self._forgets = directory.forgets.numbers(), Forgets.read(directory.forgets)
+        snapshot = directory.published.newest()
+        if snapshot is None:
+            raise NextwatchError(
+                f"{directory.path} holds no published model; train one with `nextwatch replay` or `nextwatch run`"
+            )
+        config = Config.stored(merge(snapshot.document["config"], own))
+        features = FeatureStore(config)
+        super().__init__(config, features, Model(config, features))
+        self.features.restore(unnest("features", snapshot.state))
+        self.features.restore_elsewhere(snapshot.parts)
+        self.model.restore(unnest("model", snapshot.state))
+        self.model.indexer.begin()
+        self.version, self._lineage = snapshot.number, snapshot.document["lineage"]
+        self._told: int | None = snapshot.document["stand_in"]  # while the trainer holds its weights back
+        self._broken_at: int | None = None
+        self._reflected = reflected(snapshot.document)
+        del snapshot
+        for delta in self._deltas():
+            self._apply(delta)
+        self._hide_forgotten()
+        if weights := self._directory.pin.get() or self._told:
+            self._use(weights)
+        self.model.indexer.fill()
+
+    def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> "Follower":
+        """This one, changed only while it has the lock, or a new one if no chain of deltas leads on from it."""
+        with lock:  # First, as it holds even if no newer version can be loaded.
+            self._hide_forgotten()
+        while True:
+            deltas = list(itertools.islice(self._deltas(), DELTAS_AT_ONCE))
+            pinned, told = self._directory.pin.get(), {delta.document["stand_in"] for delta in deltas} or {self._told}
+            if {pinned or version for version in told} != {self.weights} or (not deltas and self._left_behind()):
+                return Follower(self._directory, self._own)
+            with lock:
+                for delta in deltas:
+                    self._apply(delta)
+                if deltas:
+                    self._hide_forgotten()
+                self._finish_index()
+                self.model.indexer.refresh(briefly or len(deltas) == DELTAS_AT_ONCE)
+            if len(deltas) < DELTAS_AT_ONCE or briefly:
+                return self
+
+    def _hide_forgotten(self) -> None:
+        """Treat as strangers the users whose forget is logged, but who are still in this version."""
+        if (logged := self._directory.forgets.numbers()) != self._logged:
+            new = Forgets.read(self._directory.forgets).after(self._forgets.total)
+            self._logged, self._forgets = logged, self._forgets.plus(new.records)._replace(total=new.total)
+        self._forgets = self._forgets.after(self._reflected)
+        self.features.hidden = np.sort(self._forgets.records["user"])
+
+    def _finish_index(self) -> None:
+        indexer = self.model.indexer
+        if self.weights is None:
+            indexer.index.finish_rebuild()
+        elif not (
+            indexer.tuner.finish_rebuild() or indexer.index.lists
+        ):  # The trainer's centroids are not for these weights.
+            indexer.tuner.tune()
+
+    def _deltas(self) -> Iterator[Snapshot]:
+        number = self.version + 1
+        while number != self._broken_at and self._directory.deltas.has(number):
+            try:
+                delta = self._directory.deltas.read(number)
+            except Damaged as error:
+                log.error("%s; staying with version %d until the next snapshot", error, number - 1)
+                self._broken_at = number
+                return
+            if delta is None or delta.document["lineage"] != self._lineage:
+                return
+            yield delta
+            number += 1
+
+    def _apply(self, delta: Snapshot) -> None:
+        self.features.patch(unnest("features", delta.state))
+        for users, part in zip(self.features.elsewhere, delta.parts, strict=True):
+            users.patch(part)
+        if self.weights is None:
+            self.model.patch(unnest("model", delta.state))
+        self.version, self._told = delta.number, delta.document["stand_in"]
+        self._reflected = reflected(delta.document)
+
+    def _left_behind(self) -> bool:
+        """Whether there is a snapshot that the deltas do not lead to."""
+        newest = self._directory.published.written_at()
+        if newest in (None, self._seen) or not (snapshot := self._directory.published.newest(with_state=False)):
+            return False
+        same = snapshot.document["lineage"] == self._lineage
+        if same and self._broken_at is None and self._directory.deltas.has(self.version + 1):
+            return False  # It has come since we looked.
+        if same and snapshot.number <= self.version:
+            self._seen = newest
+        return self._seen != newest
+
+    def _use(self, version: int) -> None:
+        kept = self._directory.weights.read(version)
+        if kept is None:
+            raise NextwatchError(f"the weights of version {version} are gone; run `nextwatch rollback --release`")
+        self.model = Model(self.config, self.features)
+        self.model.restore(self.model.state() | fitted(kept.state, Config.stored(kept.document["config"]), self.config))
+        self.model.indexer.begin()
+        self.weights = version

@@ -1,0 +1,72 @@
+"""Follows a model directory in the background: its versions, and what its trainer reports."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nextwatch.config import Config
+from nextwatch.core.errors import NextwatchError
+from nextwatch.core.schedule import Schedule
+from nextwatch.serving.recommender import Recommender
+from nextwatch.storage.directory import ModelDirectory
+from nextwatch.storage.status import Status, read_status
+
+POLL_EVERY, RETRY_EVERY, NOTE_EVERY = 0.05, 1, 2  # seconds
+NOTES = 1800
+
+log = logging.getLogger(__name__)
+
+
+class Following:
+    def __init__(self, path: Path, config: Config) -> None:
+        self._directory, self._config = ModelDirectory(path), config
+        self.recommender: Recommender | None = None
+        self.trouble: str | None = "the model is being loaded"
+        self.timeline: deque[dict[str, Any]] = deque(maxlen=NOTES)
+
+    def trainer(self) -> Status | None:
+        try:
+            return read_status(self._directory)
+        except (NextwatchError, OSError):
+            return None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        stop = threading.Event()
+        thread = threading.Thread(target=self._run, args=(stop,), name="follow")
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def _run(self, stop: threading.Event) -> None:
+        notes = Schedule(NOTE_EVERY)
+        while not stop.wait(RETRY_EVERY if self._catch_up() else POLL_EVERY):
+            notes.run_if_due(self._note)
+
+    def _catch_up(self) -> str | None:
+        try:
+            if self.recommender is None:
+                recommender = Recommender.open(self._directory.path, self._config)
+                recommender.recommend(["first request"])  # loads the compiled loops
+                self.recommender = recommender
+                log.info("serving version %d", recommender.version)
+            self.recommender.refresh(briefly=True)
+            self.trouble = None
+        except Exception as error:  # Whatever it is, the version at hand is still served.
+            if str(error) != self.trouble:
+                log.error("%s; trying again", error)
+            self.trouble = str(error)
+        return self.trouble
+
+    def _note(self) -> None:
+        if (status := self.trainer()) and status["running"]:
+            figures = {name: status.get(name) for name in ("events_per_second", "lag", "publish_age")}
+            self.timeline.append({"at": time.time()} | figures | status.get("quality", {}))

@@ -1,0 +1,205 @@
+"""Puts the server together: who may ask, the limits, the operator's routes, and the socket."""
+
+import contextlib
+import gc
+import importlib.metadata
+import ipaddress
+import logging
+import secrets
+import socket
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Generator
+from pathlib import Path
+from typing import Annotated, Any
+
+import uvicorn
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from nextwatch.config import Config
+from nextwatch.console import bracketed
+from nextwatch.core.errors import ConfigError, InputError, NextwatchError
+from nextwatch.serving.http.api import routes
+from nextwatch.serving.http.bodies import MAX_BODY, reasons
+from nextwatch.serving.http.follow import Following
+
+_HERE = Path(__file__).parent
+_POLICY = {"Content-Security-Policy": "default-src 'self'; style-src 'unsafe-inline'; frame-ancestors 'none'"}
+_TOO_LARGE = f"the body may be at most {MAX_BODY} bytes"
+
+log = logging.getLogger(__name__)
+
+
+def serve(path: Path, config: Config, host: str, port: int, no_token: bool, stop: threading.Event) -> None:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
+        guarded = config.serving.token is not None or no_token
+        if not (guarded or ipaddress.ip_address(address[0]).is_loopback):
+            raise ConfigError(
+                f"--host {host} would show users' histories to anyone who can reach it. "
+                "Set NEXTWATCH_SERVING__TOKEN, or give --no-token."
+            )
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        raise NextwatchError(f"cannot listen on {bracketed(host)}:{port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    name = bracketed(host)
+    registry = CollectorRegistry()
+    app = _build_app(Following(path, config), config, registry)
+    if not guarded:  # Else a web page could reach this port under a name of its own.
+        app.add_middleware(TrustedHostMiddleware, allowed_hosts=[name, "localhost", "127.0.0.1", "[::1]"])
+    log.info("listening on http://%s:%d", name, listener.getsockname()[1])
+    options = uvicorn.Config(
+        _Measured(app, registry),
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=5,
+    )
+    gc.freeze()  # Else a body of many small lists has the collector go through all of torch, again and again.
+    sys.setswitchinterval(0.0005)  # An answer gives up the GIL hundreds of times, and would wait 5 ms to get it back.
+    server = _Server(options)
+    server.stop = stop
+    server.run([listener])
+
+
+def _build_app(following: Following, config: Config, registry: CollectorRegistry) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        with following.running():
+            yield
+
+    async def authorise(
+        given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
+    ) -> None:
+        wanted = config.serving.token
+        if wanted and not (
+            given and secrets.compare_digest(given.credentials.encode(), wanted.get_secret_value().encode())
+        ):
+            raise HTTPException(401, "give the header `Authorization: Bearer TOKEN`", {"WWW-Authenticate": "Bearer"})
+
+    app = FastAPI(
+        title="nextwatch",
+        version=importlib.metadata.version("nextwatch"),
+        lifespan=lifespan,
+        docs_url=None,  # Both would run scripts from the internet where they can read histories.
+        redoc_url=None,
+        max_body_size=MAX_BODY,
+        exception_handlers=dict.fromkeys((RequestValidationError, InputError, UnicodeError), _explain),
+    )
+    for router in (routes(following), _operator_routes(following, registry)):
+        app.include_router(router, dependencies=[Depends(authorise)])
+
+    @app.get("/healthz")
+    async def health(response: Response) -> dict[str, Any]:
+        """200 once there is a version to answer from."""
+        response.status_code = 200 if following.recommender else 503
+        return {"healthy": following.recommender is not None, "following": following.trouble is None}
+
+    @app.get("/", include_in_schema=False)
+    def page() -> Response:
+        return FileResponse(_HERE / "page.html", headers=_POLICY)
+
+    @app.get("/page.js", include_in_schema=False)
+    def script() -> Response:
+        return FileResponse(_HERE / "page.js")
+
+    return app
+
+
+def _operator_routes(following: Following, registry: CollectorRegistry) -> APIRouter:
+    router = APIRouter()
+    ProcessCollector(registry=registry)
+    for name, meaning, value in (
+        (
+            "version",
+            "The version that is served.",
+            lambda: following.recommender.version if following.recommender else 0,
+        ),
+        ("following", "0 while newer versions cannot be loaded.", lambda: following.trouble is None),
+    ):
+        Gauge(f"nextwatch_serving_{name}", meaning, registry=registry).set_function(value)
+
+    @router.get("/metrics", response_class=Response)
+    def metrics() -> Response:
+        """This server's figures, for Prometheus."""
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/status")
+    def status() -> dict[str, Any]:
+        """What the page shows."""
+        served, notes = following.recommender, list(following.timeline)
+        return {
+            "version": served and served.version,
+            "pinned": served and served.pinned,
+            "trouble": following.trouble,
+            "trainer": following.trainer(),
+            "timeline": notes[:: -(len(notes) // 300 + 1)][::-1],
+        }
+
+    return router
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        detail = reasons([one | {"loc": one["loc"][1:]} for one in error.errors()])
+    else:
+        detail = (
+            f"the request holds text that is not Unicode: {error}" if isinstance(error, UnicodeError) else str(error)
+        )
+    if len(detail) > 1000:  # It quotes the input.
+        detail = f"{detail[:500]}...{detail[-500:]}"
+    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, 422)
+
+
+class _Server(uvicorn.Server):
+    """Stops by the same rules as the other commands."""
+
+    stop: threading.Event
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        yield
+
+    async def on_tick(self, counter: int) -> bool:
+        return self.stop.is_set() or await super().on_tick(counter)
+
+
+class _Measured:
+    """Times each request, and makes the refusal of a large body name the limit."""
+
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+        self._app = app
+        labels, bounds = ("route", "status"), (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
+        self._seconds = Histogram(
+            "nextwatch_request_seconds", "Time to answer.", labels, registry=registry, buckets=bounds
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, status = time.perf_counter(), 0
+
+        async def sending(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, route = message["status"], getattr(scope.get("route"), "path", "other")
+                self._seconds.labels(route, status).observe(time.perf_counter() - start)
+                if status == 413:
+                    await JSONResponse({"detail": _TOO_LARGE}, 413)(scope, receive, send)
+            if status != 413:
+                await send(message)
+
+        await self._app(scope, receive, sending)

@@ -1,0 +1,1 @@
+"""A made-up video site, for the demo, the tests and the benchmarks."""

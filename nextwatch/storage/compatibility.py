@@ -1,0 +1,84 @@
+"""Fits stored state to changed settings, or refuses the setting by name."""
+
+import json
+import logging
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from nextwatch.config import Config
+from nextwatch.core.errors import ConfigError
+from nextwatch.core.jit import Array
+from nextwatch.core.state import FeatureAxis, State, under
+from nextwatch.storage.snapshot import size_of
+from nextwatch.train_state import TrainState
+
+# These decide the shape or the meaning of stored arrays.
+FIXED = (
+    "history",
+    "retrieval.dimension",
+    "retrieval.token_dimension",
+    "retrieval.layers",
+    "retrieval.popularity_prior",
+    "ranker.dimension",
+    "ranker.layers",
+    "ranker.loss",
+)
+
+log = logging.getLogger(__name__)
+
+
+def fitted(state: State, stored: Config, config: Config) -> State:
+    """A checkpoint that was trained with `stored`, as `config` needs it."""
+    for name in FIXED:
+        _refuse_change(name, *(reduce(getattr, name.split("."), settings) for settings in (stored, config)))
+    for name in stored.features.keys() & config.features.keys():
+        _refuse_change(f"features.{name}", stored.features[name].model_dump(), config.features[name].model_dump())
+    for name, budget in config.memory:  # A table never shrinks, so its budget cannot fall below what it holds.
+        if budget < getattr(stored.memory, name) and budget < (held := _held(state, config, name)):
+            raise ConfigError(f"memory.{name} is less than the {held} bytes that this model already holds")
+    if stored.features == config.features:
+        return state
+    for name in sorted(stored.features.keys() ^ config.features.keys()):
+        log.warning("features.%s is %s the model", name, "added to" if name in config.features else "removed from")
+    old, new = (
+        TrainState(one).feature_axes() for one in (config.model_copy(update={"features": stored.features}), config)
+    )
+    return state | {name: _refitted(state[name], old[name], new[name]) for name in old.keys() & state.keys()}
+
+
+def _held(state: State, config: Config, budget: str) -> int:
+    return size_of(under(TrainState(config).names_where(lambda piece: piece.budget == budget), state))
+
+
+def _refitted(array: Array, old: FeatureAxis, new: FeatureAxis) -> Array:
+    places = {label: place for place, label in enumerate(old.labels)}
+    sources = np.array([places.get(label, -1) for label in new.labels], np.int64)
+    return np.insert(array, len(places), old.absent, old.axis).take(sources, old.axis)
+
+
+def check_changes(stored: Config, config: Config) -> None:
+    """A trainer takes its settings anew at each start, so a forgotten `-c` must neither pass unseen nor do harm."""
+    if missing := sorted(stored.features.keys() - config.features.keys() - set(config.drop_features)):
+        raise ConfigError(
+            f"this model has features.{missing[0]}, and these settings lack it. Give its config with -c, or remove "
+            f"it for good with --set 'drop_features={json.dumps(missing)}'"
+        )
+    before, now = (dict(_flat(one.model_dump(mode="json", exclude={"features"}))) for one in (stored, config))
+    for name in sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name)):
+        log.info("%s was %r, and is now %r", name, before.get(name), now.get(name))
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+
+
+def _refuse_change(name: str, before: Any, now: Any) -> None:
+    if before != now:
+        raise ConfigError(
+            f"{name} is {now!r}, but this model was trained with {before!r}, and that setting cannot change. "
+            "Set it back, or train in a new directory."
+        )

@@ -1,0 +1,40 @@
+"""The forgets that some file of a model directory does not yet reflect.
+
+A forget is written here, and synced, before anything else is done about it. Forgets are numbered, and each checkpoint
+and version says how many it reflects. So whoever opens an older one, as after a crash, knows which are still to apply.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nextwatch.core.jit import Array
+from nextwatch.storage.directory import SnapshotStore
+from nextwatch.storage.snapshot import Document
+from nextwatch.stream.screening.tombstones import FORGET
+
+
+def reflected(document: Document) -> int:
+    """How many forgets a checkpoint or a version reflects."""
+    return int(document.get("forgets", 0))
+
+
+class Forgets(NamedTuple):
+    records: Array  # FORGET, oldest first
+    total: int  # how many there have ever been, up to the last of these
+
+    @classmethod
+    def read(cls, store: SnapshotStore) -> "Forgets":
+        found = store.newest()
+        return cls(found.state["records"], reflected(found.document)) if found else cls(np.zeros(0, FORGET), 0)
+
+    def write(self, store: SnapshotStore) -> None:
+        store.put({"forgets": self.total}, {"records": self.records})
+        store.finish_write(wait=True)
+
+    def after(self, count: int) -> "Forgets":
+        """Without the first `count` that there have ever been."""
+        return Forgets(self.records[max(len(self.records) - (self.total - count), 0) :], max(self.total, count))
+
+    def plus(self, records: Array) -> "Forgets":
+        return Forgets(np.concatenate([self.records, records]), self.total + len(records))

@@ -1,0 +1,73 @@
+"""Earlier weights: which of them stay on disk, and going back to them. They hold nothing of any one user."""
+
+import bisect
+import logging
+import time
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from nextwatch.core.errors import ConfigError, NextwatchError
+from nextwatch.storage.directory import ModelDirectory
+from nextwatch.storage.snapshot import Damaged
+
+NEWEST = 3
+AGES = (1200, 3600, 3 * 3600, 8 * 3600, 24 * 3600)  # Besides the newest, the oldest below each of these ages stays.
+
+log = logging.getLogger(__name__)
+
+
+class Kept(NamedTuple):
+    version: int
+    at: float
+    events: int
+
+    def facts(self) -> dict[str, object]:
+        kept_at = datetime.fromtimestamp(self.at, UTC).isoformat(timespec="seconds")
+        return {"version": self.version, "kept_at": kept_at, "events_read": self.events}
+
+
+def kept_weights(directory: ModelDirectory) -> list[Kept]:
+    """Newest first."""
+    kept = []
+    for number in directory.weights.numbers():
+        try:
+            if found := directory.weights.read(number, with_state=False):
+                kept.append(Kept(number, found.document["at"], found.document["events"]))
+        except Damaged as error:
+            log.error("%s, and is passed over", error)
+    return kept
+
+
+def thin_out(directory: ModelDirectory, also: Iterable[int] = ()) -> None:
+    store, now = directory.weights, time.time()
+    numbers = store.numbers()
+    oldest = {bisect.bisect(AGES, now - store.path(number).stat().st_mtime): number for number in numbers}
+    oldest.pop(len(AGES), None)
+    staying = {*numbers[:NEWEST], *oldest.values(), *also, directory.pin.get(), directory.rewind.get()}
+    store.remove([number for number in numbers if number not in staying])
+
+
+def roll_back(directory: ModelDirectory, version: int | None, trainer: bool) -> Kept:
+    """With no `version`, go one step back from what is served."""
+    kept = kept_weights(directory)
+    if version is None:
+        checkpoint = directory.checkpoints.newest(with_state=False)
+        learned = checkpoint.document["status"]["events_read"] if checkpoint else None
+        pinned = directory.pin.get()
+        if trainer and pinned:
+            fitting = [one for one in kept if one.version == pinned]
+        elif pinned:
+            fitting = [one for one in kept if one.version < pinned]
+        else:
+            fitting = [one for one in kept if one.events != learned]
+        if not fitting:
+            raise NextwatchError(f"{directory.path} holds no earlier weights")
+    elif not (fitting := [one for one in kept if one.version == version]):
+        versions = ", ".join(str(one.version) for one in kept) or "none"
+        raise ConfigError(f"--to {version}: those weights were not kept. The kept versions are: {versions}.")
+    directory.weights.read(fitting[0].version)  # raises if they are damaged
+    directory.pin.set(fitting[0].version)
+    if trainer:
+        directory.rewind.set(fitting[0].version)
+    return fitting[0]

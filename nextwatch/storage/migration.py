@@ -1,0 +1,82 @@
+"""Brings a file of format 1 up to date as it is read: a checkpoint, a version, a delta or kept weights, of any rank."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from nextwatch.config import Config
+from nextwatch.core.jit import Array
+from nextwatch.core.settings import NO_TIME, micros
+from nextwatch.core.state import State
+from nextwatch.stream.screening.clock import RECENT
+from nextwatch.train_state import TrainState
+
+# Format 1 named each array after the attribute that held it. These patterns are replaced in order.
+_NAMES = {
+    r"(^|\.)pages$": r"\1changed",
+    r"(^|\.)_steps$": r"\1pages",
+    r"(^|\.)_": r"\1",
+    r"^pipeline\.ledger\.": "pipeline.counts.",
+    r"^pipeline\.waiting\.": "pipeline.pending.",
+    r"\.clock\.clock$": ".clock.state",
+    r"\.mixture$": ".popularity",
+    r"\.memory\.": ".rehearsal.",
+    r"(ranker\.rehearsal)\.1$": r"\1.inputs",
+    r"(ranker\.rehearsal)\.2$": r"\1.labels",
+    r"\.0$": ".head",
+    r"\.1$": ".keys",
+    r"\.2$": ".values",
+    r"\.probes$": ".nprobe",
+    r"\.cell_of$": ".list_of",
+}
+# The fields of records, by their present names.
+_FIELDS = {
+    "scene_weight": "favour",
+    "action_weight": "boost",
+    "emitted_action_weight": "told_boost",
+    "emitted_seconds": "told_seconds",
+    "emitted_watched": "told_watched",
+    "negative_popularity": "rival_popularity",
+    "window_votes": "recent",
+}
+_JOIN, _REHEARSED = "pipeline.join.entries", "learner.ranker.rehearsal.head"
+_SAMPLES = ("pipeline.pending.open.head", "pipeline.pending.kept.head", "learner.ranker.batcher.pending.head")
+
+
+def migrated(document: dict[str, Any], state: State) -> State:
+    for pattern, replacement in _NAMES.items():
+        state = {re.sub(pattern, replacement, name): array for name, array in state.items()}
+    return _checkpoint(state, Config.stored(document["config"])) if f"{_JOIN}.head" in state else state
+
+
+def _checkpoint(old: State, config: Config) -> State:
+    """Only checkpoints have gained state. What is new starts as it does in a new model, or is derived."""
+    blank, entries = TrainState(config).state(), old[f"{_JOIN}.head"]
+    state = blank | {name: _recast(array, blank[name].dtype) for name, array in old.items()}
+    state[f"{_JOIN}.keys"] = np.zeros((len(entries), blank[f"{_JOIN}.keys"].shape[1]), np.int64)
+    state[f"{_JOIN}.values"] = np.full((len(entries), blank[f"{_JOIN}.values"].shape[1]), np.nan, np.float32)
+    state[_REHEARSED]["number"], users = old[_REHEARSED], np.append(entries["user"], 0)
+    for name in (*_SAMPLES, _REHEARSED):  # The user of an impression that has left the join is not known.
+        state[name]["user"] = users[(state[name]["number"] - old[f"{_JOIN}.first"]).clip(-1)]
+    for name in (f"{_JOIN}.head", "pipeline.dedup.seen.head"):
+        state[name]["arrived"] = np.maximum(old[name]["ts"], old[name]["arrived"])
+
+    clock, outage = state["pipeline.clock.state"], state["pipeline.outage.state"]
+    clock["watermark"], clock["votes"] = clock["heard"], 0
+    if clock["now"] != NO_TIME:  # Format 1 counted events, which must stand in for votes.
+        clock["votes"] = min(old["pipeline.counts.fates"].sum(), RECENT)
+        clock["time"] = micros(config.join.window) * clock["votes"] / np.maximum(clock["window_votes"], 1)
+    outage["now"], outage["silence"] = clock["now"], clock["now"] - old["pipeline.outage.state"]["heard"]
+    return state
+
+
+def _recast(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Records, field by field; a new field is zero."""
+    if not dtype.names or array.dtype == dtype:
+        return array
+    recast = np.zeros(array.shape, dtype)
+    for name in dtype.names:
+        if (old := _FIELDS.get(name, name)) in (array.dtype.names or ()):
+            recast[name] = array[old]
+    return recast

@@ -1,0 +1,94 @@
+"""The one file format: safetensors, which any tool can open and in which nothing is executable.
+
+Weights and other plain arrays are ordinary named tensors. An array of records, for which safetensors has no type, is
+stored as bytes. The metadata holds the format's number, a JSON document, and each array's type, shape and checksum.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import crc32c
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from nextwatch.core.errors import NextwatchError
+from nextwatch.core.jit import Array
+from nextwatch.core.state import State
+
+FORMAT = 2
+
+Document = dict[str, Any]
+
+
+class Snapshot(NamedTuple):
+    number: int
+    document: Document
+    state: State
+    parts: tuple[State, ...] = ()  # those of the further ranks
+
+    @property
+    def ranks(self) -> int:
+        return int(self.document.get("ranks", 1))
+
+
+class Damaged(NextwatchError):
+    pass
+
+
+def size_of(state: State) -> int:
+    return sum(array.nbytes for array in state.values())
+
+
+def write(path: Path, document: Document, state: State) -> None:
+    tensors = {
+        name: _bytes(array) if array.dtype.names else np.asarray(array, order="C") for name, array in state.items()
+    }
+    arrays = {
+        name: (np.lib.format.dtype_to_descr(array.dtype), array.shape, crc32c.crc32c(_bytes(tensors[name])))
+        for name, array in state.items()
+    }
+    contents = json.dumps({"document": document, "arrays": arrays})
+    metadata = {"format": str(FORMAT), "contents": contents, "checksum": str(crc32c.crc32c(contents.encode()))}
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # Whoever may read the folder may serve from it.
+
+
+def read(path: Path, with_state: bool = True) -> Snapshot:
+    """Raises FileNotFoundError if it is not there, and Damaged if it is not as it was written."""
+    path.open().close()  # safetensors reports a file that it may not read as missing.
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            contents = _contents(path, metadata)
+            state = {}
+            for name, (description, shape, checksum) in contents["arrays"].items() if with_state else ():
+                blob = _bytes(file.get_tensor(name))
+                if crc32c.crc32c(blob) != checksum:
+                    raise ValueError(f"the checksum of {name} is wrong")
+                state[name] = blob.view(np.lib.format.descr_to_dtype(description)).reshape(shape)
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise Damaged(f"{path} is damaged ({error})") from None
+    if state and int(metadata["format"]) < FORMAT:
+        from nextwatch.storage.migration import migrated  # It needs torch, which `status` must not wait for.
+
+        state = migrated(contents["document"], state)
+    return Snapshot(int(path.name.partition(".")[0]), contents["document"], state)
+
+
+def _bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _contents(path: Path, metadata: dict[str, str]) -> Any:
+    if int(metadata["format"]) > FORMAT:
+        raise NextwatchError(
+            f"{path} has format {metadata['format']}, and this nextwatch reads up to {FORMAT}; upgrade nextwatch"
+        )
+    if str(crc32c.crc32c(metadata["contents"].encode())) != metadata["checksum"]:
+        raise ValueError("the checksum of its table of contents is wrong")
+    return json.loads(metadata["contents"])

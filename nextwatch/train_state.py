@@ -1,0 +1,34 @@
+"""All that training changes, and so all that a checkpoint holds."""
+
+from collections.abc import Callable, Iterable
+
+import polars as pl
+
+from nextwatch.config import Config
+from nextwatch.core.state import Resharding, State, Stateful, stored
+from nextwatch.core.team import Team, home_of
+from nextwatch.model import Learner, Model
+from nextwatch.models.ranking.ranker import Ranker
+from nextwatch.models.retrieval.towers import Towers
+from nextwatch.stream.pipeline import Pipeline
+
+
+class TrainState(Stateful):
+    """The pipeline, the model and its learner. The model's index is not stored, as it can be built again."""
+
+    pipeline: Pipeline = stored("pipeline")
+    _towers: Towers = stored("towers")
+    _ranker: Ranker = stored("ranker")
+    learner: Learner = stored("learner")
+
+    def __init__(self, config: Config, dead_letters: Callable[[pl.DataFrame], None] = lambda letters: None) -> None:
+        self.pipeline = Pipeline(config, dead_letters)
+        self.model = Model(config, self.pipeline.features)
+        self._towers, self._ranker = self.model.towers, self.model.ranker
+        self.learner = Learner(self.model, self.pipeline.features.layout, config)
+
+    def resharded(self, parts: Iterable[State], old_size: int, team: Team) -> State:
+        """This rank's state, from that of another number of ranks. It takes one at a time, so never holds all users."""
+        source = min(team.rank, old_size - 1)
+        resharding = Resharding(team.rank, team.size, lambda users: home_of(users, team.size) == team.rank, source)
+        return self.combine([self.select(part, rank, resharding) for rank, part in enumerate(parts)], resharding)

@@ -1,0 +1,80 @@
+"""A checkpoint is the state of every rank, with the place in the files and topics at which it stood."""
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Callable
+
+from nextwatch.config import Config
+from nextwatch.core.errors import NextwatchError
+from nextwatch.core.team import Team
+from nextwatch.storage.compatibility import check_changes, fitted
+from nextwatch.storage.directory import SnapshotStore
+from nextwatch.storage.snapshot import Damaged, Document, Snapshot
+from nextwatch.stream.sources.files.progress import FileProgress, Progress
+from nextwatch.stream.sources.kafka.source import TopicProgress
+from nextwatch.train_state import TrainState
+
+Topics = dict[str, TopicProgress]
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    """The sources keep `files` and `topics` up to date. Whoever changes the state counts that in `changes`."""
+
+    def __init__(self, config: Config, state: TrainState, store: SnapshotStore, team: Team) -> None:
+        self._config, self._state, self._store, self._team = config, state, store, team
+        self.files: Progress = {}
+        self.topics: Topics = {}
+        self.changes = 0
+        self.on_saved: Callable[[Topics], None] = lambda topics: None
+        self._saved: tuple[int, Topics] | None = None
+
+    def resume(self) -> Document:
+        """Restore the newest checkpoint that is whole. Returns its document, which is empty if there is none."""
+        if not self._team.alike(self._store.numbers()):
+            raise NextwatchError(f"the nodes see different files in {self._store.folder}; start again in a moment")
+        if not (snapshot := self._store.newest_by(self._read)):
+            log.info("a new model begins in %s", self._store.folder.parent)
+            return {}
+        document, stored = snapshot.document, Config.stored(snapshot.document["config"])
+        check_changes(stored, self._config)
+        self._state.restore(fitted(snapshot.state, stored, self._config))
+        log.info("the model goes on from %d events", document["status"]["events_read"])
+        self.files = {digest: FileProgress(**file) for digest, file in document["files"].items()}
+        self.topics = {name: TopicProgress(**topic) for name, topic in document["topics"].items()}
+        return document
+
+    def _read(self, number: int) -> Snapshot | None:
+        """With this rank's state. If any rank finds its own damaged, all fall back."""
+        found, damage = None, None
+        try:
+            if found := self._store.read(number, with_state=False):
+                if found.ranks == self._team.size:
+                    found = found._replace(state=self._store.part(number, self._team.rank))
+                else:
+                    parts = (self._store.part(number, rank) for rank in range(found.ranks))
+                    found = found._replace(state=self._state.resharded(parts, found.ranks, self._team))
+        except Damaged as error:
+            damage = str(error)
+        if damages := list(filter(None, self._team.all_gather(damage))):
+            raise Damaged(damages[0])
+        return found
+
+    def save(self, more: Callable[[], Document]) -> None:
+        """Begin to write one, unless nothing has changed. `more` is for its document."""
+        # Offsets also move without events: past aborted transactions, and when `--from` is first applied.
+        moment = self.changes, copy.deepcopy(self.topics)
+
+        def saved() -> None:
+            self._saved = moment
+            self.on_saved(moment[1])
+
+        if self._team.broadcast(self._saved != moment):
+            document = {
+                "config": self._config.model_dump(mode="json"),
+                "files": {digest: dataclasses.asdict(file) for digest, file in self.files.items()},
+                "topics": {name: dataclasses.asdict(topic) for name, topic in self.topics.items()},
+            }
+            self._store.put(document | more(), self._state.state(), then=saved)

@@ -1,0 +1,1 @@
+"""From bytes and data frames to rows whose values are not yet understood."""

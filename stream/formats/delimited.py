@@ -1,0 +1,165 @@
+"""Reads CSV and TSV as people save them. Every cell stays text; a broken row takes no neighbour with it."""
+
+import codecs
+import csv
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.csv
+
+from nextwatch.core.errors import InputError
+from nextwatch.core.jit import Array
+from nextwatch.stream.formats.json_lines import is_unicode
+from nextwatch.stream.formats.raw import Raw, shown, too_large
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN = 50  # lines from the top
+MAX_CELL_LINES = 100  # A quote that stays open for longer is taken for a stray one.
+_NULLS = ["", "NULL", r"\N"]
+
+Block = tuple[list[bytes], Array]
+
+
+def read_delimited(blocks: Iterator[Block], is_known: Callable[[str], bool], limit: int) -> Iterator[Raw]:
+    """`is_known` says whether a column name means something; the line with most of those is the header."""
+    first = next(blocks, None)
+    if first is None:
+        return
+    at, delimiter, header = _find_header(first[0][:HEADER_WITHIN], is_known)
+    for name, count in Counter(filter(is_known, header)).items():
+        if count > 1:
+            raise InputError(f"{count} columns are named {name!r}; rename or remove all but one")
+    names = [name if name and header.count(name) == 1 else f"column {i + 1}" for i, name in enumerate(header)]
+    csv.field_size_limit(max(csv.field_size_limit(), int(limit)))
+    lines, numbers = first[0][at + 1 :], first[1][at + 1 :]
+    for following in itertools.chain(blocks, [None]):
+        raw, used = _read_fast(lines, numbers, names, delimiter, limit), len(lines)
+        if raw is None:  # A quoted cell in the last lines may go on in the next block.
+            stop = len(lines) - (MAX_CELL_LINES if following else 0)
+            raw, used = _read_slowly(lines, numbers, stop, names, delimiter, limit)
+        yield _tidy(raw, header)
+        if following:
+            lines, numbers = lines[used:] + following[0], np.concatenate([numbers[used:], following[1]])
+
+
+def _find_header(lines: list[bytes], is_known: Callable[[str], bool]) -> tuple[int, str, list[str]]:
+    candidates = [
+        (at, delimiter, [cell.strip() for cell in _cells([shown(line).lstrip("\ufeff#")], delimiter, strict=False)])
+        for at, line in enumerate(lines)
+        for delimiter in DELIMITERS
+    ]
+    # A data row may hold a cell such as "action", so one known name alone does not outweigh a row's width.
+    return max(candidates, key=lambda c: (max(sum(map(is_known, c[2])), 1), sum(map(bool, c[2])), -c[0]))
+
+
+def _cells(lines: Iterable[str], delimiter: str, strict: bool = True) -> list[str]:
+    try:
+        return next(csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def _read_fast(lines: list[bytes], numbers: Array, names: list[str], delimiter: str, limit: int) -> Raw | None:
+    """None unless each line is one regular row."""
+    block = b"\n".join(lines)
+    if not lines or max(map(len, lines)) > limit or block.startswith(codecs.BOM_UTF8):
+        return None
+    if b'"' in block and not _is_well_quoted(lines, delimiter):
+        return None
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(block),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=len(block) + 1, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    return Raw(pl.DataFrame(table), numbers, lines) if len(table) == len(lines) else None
+
+
+def _is_well_quoted(lines: list[bytes], delimiter: str) -> bool:
+    """Whether each cell that starts with a quote also ends with one, on its line."""
+    cell = rf'(?:"(?:[^"]|"")*"| *(?:[^" {delimiter}][^{delimiter}]*)?)'
+    try:
+        return pl.Series(lines).cast(pl.String).str.contains(f"^{cell}(?:[{delimiter}]{cell})*$").all()
+    except pl.exceptions.PolarsError:  # not UTF-8
+        return False
+
+
+def _read_slowly(
+    lines: list[bytes], numbers: Array, stop: int, names: list[str], delimiter: str, limit: int
+) -> tuple[Raw, int]:
+    """The records that start before line `stop`, and the number of their lines."""
+    rows: list[list[str]] = []
+    starts: list[int] = []
+    problems: dict[int, tuple[str, bytes]] = {}
+    garbled: list[int] = []
+    at = 0
+    while at < stop:
+        cells, used = _record(lines, at, delimiter, len(names))
+        text = b"\n".join(lines[at : at + used])
+        if len(text) > limit:
+            problems[len(rows)] = too_large(text, limit)
+        elif any(cells[len(names) :]):
+            problems[len(rows)] = (f"too many cells: {len(cells)} under a header of {len(names)}", text)
+        elif not cells:
+            problems[len(rows)] = ("broken quotes: a quoted cell does not end where it should", text)
+            cells = shown(text).replace('"', "").split(delimiter)
+        if len(rows) in problems:
+            garbled.append(len(rows))
+        if not is_unicode("".join(cells)):
+            advice = 'not UTF-8: save the file so, or set input.encoding, such as "cp1252"'
+            problems.setdefault(len(rows), (advice, text))
+            cells = [cell if is_unicode(cell) else "" for cell in cells]
+        rows.append(cells[: len(names)] + [""] * (len(names) - len(cells)))
+        starts.append(at)
+        at += used
+    frame = pl.DataFrame(rows, schema=dict.fromkeys(names, pl.String), orient="row")
+    return Raw(frame, numbers[starts], [lines[start] for start in starts], problems, garbled), at
+
+
+def _record(lines: list[bytes], at: int, delimiter: str, width: int) -> tuple[list[str], int]:
+    """The cells of the record that starts at line `at`, and the number of its lines."""
+    line = lines[at].decode("utf-8-sig", "surrogateescape")
+    unquoted = line.split(delimiter)
+    if '"' not in line:
+        return unquoted, 1
+    taken: list[str] = []
+
+    def following() -> Iterator[str]:
+        for text in lines[at : at + MAX_CELL_LINES]:
+            taken.append(text.decode("utf-8-sig", "surrogateescape") + "\n")
+            yield taken[-1]
+
+    cells = _cells(following(), delimiter)
+    if delimiter == "\t":
+        # TSV is often written without any quoting. Two quotes then seem to enclose the cells or rows between them.
+        if len(taken) > 1:
+            has_rows = any("\n" in cell and cell.count("\t") >= min(width - 1, 2) for cell in cells)
+            return (cells, len(taken)) if len(cells) == width and not has_rows else (unquoted, 1)
+        return (unquoted if not cells or len(cells) < len(unquoted) == width else cells), 1
+    if cells and (len(taken) == 1 or len(cells) == width):
+        return cells, len(taken)
+    cells = _cells([line + "\n"], delimiter, strict=False)  # Text may follow a closing quote.
+    return (cells if len(cells) == width and not cells[-1].endswith("\n") else []), 1
+
+
+def _tidy(raw: Raw, header: list[str]) -> Raw:
+    """Trim the cells, and drop empty rows and repeated headers."""
+    trimmed = raw.frame.select(pl.all().str.strip_chars())
+    frame = trimmed.select(pl.when(~pl.all().is_in(_NULLS)).then(pl.all()))
+    again = [pl.col(column).eq_missing(name) for column, name in zip(frame.columns, header, strict=True) if name]
+    useless = frame.select(pl.all_horizontal(pl.all().is_null()) | pl.all_horizontal(again or [False])).to_series()
+    keep = ~useless.to_numpy()
+    keep[list(raw.problems)] = True
+    if keep.all():
+        return Raw(frame, raw.positions, raw.texts, raw.problems, raw.garbled)
+    moved = np.cumsum(keep) - 1
+    texts = list(itertools.compress(raw.texts or [], keep))
+    problems = {int(moved[row]): problem for row, problem in raw.problems.items()}
+    return Raw(frame.filter(keep), raw.positions[keep], texts, problems, moved[raw.garbled].tolist())

@@ -1,0 +1,1 @@
+"""Deduplicates events, and joins impressions with their outcomes."""

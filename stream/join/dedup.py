@@ -1,0 +1,92 @@
+"""Recognises an event that is delivered again. The join does that for impressions, and tombstones for forgets."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nextwatch.core.hashing import mix
+from nextwatch.core.jit import Array, inner, kernel
+from nextwatch.core.rows import BASE, FIRST, NEXT, Queue, Rows
+from nextwatch.core.settings import micros
+from nextwatch.core.state import Resharding, Scope, State, Stateful, joined, record, stored
+from nextwatch.core.team import HOME_BITS
+from nextwatch.stream.join.chains import Chains, link, newest
+from nextwatch.stream.schema import ACCEPTED, DRAIN, DUPLICATE, IMPRESSION, ITEM, SEARCH, TICK, USER, YES
+from nextwatch.stream.screening.clock import arrival, date_arrivals, waiting_since
+from nextwatch.stream.settings import JoinSettings
+
+_SEEN = record(fingerprint=np.int64, ts=np.int64, arrived=np.int64, link=np.uint32)
+
+
+class _Fingerprints(Queue):
+    def select(self, state: State, old_rank: int, resharding: Resharding) -> State:
+        keys = state["head"]["fingerprint"]  # Those of events with no user are on every rank.
+        return self.rows_of(state, np.where(keys >> HOME_BITS == 0, old_rank == 0, resharding.is_mine(keys)))
+
+    def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
+        return self.merged(selected, joined(selected, "head")["arrived"])
+
+
+class Dedup(Stateful):
+    _seen: Queue = stored("seen", Scope.USER)
+
+    def __init__(self, settings: JoinSettings, budget: int) -> None:
+        self._retention = micros(settings.window + settings.horizon)
+        self._seen = _Fingerprints(head=np.zeros(0, _SEEN))
+        self._chains = Chains(self._seen, "fingerprint", "link")
+        self._limit = max(1, budget // _SEEN.itemsize)
+
+    @property
+    def occupancy(self) -> float:
+        return len(self._seen) / self._limit
+
+    def mark(self, events: Rows) -> None:
+        self._seen.reserve(events.size)
+        heads = self._chains.heads(events.size)
+        _mark(self._seen.columns[0], self._seen.span, heads, events, self._retention, self._limit)
+
+
+@kernel
+def _mark(seen: Array, span: Array, heads: Array, events: Rows, retention: int, limit: int) -> None:
+    base = span[BASE]
+    for i, event in enumerate(events.head):
+        date_arrivals(seen[span[FIRST] - base : span[NEXT] - base], event)
+        while span[FIRST] < span[NEXT] and (
+            waiting_since(seen[span[FIRST] - base], event) + retention < event.watermark
+            or span[NEXT] - span[FIRST] > limit
+        ):
+            span[FIRST] += 1
+        if event.fate != ACCEPTED or event.kind in (IMPRESSION, TICK, DRAIN) or event.catalogue or event.forget == YES:
+            continue
+        fingerprint = _fingerprint(events, i)
+        number = newest(heads, fingerprint)
+        while number >= span[FIRST] and seen[number - base].fingerprint != fingerprint:
+            number -= seen[number - base].link
+        if number >= span[FIRST]:
+            event.fate = DUPLICATE
+        else:
+            entry = seen[span[NEXT] - base]
+            entry.fingerprint, entry.ts, entry.arrived = fingerprint, event.ts, arrival(event)
+            entry.link = link(heads, fingerprint, span[NEXT])
+            span[NEXT] += 1
+
+
+@inner
+def _fingerprint(events: Rows, i: int) -> int:
+    event = events.head[i]
+    key = mix(mix(mix(mix(event.ts, event.user), event.item), event.request), event.actions)
+    flags = event.kind + 8 * (event.watched + 4 * (event.available + 4 * event.forget))
+    key = mix(mix(key, np.int64(flags)), _bits(event.seconds))
+    if event.kind in (SEARCH, ITEM, USER):
+        key = mix(key, event.published)
+        for token in events.keys[i]:
+            key = mix(key, token) if token else key
+        for value in events.values[i]:
+            key = key if np.isnan(value) else mix(key, _bits(value))
+    low = (1 << HOME_BITS) - 1  # The other bits are the user's, so that the fingerprint can follow them to a rank.
+    return key & low | event.user & ~low  # type: ignore[no-any-return]
+
+
+@inner
+def _bits(value: float) -> np.int64:
+    return np.int64(-1 if np.isnan(value) else np.float32(value).view(np.int32))

@@ -1,0 +1,44 @@
+"""What the join finds out, in the order it does. Sampling and features read nothing else."""
+
+import numpy as np
+
+from nextwatch.core.state import record
+
+(
+    SHOWN,  # a new impression
+    REPEATED,  # another row of an impression whose window is open
+    PLAYED,  # a new playback
+    PROGRESSED,  # a playback's total grew
+    REWEIGHTED,  # an action changed the weight of a playback that retrieval has had
+    CLOSED,  # an impression's window closed
+    DROPPED,  # likewise, but it gives no sample: `sampling.conflict` drops it, or its user has been forgotten
+    CORRECTED,  # a closed impression's outcome changed
+    NOTED,  # the event's attributes, query or withdrawal take effect
+    FORGOTTEN,  # the user is to be forgotten
+) = range(10)
+
+OUTPUT = record(
+    event=np.int64,  # the row of the event that brought it about
+    sample=np.int64,  # the impression's number, rising in order of arrival; 0 for a watch without one
+    context=np.int64,  # its row in `Join.contexts`
+    identity=np.int64,
+    user=np.int64,
+    item=np.int64,
+    scene=np.int64,
+    ts=np.int64,  # when the impression was shown, or else when the playback began
+    playback=np.int32,
+    scene_weight=np.float32,
+    seconds=np.float32,  # the outcome as it now stands; for PLAYED and PROGRESSED, of this playback alone
+    action_weight=np.float32,
+    earlier_seconds=np.float32,  # the outcome as it was last emitted
+    earlier_action_weight=np.float32,
+    watched=np.bool_,
+    earlier_watched=np.bool_,
+    stated=np.bool_,  # the impression's own rows say whether it was watched
+    kind=np.uint8,
+    unheard=np.bool_,  # see outage.py
+    # The sampler fills in the rest.
+    weight=np.float32,  # 1 / the chance that it is trained on; 0 if it is not
+    audit=np.float32,  # 1 / the chance that it is trained on or drawn for calibration; 0 if neither
+    damping=np.float32,  # below 1 for an abnormally active user
+)

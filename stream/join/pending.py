@@ -1,0 +1,113 @@
+"""Holds an impression's features until its window closes and, if it is kept, until its horizon has passed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nextwatch.core.jit import Array
+from nextwatch.core.rows import Rows, SampleQueue, sample_axes
+from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, stored
+from nextwatch.stream.features.layout import Layout
+from nextwatch.stream.join.output import CLOSED, CORRECTED, DROPPED, FORGOTTEN, REPEATED
+
+
+class PendingSamples(Stateful):
+    _open: SampleQueue = stored("open", Scope.USER)
+    _kept: SampleQueue = stored("kept", Scope.USER)
+    _traffic: Array = stored("traffic", Scope.USER)
+
+    def __init__(self, layout: Layout, budget: int) -> None:
+        self._layout = layout
+        self._open, self._kept = (SampleQueue("number", **layout.blank_impressions(0)._asdict()) for _ in range(2))
+        self._limit = max(1, budget // self._kept.row_bytes)
+        self._traffic = np.zeros(3)
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @property
+    def occupancy(self) -> float:
+        return len(self._kept) / self._limit
+
+    @property
+    def oldest_event(self) -> int | None:
+        """The place in the stream of the oldest impression that can still yield a sample."""
+        return min((int(queue.live()[0]["event"][0]) for queue in (self._kept, self._open) if len(queue)), default=None)
+
+    def feature_axes(self) -> dict[str, FeatureAxis]:
+        return sample_axes(self._layout.impression_keys, self._layout.impression_values, "open", "kept")
+
+    def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
+        resharding.traffic = np.sum([state["traffic"] for state in selected], axis=0) / resharding.size
+        return super().combine(selected, resharding) | {"traffic": resharding.traffic}
+
+    def samples(self) -> list[Rows]:
+        """Views of all that it holds."""
+        return [Rows(*queue.live()) for queue in (self._open, self._kept)]
+
+    def process(self, outputs: Array, events: Rows, shown: Rows, oldest: int) -> Rows:
+        """The samples and corrections that the outputs release, in order. Numbers below `oldest` are then let go."""
+        kinds = outputs["kind"]
+        self._open.push(*shown)
+        self._merge_repeats(outputs[kinds == REPEATED], events)
+        closings = np.flatnonzero((kinds == CLOSED) | (kinds == DROPPED))
+        keep = np.flatnonzero((kinds[closings] == CLOSED) & (outputs["audit"][closings] > 0))
+        closed = closings[keep]
+        self._keep(Rows(*self._open.live()).take(keep), outputs.take(closed))
+        self._open.drop(len(closings))
+
+        kept = Rows(*self._kept.live())
+        first_new = kept.size - len(closed)
+        corrected = np.flatnonzero(kinds == CORRECTED)
+        rows = self._kept.find(outputs["sample"][corrected])
+        corrected, rows = corrected[rows >= 0], rows[rows >= 0]
+        # The budget is applied as of each output, so that the size of the chunk makes no difference.
+        in_reach = first_new + np.searchsorted(closed, corrected) - rows <= self._limit
+        released = np.concatenate([closed, corrected[in_reach]])
+        order = np.argsort(released)
+        samples = kept.take(np.concatenate([np.arange(first_new, kept.size), rows[in_reach]])[order])
+        _label(samples.head, outputs.take(released[order]), events.head["now"])
+        samples.head["traffic"] = self._count_traffic(outputs, released[order])
+        self._kept.drop(int(self._kept.count_before(np.array([oldest]))[0]))
+        self._kept.drop(len(self._kept) - self._limit)
+        forgets = np.flatnonzero(kinds == FORGOTTEN)
+        return self._with_notices(samples, released[order], forgets, outputs, events) if len(forgets) else samples
+
+    def _with_notices(self, samples: Rows, places: Array, forgets: Array, outputs: Array, events: Rows) -> Rows:
+        """Put a row for each forgotten user among the samples. `places` and `forgets` are rows of `outputs`."""
+        notices = self._layout.blank_impressions(len(forgets))
+        notices.head["forget"], notices.head["user"] = True, outputs["user"][forgets]
+        notices.head["at"] = events.head["now"][outputs["event"][forgets]]
+        before = np.searchsorted(places, forgets)
+        return Rows(*(np.insert(rows, before, more, axis=0) for rows, more in zip(samples, notices, strict=True)))
+
+    def _count_traffic(self, outputs: Array, places: Array) -> Array:
+        """The totals as they stood after the outputs at these places."""
+        counted = np.flatnonzero(((outputs["kind"] == CLOSED) | (outputs["kind"] == CORRECTED)) & ~outputs["unheard"])
+        late = outputs["kind"][counted] == CORRECTED
+        news = [
+            outputs[name][counted] - 1.0 * late * outputs[f"earlier_{name}"][counted] for name in ("watched", "seconds")
+        ]
+        totals: Array = np.vstack([self._traffic, np.transpose([~late, *news])]).cumsum(axis=0)
+        self._traffic = totals[-1].copy()
+        return totals.take(np.searchsorted(counted, places, "right"), axis=0)
+
+    def _merge_repeats(self, repeats: Array, events: Rows) -> None:
+        """A number that an impression reports twice takes the larger value."""
+        if len(repeats):
+            waiting, said = Rows(*self._open.live()), events.values[repeats["event"]]
+            np.fmax.at(waiting.values[:, : said.shape[1]], self._open.find(repeats["sample"]), said)
+
+    def _keep(self, samples: Rows, outputs: Array) -> None:
+        for name in ("weight", "audit", "damping", "unheard"):
+            samples.head[name] = outputs[name]
+        self._kept.push(*samples)
+
+
+def _label(heads: Array, outputs: Array, clock: Array) -> None:
+    heads["at"], heads["late"] = clock[outputs["event"]], outputs["kind"] == CORRECTED
+    for prefix, emitted in (("", True), ("earlier_", heads["late"])):
+        watched, action_weight = outputs[f"{prefix}watched"], outputs[f"{prefix}action_weight"]
+        heads[f"{prefix}watched"], heads[f"{prefix}seconds"] = watched & emitted, outputs[f"{prefix}seconds"] * emitted
+        action = np.where(watched & (action_weight >= 0), action_weight, 1)
+        heads[f"{prefix}emphasis"] = outputs["scene_weight"] * heads["damping"] * action * emitted

@@ -1,0 +1,116 @@
+"""Turns a frame of clean events into arrays. Ids and categories are hashed here, once."""
+
+import functools
+
+import numpy as np
+import polars as pl
+
+from nextwatch.core.hashing import hash_text, key_of
+from nextwatch.core.jit import Array
+from nextwatch.core.rows import Rows
+from nextwatch.core.settings import NO_TIME
+from nextwatch.stream.normalise.values import read_category
+from nextwatch.stream.schema import IMPRESSION, NO, QUERY_WIDTH, UNSAID, WATCH, YES, Schema
+from nextwatch.stream.settings import SamplingSettings
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー"
+
+
+class Encoder:
+    def __init__(self, schema: Schema, sampling: SamplingSettings) -> None:
+        self._schema, self._sampling = schema, sampling
+        # The two languages share a salt so that their keys can be compared.
+        self._salts = {a.name: key_of(a.name.replace("user_language", "language")) for a in schema.spans}
+        self._scene_weights = {self.key("scene", name): weight for name, weight in sampling.scene_weights.items()}
+
+    def keys(self, field: str, values: pl.Series) -> Array:
+        return hash_text(values, self._salts[field])
+
+    def key(self, field: str, value: str) -> int:
+        return int(self.keys(field, read_category(pl.Series([value])))[0])
+
+    def encode(self, frame: pl.DataFrame) -> Rows:
+        events = self._schema.blank_events(len(frame))
+        head, columns = events.head, {column.name: column for column in frame if column.null_count() < len(frame)}
+        head["ts"], head["seconds"], head["action_weight"], head["scene_weight"] = NO_TIME, np.nan, -1, 1
+        for field, name in _IDS.items():
+            if name in columns:
+                head[field] = hash_text(columns[name])
+        for field, (name, absent) in _PLAIN.items():
+            if name in columns:
+                column = columns[name]
+                head[field] = (column.fill_null(absent) if column.has_nulls() else column).to_numpy()
+        for flag in ("watched", "available", "forget"):
+            if flag in columns:
+                head[flag] = (columns[flag].cast(pl.UInt8) + NO).fill_null(UNSAID).to_numpy()
+        for attribute, (start, stop) in self._schema.spans.items():
+            if attribute.name in columns:
+                _spread(columns[attribute.name], self._salts[attribute.name], events.keys[:, start:stop])
+        for slot, attribute in enumerate(self._schema.numbers):
+            if attribute.name in columns:
+                events.values[:, slot] = columns[attribute.name].to_numpy()
+        if "query" in columns:
+            asked = np.flatnonzero(columns["query"].is_not_null())
+            tokens = np.zeros((len(asked), QUERY_WIDTH), np.int64)
+            _spread(tokenise(columns["query"].drop_nulls()), 0, tokens)
+            events.keys[asked, -QUERY_WIDTH:] = tokens
+        if "actions" in columns:
+            self._weigh_actions(head, columns["actions"])
+        for scene, weight in self._scene_weights.items():
+            head["scene_weight"][events.keys[:, self._schema.offsets.context_keys] == scene] = weight
+        _infer_watched(head)
+        return events
+
+    def _weigh_actions(self, head: Array, actions: pl.Series) -> None:
+        head["actions"] = hash_text(actions.list.join("\0"))
+        for action, weight in self._sampling.action_weights.items():
+            taken = actions.list.contains(action).fill_null(False).to_numpy()
+            head["action_weight"][taken] = np.maximum(head["action_weight"][taken], weight)
+
+
+_IDS = {"user": "user_id", "item": "item_id", "request": "request_id"}
+_PLAIN: dict[str, tuple[str, float]] = {
+    "kind": ("type", IMPRESSION),
+    "fate": ("_fate", 0),
+    "catalogue": ("_catalogue", False),
+    "now": ("_now", NO_TIME),
+    "watermark": ("_watermark", NO_TIME),
+    "steady": ("_steady", False),
+    "ts": ("ts", NO_TIME),
+    "published": ("published_at", 0),
+    "seconds": ("watch_seconds", np.nan),
+}
+
+
+def _infer_watched(head: Array) -> None:
+    """`watched` false wins over `watch_seconds`; with no `watched`, seconds above 0 mean watched."""
+    kind, watched, seconds = head["kind"], head["watched"], head["seconds"]
+    unsaid = watched == UNSAID
+    watched[unsaid & (kind == IMPRESSION) & (seconds == 0)] = NO
+    watched[unsaid & ((kind == WATCH) | (seconds > 0))] = YES
+    watched[kind > WATCH] = UNSAID
+
+
+def _spread(values: pl.Series, salt: int, out: Array) -> None:
+    """Write each row's key, or the keys of the first items of its list, into its row of `out`."""
+    if values.dtype != pl.List:
+        out[:, 0] = hash_text(values, salt)
+        return
+    values = values.list.head(out.shape[1])
+    lengths = values.list.len().fill_null(0).to_numpy()
+    out[np.arange(out.shape[1]) < lengths[:, None]] = hash_text(values.explode(keep_nulls=False), salt)
+
+
+def tokenise(queries: pl.Series) -> pl.Series:
+    """Lower-case words. Scripts without spaces give overlapping pairs of characters, which need no dictionary."""
+    return queries.to_frame("text").select(_tokens()).to_series()
+
+
+@functools.cache
+def _tokens() -> pl.Expr:
+    text = pl.col("text").str.head(256).str.normalize("NFKC").str.to_lowercase()
+    unspaced = f"[{_UNSPACED}]"
+    words = text.str.extract_all(rf"[\p{{L}}\p{{N}}\p{{M}}--{unspaced}]+")
+    pairs = text.str.extract_all(f"{unspaced}{{1,2}}")
+    shifted = text.str.replace_all(f"{unspaced}({unspaced}*)", " $1").str.extract_all(f"{unspaced}{{2}}")
+    return pl.concat_list(words, pairs, shifted)

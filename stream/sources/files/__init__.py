@@ -1,0 +1,1 @@
+"""Finding log files, and replaying them in time order."""

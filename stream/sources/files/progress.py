@@ -1,0 +1,145 @@
+"""Which lines of a log file a model has had, also when the file has since grown, been renamed or been compressed."""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+import polars as pl
+
+from nextwatch.stream.sources.files.logs import LogFile
+
+_BLOCK = 2**20
+_LINE_ENDS = (b"\n", b"\r")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class FileProgress:
+    """Of one state of a file."""
+
+    name: str
+    size: int
+    start: int = 0  # Lines up to this one came with a shorter copy of the file.
+    end: int = 0  # its last line
+    taken: int = 0  # how many of its events the model has had, in time order
+    finished: bool = False
+    taken_from_end: int = 0  # how many of those came from the last line
+    unpacked: str = ""  # If the file is compressed: the digest of its text,
+    unpacked_size: int = 0  # and the size of that.
+    partition: str | None = None  # None if it was not recorded; the record then stands for any.
+
+
+Progress = dict[str, FileProgress]  # by the digest of the file's content, followed by its partition
+
+
+class Part(NamedTuple):
+    """The lines of a file that came with one of its states."""
+
+    progress: FileProgress
+    end: int | None = None  # None is the end of the file.
+    mid_line: bool = False  # It ends with the file, on a line that may be half written.
+
+    @property
+    def taken(self) -> int:
+        without_end = self.end is not None and self.end < self.progress.end
+        return self.progress.taken - without_end * self.progress.taken_from_end
+
+    def select(self, events: pl.DataFrame) -> pl.DataFrame:
+        if self.end is not None:
+            events = events.filter(pl.col("_position") <= self.end)
+        return events.filter(pl.col("_position") > self.progress.start) if self.progress.start else events
+
+
+class _Prefix(NamedTuple):
+    digest: str
+    size: int
+    mid_line: bool  # It stops within a line.
+
+
+class Bookmarks:
+    """For one replay. `reading` gathers the records of the parts that it has handed out."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self.reading: Progress = {}
+        self._seen: set[str] = set()
+        self._keys = {old.unpacked + (old.partition or ""): key for key, old in progress.items() if old.unpacked}
+        self._keys |= {key: key for key in progress}
+        self._sizes = sorted({size for old in progress.values() for size in (old.size, old.unpacked_size) if size})
+
+    def parts_to_read(self, role: str, file: LogFile) -> list[Part]:
+        """The last part first. None of a file that the model has finished, or that this replay has met before."""
+        [whole] = _prefixes(role, file.stored())
+        key = self._find(whole.digest, file) or whole.digest + file.partition
+        known = self._progress.get(key)
+        if known and known.finished:
+            log.warning(
+                "%s is skipped: this model has had it; to read it by other rules, train in a new directory", file.path
+            )
+            return []
+        sizes = [] if file.is_parquet else self._sizes
+        prefixes = list(_prefixes(role, file.content(), sizes)) if sizes or file.codec else [whole]
+        text = prefixes[-1]
+        if key in self.reading or text.digest + file.partition in self._seen:
+            log.warning("%s is skipped: it is a second copy", file.path)
+            return []
+        self._seen.add(text.digest + file.partition)
+        if file.codec and sizes:  # Older records know a compressed file only by its stored bytes.
+            prefixes += [prefix._replace(mid_line=False) for prefix in _prefixes(role, file.stored(), sizes)]
+        earlier = self._earlier_parts(prefixes, file)
+        earlier.pop(key, None)
+        if known is None:
+            start = max((part.end or 0 for part in earlier.values()), default=0)
+            known = FileProgress(file.path.name, whole.size, start, start, partition=file.partition)
+            if file.codec:
+                known = dataclasses.replace(known, unpacked=text.digest, unpacked_size=text.size)
+        parts, lowest = {key: Part(known, None, text.mid_line and not file.is_parquet)}, known.start
+        for old_key, part in earlier.items():
+            if (part.end or 0) <= lowest:  # Otherwise a later state has taken its lines over.
+                lowest = min(lowest, part.progress.start)
+                if not part.progress.finished and old_key not in self.reading:
+                    parts[old_key] = part
+        if skipped := min(part.progress.start for part in parts.values()):
+            log.warning("the first %d lines of %s are skipped: this model has had them", skipped, file.path)
+        self.reading |= {key: part.progress for key, part in parts.items()}
+        return list(parts.values())
+
+    def _find(self, digest: str, file: LogFile) -> str | None:
+        if key := self._keys.get(digest + file.partition):
+            return key
+        return digest if digest in self._progress and self._progress[digest].partition is None else None
+
+    def _earlier_parts(self, prefixes: list[_Prefix], file: LogFile) -> dict[str, Part]:
+        """Of each recorded state that the file begins with, the last first."""
+        parts: dict[str, Part] = {}
+        for prefix in prefixes:
+            if key := self._find(prefix.digest, file):
+                old = self._progress[key]
+                parts.setdefault(key, Part(old, max(old.end - prefix.mid_line, old.start)))
+        return dict(sorted(parts.items(), key=lambda pair: (pair[1].end, pair[1].progress.start), reverse=True))
+
+
+def _prefixes(role: str, stream: IO[bytes], sizes: Sequence[int] = ()) -> Iterator[_Prefix]:
+    """The stream's beginnings of these ascending sizes, and last the whole of it."""
+    digest, done, before = hashlib.sha256(role.encode() + b"\0"), 0, b""
+    cuts = iter(sizes)
+    cut = next(cuts, None)
+    while block := stream.read(_BLOCK):
+        hashed = 0
+        while cut is not None and (at := cut - done) < len(block):
+            digest.update(block[hashed:at])
+            mid_line = _is_mid_line(before + block[max(at - 2, 0) : at], block[at : at + 2])
+            yield _Prefix(digest.hexdigest(), cut, mid_line)
+            hashed, cut = at, next(cuts, None)
+        digest.update(block[hashed:])
+        done, before = done + len(block), block[-2:]
+    yield _Prefix(digest.hexdigest(), done, _is_mid_line(before, b""))
+
+
+def _is_mid_line(before: bytes, after: bytes) -> bool:
+    """In UTF-16 a line end has a zero byte on one side."""
+    return not (before.rstrip(b"\0").endswith(_LINE_ENDS) or after.lstrip(b"\0").startswith(_LINE_ENDS))

@@ -1,0 +1,23 @@
+"""Booleans and numbers in a request find what they find in an event, from Python and over HTTP."""
+
+from pathlib import Path
+
+import numpy as np
+
+from harness.helpers import SMALL, START, configured, wait_for
+from nextwatch import Trainer
+from tests.nextwatch.test_server import serving
+
+
+def test_a_filter_finds_booleans_and_numbers_as_a_spreadsheet_saved_them(tmp_path):
+    Path("items.csv").write_text("item_id,premium\na,FALSE\nb,TRUE\nc,2.0\nd,0.5\n")
+    Path("log.csv").write_text(f"ts,user_id,item_id\n{START},bo,a\n")
+    config = configured(*SMALL, "features.premium.kind=category", "features.premium.owner=item")
+    with Trainer(config, tmp_path / "model") as trainer:
+        trainer.replay(["log.csv"], items=["items.csv"])
+        assert trainer.recommender().recommend(["ann"], only={"premium": np.False_})["item_id"].to_list() == ["a"]
+    with serving(tmp_path) as client:
+        wait_for(lambda: client.health() == 200)
+        for wanted, expected in [(False, {"a"}), ([True, 2], {"b", "c"}), ([0.5, "false"], {"a", "d"})]:
+            [result] = client.ok("/recommend", {"user_ids": ["ann"], "only": {"premium": wanted}})["results"]
+            assert {item["item_id"] for item in result["items"]} == expected

@@ -1,0 +1,333 @@
+"""`nextwatch serve`, in a process of its own, beside a trainer in this one."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from harness.broker import free_port
+from harness.helpers import SMALL, background, configured, event, nextwatch, simulated, wait_for, watch
+from nextwatch import InputError, Trainer
+from tests.conftest import unavailable
+
+MARKUP = "<img src=x onerror=alert(1)>"
+PAIR = {"user_id": "u1", "item_id": "jazz-2"}
+LARGEST = {"user_ids": [f"u{n % 200}" for n in range(1000)], "k": 100}
+
+
+def nested(depth):
+    return {"in": nested(depth - 1)} if depth else 1
+
+
+class Client:
+    def __init__(self, port):
+        self.port = port
+
+    def ask(self, path, body=None, headers=None, **query):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            data = json.dumps(body) if isinstance(body, dict) else body
+            headers = {"Content-Type": "application/json"} | (headers or {})
+            connection.request("GET" if body is None else "POST", f"{path}?{urlencode(query)}", data, headers)
+            response = connection.getresponse()
+            is_json = response.getheader("Content-Type") == "application/json"
+            return response.status, json.load(response) if is_json else response.read().decode()
+
+    def ok(self, path, body=None, **query):
+        status, answer = self.ask(path, body, **query)
+        assert status == 200, answer
+        return answer
+
+    def health(self):
+        with contextlib.suppress(ConnectionError):
+            return self.ask("/healthz")[0]
+
+
+@contextlib.contextmanager
+def serving(folder, *flags, **options):
+    client = Client(free_port())
+    with background(
+        "serve", "-m", folder / "model", "--port", client.port, *flags, log=folder / "log.txt", **options
+    ) as server:
+        wait_for(client.health)
+        yield client
+        server.terminate()
+        assert server.wait(10) == 0
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    with serving(folder) as client:
+        assert client.health() == 503 and client.ask("/recommend", user_id="u1")[0] == 503
+        with Trainer(configured(*SMALL, "publish.every=1d"), folder / "model") as trainer:
+            trainer.feed(simulated(40_000))
+            trainer.publish()
+            trainer.report()
+            wait_for(lambda: client.health() == 200)
+            yield client, trainer
+
+
+@pytest.fixture
+def client(site):
+    return site[0]
+
+
+@pytest.fixture
+def trainer(site):
+    return site[1]
+
+
+def happen(client, trainer, *events):
+    trainer.feed([one | {"ts": trainer.pipeline.clock.now // 1000 + 1} for one in events])
+    trainer.publish()
+    wait_for(lambda: client.ok("/history", user_id="u")["version"] == trainer.publisher.version, 10)
+
+
+def ids(items):
+    return [item["item_id"] for item in items]
+
+
+def test_http_answers_as_python_does_and_changes_nothing(client, trainer):
+    files = {path: path.stat().st_mtime_ns for path in trainer.directory.path.rglob("*")}
+    expected = trainer.recommender().recommend(["u1"], 7).drop("user_id").to_dicts()
+    answer = client.ok("/recommend", user_id="u1", k=7)
+    assert answer["version"] == trainer.publisher.version and answer["items"] == [pytest.approx(x) for x in expected]
+    pairs = [{"user_id": "u1", "item_id": item} for item in ids(expected)]
+    seconds = [score["expected_watch_seconds"] for score in client.ok("/score", {"pairs": pairs})["scores"]]
+    assert seconds == pytest.approx([item["expected_watch_seconds"] for item in expected], rel=1e-4)
+    assert files == {path: path.stat().st_mtime_ns for path in trainer.directory.path.rglob("*")}
+
+
+def test_a_batch_keeps_its_order_its_filters_and_its_ids_as_text(client):
+    ask = {"user_ids": ["u2", 42, "007", "42.0"], "k": 3, "only": {"tags": ["jazz"]}, "context": {"scene": "home"}}
+    results = client.ok("/recommend", ask)["results"]
+    assert [(result["user_id"], len(result["items"])) for result in results] == [
+        (x, 3) for x in ("u2", "42", "007", "42")
+    ]
+    best = ids(results[0]["items"])
+    assert all(item.startswith("jazz") for item in best)
+    assert ids(client.ok("/recommend", ask | {"exclude": best[:1]})["results"][0]["items"])[:2] == best[1:]
+
+
+@pytest.mark.parametrize("topic", ["jazz", "cooking"])
+def test_a_history_from_the_caller_steers_the_answer(client, trainer, topic):
+    history = trainer.recommender().retrieve(["new"], 4, only={"tags": topic})["item_id"].to_list()
+    found = ids(client.ok("/recommend", {"user_ids": ["new"], "k": 5, "history": history})["results"][0]["items"])
+    assert not {*found} & {*history} and found != ids(client.ok("/recommend", user_id="new", k=5)["items"])
+    with_it, without = (trainer.recommender().retrieve(["new"], 100, history=h) for h in (history, []))
+    both = with_it.join(without, "item_id")
+    gains = (both["score"] - both["score_right"]), both["item_id"].str.starts_with(topic)
+    assert gains[0].filter(gains[1]).mean() > gains[0].filter(~gains[1]).mean()
+
+
+def test_similar_items_share_a_topic(client):
+    found = ids(client.ok("/similar", item_id="jazz-2", k=5)["items"])
+    assert len(found) == 5 and "jazz-2" not in found and all(item.startswith("jazz") for item in found)
+    assert client.ok("/similar", item_id="unheard of")["items"] == []
+
+
+def test_watches_and_withdrawals_reach_the_server(client, trainer):
+    first, second = ids(client.ok("/recommend", user_id="u5", k=2)["items"])
+    happen(client, trainer, watch(0, "u5", first), event("item", 0, None, second, available=False))
+    found = ids(client.ok("/recommend", user_id="u5", k=30)["items"])
+    assert client.ok("/history", user_id="u5")["items"][-1] == first
+    assert len(found) == 30 and not {first, second} & {*found}
+
+
+def test_every_answer_is_of_one_version_while_versions_fly_by(client, trainer):
+    answers, batches, truth, stop = [], [], {}, threading.Event()
+
+    def keep_asking():
+        while not stop.is_set():
+            answers.append(client.ask("/recommend", user_id="u1"))
+            batches.append(client.ok("/recommend", {"user_ids": ["u1"] * 200}))
+
+    def remember():
+        truth[trainer.publisher.version] = trainer.recommender().recommend(["u1"]).drop("user_id").to_dicts()
+
+    remember()
+    asker = threading.Thread(target=keep_asking)
+    asker.start()
+    try:
+        for round in range(40):
+            happen(client, trainer, *(watch(0, f"v{round}-{n}", f"jazz-{2 + 10 * (n % 3)}") for n in range(256)))
+            remember()
+    finally:
+        stop.set()
+        asker.join()
+    assert {status for status, _ in answers} == {200} and len({answer["version"] for _, answer in answers}) > 20
+    for _, answer in answers:
+        assert answer["items"] == [pytest.approx(item) for item in truth[answer["version"]]]
+    for batch in batches:
+        assert batch["results"][-1]["items"] == [pytest.approx(item) for item in truth[batch["version"]]]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "query", "status", "words"),
+    [
+        ("/recommend", None, {"user_id": "u", "k": 1001}, 422, "k: Input should be less than or equal to 1000"),
+        ("/recommend", None, {"user_id": ""}, 422, "not a valid user_id"),
+        ("/recommend", None, {"user_id": "u", "exclude": "a"}, 422, "'exclude' is not a parameter"),
+        ("/recommend", {"user_ids": ["u"] * 1001}, {}, 422, "at most 1000 items"),
+        ("/recommend", {"user_ids": ["u"] * 1000, "k": 101}, {}, 422, "at most 100000"),
+        ("/recommend", {"user_ids": ["u"], "only": {"colour": "red"}}, {}, 422, "'colour' is none of"),
+        ("/recommend", {"user_ids": ["u"], "context": {"geo": ["a", 1]}}, {}, 422, "geo"),
+        ("/recommend", {"user_ids": ["\ud800"]}, {}, 422, "not Unicode"),
+        ("/recommend", {"user_ids": ["u" * 10**6], "k": 1000}, {}, 422, "at most 4096 characters"),
+        ("/recommend", {"users": ["u"]}, {}, 422, "user_ids: Field required"),
+        ("/recommend", "{", {}, 422, "JSON"),
+        ("/score", {"pairs": [{"user_id": 1, "item_id": 2, "age": "old"}]}, {}, 422, "'old' is not a number"),
+        ("/score", {"pairs": [{"user_id": 1, "item_id": 2, "age": {"a": [1]}}]}, {}, 422, "age"),
+        ("/score", {"pairs": ["x" * 2**20]}, {}, 413, "at most 1048576 bytes"),
+        ("/score", {"pairs": [PAIR | {"unused": nested(14)}]}, {}, 422, "at most 16 deep"),
+        pytest.param("/score", "[" * 500_000, {}, 422, "at most 16 deep", id="brackets"),
+        ("/score", {"pairs": [PAIR | {f"n{n}": 1} for n in range(4000)]}, {}, 422, "at most 1000 distinct names"),
+        ("/score", {"pairs": [PAIR | {"tags": [["a"]]}]}, {}, 422, "tags: give a value or a list of values"),
+        ("/score", {"pairs": [PAIR | {"age": "x" * 10**6}]}, {}, 422, "is not a number"),
+        ("/recommend", {"user_ids": [], "context": {"geo": [1] * 10_001}}, {}, 422, "at most 10000 items"),
+        ("/recommend", {"user_ids": [], "only": {f"n{n}": [None] * 9999 for n in range(17)}}, {}, 422, "only.n0"),
+        pytest.param("/recommend", '{"k": ' + "9" * 10**6 + "}", {}, 422, "digits", id="digits"),
+    ],
+)
+def test_a_wrong_request_gets_a_4xx_that_names_the_cause(client, path, body, query, status, words):
+    found, answer = client.ask(path, body, **query)
+    assert found == status and words in answer["detail"] and len(answer["detail"]) < 1100
+
+
+def test_unused_fields_of_any_type_change_nothing(client):
+    odd = [nested(13), [1, "a", [None]], "text", 10**400, {"in": []}]
+    pairs = [PAIR | {"keys": value} for value in odd] + [PAIR | {f"n{n}": [n]} for n in range(990)]
+    assert client.ok("/score", {"pairs": pairs})["scores"] == client.ok("/score", {"pairs": [PAIR] * 995})["scores"]
+
+
+@pytest.mark.parametrize("pairs", [[PAIR | {"unused": nested(100)}], [PAIR | {f"n{n}": 1} for n in range(1001)]])
+def test_python_refuses_the_same_shapes_without_waiting_for_the_lock(trainer, pairs):
+    with ThreadPoolExecutor() as pool, trainer.recommender().lock:
+        assert isinstance(pool.submit(trainer.recommender().score, pairs).exception(10), InputError)
+
+
+def test_a_pair_is_scored_alike_beside_values_of_other_types(client):
+    odd = {"tags": ["jazz"], "geo": True, "age": 30}, {"tags": "jazz,live", "geo": 1.5, "age": "61"}, {"geo": 10**40}
+    alone = [client.ok("/score", {"pairs": [PAIR | one]})["scores"][0] for one in odd]
+    assert client.ok("/score", {"pairs": [PAIR | one for one in odd]})["scores"] == [
+        pytest.approx(score, rel=1e-4) for score in alone
+    ]
+
+
+def test_large_requests_are_answered_in_full_and_in_order(client, trainer):
+    results = client.ok("/recommend", LARGEST)["results"]
+    assert [result["user_id"] for result in results] == LARGEST["user_ids"]
+    assert ids(results[-1]["items"])[:10] == ids(client.ok("/recommend", user_id="u199")["items"])
+    pairs = [{"user_id": f"u{n % 199}", "item_id": "jazz-2", "age": n % 90} for n in range(10_000)]
+    seconds = [score["expected_watch_seconds"] for score in client.ok("/score", {"pairs": pairs})["scores"]]
+    assert seconds == pytest.approx(trainer.recommender().score(pairs)["expected_watch_seconds"].to_list(), rel=1e-4)
+
+
+def test_small_requests_and_health_pass_a_queue_of_large_ones(client):
+    large = {"user_ids": LARGEST["user_ids"][:96], "k": 100}
+    with ThreadPoolExecutor(60) as pool:  # more than the threads that FastAPI has for routes
+        queue = [pool.submit(client.ok, "/recommend", large) for _ in range(60)]
+        wait_for(lambda: sum(one.done() for one in queue) >= 2)
+        for path, query in {"/healthz": {}, "/metrics": {}, "/status": {}, "/recommend": {"user_id": "u1"}}.items():
+            client.ok(path, **query)
+        assert sum(one.done() for one in queue) < 30
+    assert all(len(one.result()["results"]) == 96 for one in queue)
+
+
+def test_a_second_signal_ends_a_server_that_waits_for_a_caller():
+    port = free_port()
+    with background("serve", "-m", "model", "--port", port) as server:
+        wait_for(Client(port).health)
+        with socket.create_connection(("127.0.0.1", port)) as caller:
+            caller.sendall(b"POST /score HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n")
+            for _ in range(2):
+                time.sleep(0.5)
+                server.terminate()
+            assert server.wait(10) == -signal.SIGTERM
+
+
+def test_the_interface_is_described_and_measured(client):
+    assert {"/recommend", "/score", "/similar", "/healthz", "/metrics"} <= client.ok("/openapi.json")["paths"].keys()
+    body = client.ok("/openapi.json")["paths"]["/score"]["post"]["requestBody"]["content"]["application/json"]
+    assert body["schema"]["properties"]["pairs"]["items"]["required"] == ["user_id", "item_id"]
+    client.ok("/recommend", user_id="u1")
+    assert 'nextwatch_request_seconds_count{route="/recommend",status="200"}' in client.ok("/metrics")
+
+
+def test_without_a_token_only_loopback_and_its_names_are_served(client):
+    result = nextwatch("serve", "-m", "model", "--host", "0.0.0.0")
+    assert result.status == 2 and "NEXTWATCH_SERVING__TOKEN" in result.err
+    assert client.ask("/history", headers={"Host": "elsewhere.example"}, user_id="u1")[0] == 400
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not path:
+        unavailable("the page's tests need Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+def test_the_page_shows_the_trainer_and_a_user_with_ids_as_text(client, trainer, browser):
+    page, requests, address = browser.new_page(), [], f"http://127.0.0.1:{client.port}/"
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(address)
+    expect(page.locator("#state")).to_contain_text("trainer running")
+    expect(page.locator("#fates tr").first).to_contain_text(f"{trainer.reported['accepted']:,}")
+    expect(page.locator("#charts polyline").nth(2)).to_have_attribute("points", re.compile(","), timeout=10_000)
+    page.get_by_label("Look up a user").fill(MARKUP)
+    page.get_by_role("button", name="Show").click()
+    expect(page.locator("#items tr")).to_have_count(10)
+    happen(client, trainer, watch(0, MARKUP, MARKUP))
+    expect(page.locator("#history")).to_contain_text(MARKUP)
+    assert page.locator("img").count() == 0 and all(url.startswith(address) for url in requests)
+
+
+def test_a_token_guards_all_that_tells_of_users(trainer, browser, tmp_path):
+    Path("model").symlink_to(trainer.directory.path)
+    with serving(tmp_path, env=os.environ | {"NEXTWATCH_SERVING__TOKEN": "8675309"}) as guarded:
+        wait_for(lambda: guarded.health() == 200)
+        user, item = {"user_id": "u1"}, {"item_id": "a"}
+        for path, query in {
+            "/recommend": user,
+            "/history": user,
+            "/similar": item,
+            "/status": {},
+            "/metrics": {},
+        }.items():
+            codes = [
+                guarded.ask(path, headers={"Authorization": given}, **query)[0]
+                for given in ("", "Bearer wrong", "Bearer 8675309")
+            ]
+            assert codes == [401, 401, 200]
+        page = browser.new_page()
+        page.goto(f"http://127.0.0.1:{guarded.port}/")
+        page.get_by_label("Token").fill("8675309")
+        expect(page.locator("#state")).to_contain_text("serving version")
+    assert "8675309" not in Path("log.txt").read_text()
+
+
+def test_odd_but_valid_requests_are_answered(client):
+    assert client.ok("/recommend", {"user_ids": []})["results"] == []
+    assert (
+        len(
+            client.ok("/recommend", {"user_ids": [10**40], "context": {"geo": 10**40, "age": 30}})["results"][0][
+                "items"
+            ]
+        )
+        == 10
+    )
+    assert len(client.ok("/score", {"pairs": [{"user_id": 1, "item_id": 2, "geo": 10**40}]})["scores"]) == 1
