@@ -13,6 +13,7 @@ Span = tuple[int, int]
 
 
 class ModelSettings(Settings):
+    module: str | None = None
     layers: list[Width] = Field([256, 128, 64], min_length=1, max_length=16)
     batch_size: int = Field(256, ge=1, le=16384)
     max_wait: Duration = Field(300, gt=0)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from nextwatch.config import Config, merge
+from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.state import unnest
 from nextwatch.model import Model
-from nextwatch.storage.compatibility import fitted
+from nextwatch.storage.compatibility import fitted, for_serving
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.forgets import Forgets, reflected
 from nextwatch.storage.snapshot import Damaged, Snapshot
@@ -36,9 +36,9 @@ class Served:
 
 
 class Follower(Served):
-    """Opens at the newest version. `own` are settings that win over the trainer's."""
+    """Opens at the newest version. `own` are the server's own settings."""
 
-    def __init__(self, directory: ModelDirectory, own: dict[str, Any]) -> None:
+    def __init__(self, directory: ModelDirectory, own: Config | None) -> None:
         self._directory, self._own = directory, own
         self._seen = directory.published.written_at()
         # The log is read before the snapshot, as it is shortened once older snapshots are gone.
@@ -48,7 +48,7 @@ class Follower(Served):
             raise NextwatchError(
                 f"{directory.path} holds no published model; train one with `nextwatch replay` or `nextwatch run`"
             )
-        config = Config.stored(merge(snapshot.document["config"], own))
+        config = for_serving(snapshot.document["config"], own)
         features = FeatureStore(config)
         super().__init__(config, features, Model(config, features))
         self.features.restore(unnest("features", snapshot.state))

@@ -59,9 +59,8 @@ class Recommender:
 
     @classmethod
     def open(cls, path: str | Path, config: Config | None = None) -> "Recommender":
-        """The newest version published in a model directory. Of `config`, only what it sets of `serving` counts."""
-        own = config.model_dump(include={"serving"}, exclude_unset=True) if config else {}
-        return cls(Follower(ModelDirectory(path), own))
+        """The newest version published in a model directory. Of `config`, only `serving` and the modules count."""
+        return cls(Follower(ModelDirectory(path), config))
 
     @property
     def version(self) -> int:

@@ -3,20 +3,22 @@
 import json
 import logging
 from collections.abc import Iterator
-from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from nextwatch.config import Config
+from nextwatch.config import Config, merge
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.jit import Array
 from nextwatch.core.state import FeatureAxis, State, under
 from nextwatch.storage.snapshot import size_of
 from nextwatch.train_state import TrainState
 
+MODULES = ("retrieval.module", "ranker.module")
 # These decide the shape or the meaning of stored arrays.
 FIXED = (
+    *MODULES,
     "history",
     "retrieval.dimension",
     "retrieval.token_dimension",
@@ -30,10 +32,25 @@ FIXED = (
 log = logging.getLogger(__name__)
 
 
+def for_serving(stored: dict[str, Any], own: Config | None) -> Config:
+    """A server's settings: the trainer's, with whatever the server's `own` set of `serving`.
+
+    To import a module is to run its code, so a server must itself name each module that the model needs.
+    """
+    config = Config.stored(merge(stored, own.model_dump(include={"serving"}, exclude_unset=True) if own else {}))
+    for name in MODULES:
+        if (needed := attrgetter(name)(config)) and not (own and attrgetter(name)(own) == needed):
+            raise ConfigError(
+                f"this model needs the module {needed!r}, and a server imports only what its own settings name. "
+                f"If you trust that code, set {name} = {json.dumps(needed)}"
+            )
+    return config
+
+
 def fitted(state: State, stored: Config, config: Config) -> State:
     """A checkpoint that was trained with `stored`, as `config` needs it."""
     for name in FIXED:
-        _refuse_change(name, *(reduce(getattr, name.split("."), settings) for settings in (stored, config)))
+        _refuse_change(name, *map(attrgetter(name), (stored, config)))
     for name in stored.features.keys() & config.features.keys():
         _refuse_change(f"features.{name}", stored.features[name].model_dump(), config.features[name].model_dump())
     for name, budget in config.memory:  # A table never shrinks, so its budget cannot fall below what it holds.
