@@ -38,14 +38,14 @@ def quality(config, events, ranks):
 
     def work(team):
         with Trainer(config, folder, team) as trainer:
-            trainer.take(events[: len(events) // 2])
+            trainer.learn(events[: len(events) // 2])
             trainer.publish()
             server = Recommender.open(folder)
             for hour in hours:
                 if team.leads:
                     server.refresh()
                     verdicts.append(judged(server, hour, watches))
-                trainer.take(hour)
+                trainer.learn(hour)
                 trainer.publish()
 
     with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,4 @@
-"""The ranks that train one model together. This is the team of one; `ranks/torchrun.py` has that of several.
-
-Each method is a collective: every rank must call it, and in the same order.
-"""
+"""The processes that train one model together, and which of them holds each user."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -12,15 +9,20 @@ from nextwatch.core.jit import Array
 from nextwatch.core.state import State
 
 T = TypeVar("T")
-HOME_BITS = 48  # The bits of a user's key from this one up decide the rank. Tables hash by the low ones.
+RANK_SHIFT = 48  # The bits of a user's key from this one up decide the rank. Hash tables use the low ones.
 
 
 class Team:
+    """A process group, as in torch.distributed. This class is the group of one; distributed/torchrun.py has the rest.
+
+    Each method is a collective: every rank must call it, and in the same order.
+    """
+
     rank, size = 0, 1
 
     @property
     def leads(self) -> bool:
-        """The leader also does what is done only once: it keeps the index, and names each file."""
+        """Rank 0 is the leader. It also does what is done only once, such as keeping the index and numbering files."""
         return self.rank == 0
 
     def all_gather(self, value: T) -> list[T]:
@@ -28,7 +30,7 @@ class Team:
         return [value]
 
     def all_gather_arrays(self, arrays: State) -> list[State]:
-        """Each rank's arrays. They may differ only in length."""
+        """Each rank's arrays, in order of rank. They may differ only in length."""
         return [arrays]
 
     def all_to_all(self, messages: Sequence[bytes]) -> list[bytes]:
@@ -36,9 +38,10 @@ class Team:
         return list(messages)
 
     def all_reduce(self, tensor: Any) -> None:
-        """Replace a torch tensor by the sum of each rank's."""
+        """Replace a torch tensor by its sum over all ranks."""
 
     def broadcast(self, value: T) -> T:
+        """The leader's value."""
         return self.all_gather(value)[0]
 
     def anyone(self, flag: bool) -> bool:
@@ -48,6 +51,7 @@ class Team:
         return all(self.all_gather(bool(flag)))
 
     def alike(self, value: object) -> bool:
+        """Whether all ranks have the same value."""
         first, *others = self.all_gather(value)
         return all(other == first for other in others)
 
@@ -58,7 +62,6 @@ class Team:
 ALONE = Team()
 
 
-def home_of(users: Array, ranks: int) -> Array:
-    """The rank that holds each of these users' keys. Key 0, which is no user, goes to the leader."""
-    homes: Array = ((users >> HOME_BITS) & np.int64(0xFFFF)) % ranks
-    return homes
+def rank_of(users: Array, ranks: int) -> Array:
+    """The partitioner: for each user's key, the rank that holds the user. Key 0, which is no user, goes to rank 0."""
+    return np.asarray(((users >> RANK_SHIFT) & np.int64(0xFFFF)) % ranks)

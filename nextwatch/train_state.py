@@ -6,7 +6,7 @@ import polars as pl
 
 from nextwatch.config import Config
 from nextwatch.core.state import Resharding, State, Stateful, stored
-from nextwatch.core.team import Team, home_of
+from nextwatch.core.team import Team, rank_of
 from nextwatch.model import Learner, Model
 from nextwatch.models.ranking.ranker import Ranker
 from nextwatch.models.retrieval.towers import Towers
@@ -30,5 +30,5 @@ class TrainState(Stateful):
     def resharded(self, parts: Iterable[State], old_size: int, team: Team) -> State:
         """This rank's state, from that of another number of ranks. It takes one at a time, so never holds all users."""
         source = min(team.rank, old_size - 1)
-        resharding = Resharding(team.rank, team.size, lambda users: home_of(users, team.size) == team.rank, source)
+        resharding = Resharding(team.rank, team.size, lambda users: rank_of(users, team.size) == team.rank, source)
         return self.combine([self.select(part, rank, resharding) for rank, part in enumerate(parts)], resharding)

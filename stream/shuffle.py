@@ -14,7 +14,7 @@ import polars as pl
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME
-from nextwatch.core.team import Team, home_of
+from nextwatch.core.team import Team, rank_of
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.schema import ACCEPTED, EVENT, ITEM, TICK
 from nextwatch.stream.screening.clock import TIMING, timing_of
@@ -70,7 +70,7 @@ class Shuffle:
         """Bad events go to the leader, which keeps the dead letters. Every other rank gets a copy of an item event."""
         good = events["_fate"].to_numpy() == ACCEPTED
         users = hash_text(events["user_id"]) if "user_id" in events.columns else np.zeros(len(events), np.int64)
-        homes, items = home_of(users * good, self._team.size), good & (events["type"].to_numpy() == ITEM)
+        homes, items = rank_of(users * good, self._team.size), good & (events["type"].to_numpy() == ITEM)
         messages = []
         for rank in range(self._team.size):
             copies = events.filter(items & (homes != rank)).drop("user_id", strict=False).with_columns(_copy=True)

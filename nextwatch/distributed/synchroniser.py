@@ -5,16 +5,16 @@ from typing import Any
 from nextwatch.core.merging import Shared, SharedTable
 from nextwatch.core.state import State, nest, unnest
 from nextwatch.core.team import Team
-from nextwatch.model import Learner, Model
 from nextwatch.models.merging import SharedCalibration, SharedEmbeddings, SharedLayers
 from nextwatch.stream.merging import SharedCatalogue, SharedCounters, SharedCounts
-from nextwatch.stream.pipeline import Pipeline
+from nextwatch.train_state import TrainState
 
 
 class Synchroniser:
     """Make it when every rank holds the same weights, catalogue and counters. After each `merge` they do again."""
 
-    def __init__(self, team: Team, pipeline: Pipeline, model: Model, learner: Learner) -> None:
+    def __init__(self, team: Team, state: TrainState) -> None:
+        pipeline, model, learner = state.pipeline, state.model, state.learner
         features, towers, ranker = pipeline.features, learner.towers.optimiser, learner.ranker.optimiser
         self._team = team
         self._tables: list[SharedTable[Any]] = [

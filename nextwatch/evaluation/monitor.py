@@ -68,7 +68,7 @@ class Monitor:
                     return reason, rounds[0][2]
         return None
 
-    def has_judged(self, reason: str) -> bool:
+    def has_measured(self, reason: str) -> bool:
         """Whether it has seen enough to confirm, or lift, a collapse that an earlier run found."""
         return any(len(self._gains[name]) == VERDICT_ROUNDS for name in _COLLAPSES if _COLLAPSES[name][1] == reason)
 

@@ -23,7 +23,7 @@ DELTAS_AT_ONCE = 8  # bounds the memory of catching up, and the time for which r
 log = logging.getLogger(__name__)
 
 
-class Served:
+class Servable:
     """What a recommender answers from."""
 
     def __init__(self, config: Config, features: FeatureStore, model: Model) -> None:
@@ -31,11 +31,11 @@ class Served:
         self.version = 0
         self.weights: int | None = None  # the version of the kept weights that stand in for the trainer's
 
-    def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> "Served":
+    def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> "Servable":
         return self
 
 
-class Follower(Served):
+class Follower(Servable):
     """Opens at the newest version. `own` are the server's own settings."""
 
     def __init__(self, directory: ModelDirectory, own: Config | None) -> None:

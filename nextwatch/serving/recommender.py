@@ -14,7 +14,7 @@ from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.nesting import check_shape
 from nextwatch.core.rows import Rows
-from nextwatch.serving.follower import Follower, Served
+from nextwatch.serving.follower import Follower, Servable
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.stream.formats.frames import to_raw
 from nextwatch.stream.normalise.pairs import used_columns
@@ -51,7 +51,7 @@ class Recommender:
     Threads may share an opened one. Each call answers from one version, and so do all calls in `with its.lock`.
     """
 
-    def __init__(self, served: Served, prepare: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, served: Servable, prepare: Callable[[], None] = lambda: None) -> None:
         """`prepare` is called before each search, to bring the index up to date."""
         self._served, self._prepare = served, prepare
         self._requests = RequestReader(served.config, served.features.schema)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.jit import Array
-from nextwatch.storage.directory import SnapshotStore
 from nextwatch.storage.snapshot import Document
+from nextwatch.storage.store import SnapshotStore
 from nextwatch.stream.screening.tombstones import FORGET
 
 

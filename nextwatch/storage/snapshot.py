@@ -23,10 +23,12 @@ Document = dict[str, Any]
 
 
 class Snapshot(NamedTuple):
+    """A checkpoint, a published version, a delta or kept weights: named arrays, and a JSON document about them."""
+
     number: int
     document: Document
     state: State
-    parts: tuple[State, ...] = ()  # those of the further ranks
+    parts: tuple[State, ...] = ()  # the states of ranks 1 and up
 
     @property
     def ranks(self) -> int:
@@ -34,7 +36,12 @@ class Snapshot(NamedTuple):
 
 
 class Damaged(NextwatchError):
-    pass
+    """A snapshot fails its checksums, or lacks a part."""
+
+
+def number_of(name: str) -> int:
+    """From the name of a snapshot's file, of any rank."""
+    return int(name.partition(".")[0])
 
 
 def size_of(state: State) -> int:
@@ -77,7 +84,7 @@ def read(path: Path, with_state: bool = True) -> Snapshot:
         from nextwatch.storage.migration import migrated  # It needs torch, which `status` must not wait for.
 
         state = migrated(contents["document"], state)
-    return Snapshot(int(path.name.partition(".")[0]), contents["document"], state)
+    return Snapshot(number_of(path.name), contents["document"], state)
 
 
 def _bytes(array: Array) -> Array:

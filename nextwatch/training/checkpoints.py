@@ -9,8 +9,8 @@ from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.team import Team
 from nextwatch.storage.compatibility import check_changes, fitted
-from nextwatch.storage.directory import SnapshotStore
 from nextwatch.storage.snapshot import Damaged, Document, Snapshot
+from nextwatch.storage.store import SnapshotStore
 from nextwatch.stream.sources.files.progress import FileProgress, Progress
 from nextwatch.stream.sources.kafka.source import TopicProgress
 from nextwatch.train_state import TrainState

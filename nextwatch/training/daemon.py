@@ -23,13 +23,11 @@ from nextwatch.stream.schema import ACCEPTED
 from nextwatch.stream.screening.counts import MIN_DOUBTED, MIN_EVENTS
 from nextwatch.stream.sources.kafka.source import KafkaSource
 from nextwatch.training.metrics import serving_metrics
-from nextwatch.training.publisher import Publisher
+from nextwatch.training.policy import LivePolicy
 from nextwatch.training.trainer import Trainer
 
 IDLE_AFTER = 0.5  # seconds of silence after which waiting samples are learned
-BACKLOG = 100_000  # messages. So far behind, catching up does more for freshness than publishing.
-REPORT_EVERY = 10
-STALLED_AFTER = 300
+LOG_EVERY, STALLED_AFTER = 10, 300  # seconds
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +41,12 @@ def parse_start(text: str | None, config: Config) -> str | int | None:
     return ts
 
 
-def pass_verdict(monitor: Monitor, publisher: Publisher) -> None:
-    if collapse := monitor.collapse():
-        publisher.hold(*collapse)
-    elif publisher.held and monitor.has_judged(publisher.held.reason):
-        publisher.release()
-
-
 class Daemon:
-    """Among several ranks, the leader serves the metrics, and judges quality on its own users."""
+    """The poll loop of `nextwatch run`: it consumes topics, trains on them, and monitors the model's quality.
+
+    Offsets are stored in the trainer's checkpoints, with the state that they belong to, so each event counts exactly
+    once. Among several ranks, the leader serves the metrics, and measures quality on its own users.
+    """
 
     def __init__(self, trainer: Trainer, topics: Sequence[str], start: str | int | None = None) -> None:
         self._trainer, self._team, config = trainer, trainer.team, trainer.config
@@ -67,17 +62,17 @@ class Daemon:
         self._source = KafkaSource(config, topics, progress, resume if start is None else start, self._team, clock)
         self._stored_topics: float = math.inf if start is None else len(progress)
         trainer.pipeline.event_counts.read_from(["kafka", *sorted(topics)])
-        self._judge_afresh()
-        self._last_turn = time.monotonic()
+        self._start_monitor()
+        self._last_poll = time.monotonic()
         self._last_event = self._last_tick = self._team.broadcast(time.monotonic())
         self._counts = deque([(time.monotonic(), trainer.pipeline.event_counts.events_read)], maxlen=6)
-        self._reported, self._address = trainer.pipeline.event_counts.events_read, ""
+        self._logged, self._address = trainer.pipeline.event_counts.events_read, ""
 
     def run(self, stop: threading.Event, until_caught_up: bool = False) -> None:
-        trainer, source, reports = self._trainer, self._source, Schedule(REPORT_EVERY)
-        trainer.on_rewind, trainer.on_status = self._judge_afresh, self._add
-        trainer.go_live()
-        trainer.report()
+        trainer, source, logging_progress = self._trainer, self._source, Schedule(LOG_EVERY)
+        trainer.on_rewind, trainer.jobs.get_status = self._start_monitor, self._status
+        trainer.policy = self._policy = LivePolicy(trainer)
+        trainer.jobs.report()
         with contextlib.closing(source):
             with contextlib.ExitStack() as metrics:
                 if self._team.leads:
@@ -85,45 +80,51 @@ class Daemon:
                     self._address = metrics.enter_context(serving_metrics(trainer.config.metrics, self._latest_status))
                     log.info("metrics are at %s/metrics", self._address)
                 while not self._team.anyone(stop.is_set() or (until_caught_up and source.caught_up)):
-                    self._turn()
-                    trainer.keep_up()
-                    reports.run_if_due(self._report)
-            trainer.vouch(MIN_DOUBTED)
-            trainer.publisher.hurry()
+                    self._poll()
+                    trainer.jobs.run_due()
+                    logging_progress.run_if_due(self._log_progress)
+            self._check_input(MIN_DOUBTED)
+            trainer.publisher.abandon_writes()
             trainer.directory.checkpoints.abandon()  # The last one replaces it, and a stop must not wait for both.
             trainer.checkpoint()
 
-    def _judge_afresh(self) -> None:
+    def _start_monitor(self) -> None:
         self._monitor = Monitor(self._trainer.model, self._trainer.pipeline)
         if self._team.leads:
             self._trainer.on_samples = self._monitor.observe
 
-    def _turn(self) -> None:
+    def _poll(self) -> None:
         events = self._source.poll()
-        self._trainer.prefer_freshness(self._source.lag < BACKLOG)
+        self._policy.lag = self._source.lag
         if events is not None:
-            self._take(events)
+            self._learn(events)
         self._store_start()
-        self._last_turn = time.monotonic()
-        now = self._team.broadcast(self._last_turn)
+        self._last_poll = time.monotonic()
+        now = self._team.broadcast(self._last_poll)
         if self._source.caught_up:
-            self._trainer.publisher.servers_ahead_at = 0
+            self._policy.served_events = 0  # Nothing is left to read, so there is nothing to wait for.
         if events is not None or not self._source.caught_up:
             self._last_event = self._last_tick = now
         elif now - self._last_tick >= IDLE_AFTER:
             self._pass_time(now)
 
-    def _take(self, events: pl.DataFrame) -> None:
+    def _learn(self, events: pl.DataFrame) -> None:
         trainer, event_counts = self._trainer, self._trainer.pipeline.event_counts
         self._report_gap(events)
-        trainer.take(events)
-        # Sound events may wait behind a stale batch. Meanwhile, no checkpoint passes over it.
+        trainer.learn(events)
+        # Good events may be queued behind a batch of late ones. Meanwhile, no checkpoint passes over it.
         if self._source.caught_up or not self._team.broadcast(event_counts.mostly_late):
-            trainer.vouch(MIN_EVENTS)
-        pass_verdict(self._monitor, trainer.publisher)
+            self._check_input(MIN_EVENTS)
+        trainer.gate.check_quality(self._monitor)
+
+    def _check_input(self, at_least: int) -> None:
+        """Fail the trainer if nearly all recent events were bad, so that no checkpoint moves the offsets past them."""
+        with self._trainer.guard.step():
+            if self._team.leads:  # It knows why they were bad.
+                self._trainer.pipeline.event_counts.check(at_least)
 
     def _store_start(self) -> None:
-        """After a crash, "latest" would mean a later place, and the events in between would be lost."""
+        """Checkpoint the start offsets of new topics. After a crash, "latest" would be later, and skip events."""
         if self._team.anyone(len(self._trainer.checkpoints.topics) > self._stored_topics):
             self._stored_topics = len(self._trainer.checkpoints.topics)
             self._trainer.checkpoint()
@@ -137,7 +138,7 @@ class Daemon:
                     log.warning("there is a gap of %s between the end of the files and Kafka", timedelta(seconds=gap))
 
     def _pass_time(self, now: float) -> None:
-        """Wall time moves the stream's clock only here, when nothing is left to read, and by at most one window."""
+        """Advance the watermark of an idle stream by wall time, and by at most one join window."""
         silent_for = self._last_tick - self._last_event
         if silent_for <= self._trainer.config.join.window:
             elapsed = now - self._last_tick
@@ -146,7 +147,9 @@ class Daemon:
                 self._trainer.idle(Pipeline.drain)
         self._last_tick = now
 
-    def _add(self, status: Status) -> Status:
+    def _status(self) -> Status:
+        """The trainer's status, with the consumer's figures and the rolling quality."""
+        status = self._trainer.status()
         self._counts.append((time.monotonic(), status["events_read"]))
         (then, before), (now, after) = self._counts[0], self._counts[-1]
         trouble = next(({"kafka": one} for one in self._team.all_gather(self._source.trouble) if one), {})
@@ -159,14 +162,14 @@ class Daemon:
         }
 
     def _latest_status(self) -> Status:
-        """For other threads."""
-        status = with_ages(self._trainer.reported, self._trainer.directory)
-        if (silence := time.monotonic() - self._last_turn) > STALLED_AFTER:
+        """The last report, for the threads that serve the metrics."""
+        status = with_ages(self._trainer.jobs.reported, self._trainer.directory)
+        if (silence := time.monotonic() - self._last_poll) > STALLED_AFTER:
             status["alerts"] = status["alerts"] | {"stalled": f"the trainer has not moved for {silence:.0f} s"}
         return status
 
-    def _report(self) -> None:
-        status = self._trainer.reported
-        if status["events_read"] != self._reported:
-            self._reported = status["events_read"]
+    def _log_progress(self) -> None:
+        status = self._trainer.jobs.reported
+        if status["events_read"] != self._logged:
+            self._logged = status["events_read"]
             log.info("read %(events_read)d events (%(too_late)d too late, %(rejected)d rejected); lag %(lag)d", status)

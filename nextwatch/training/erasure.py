@@ -8,9 +8,10 @@ import numpy as np
 
 from nextwatch.core.jit import Array
 from nextwatch.core.team import Team
-from nextwatch.storage.directory import ModelDirectory, SnapshotStore
+from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.forgets import Forgets, reflected
 from nextwatch.storage.snapshot import Damaged, Document
+from nextwatch.storage.store import SnapshotStore
 from nextwatch.stream.screening.dead_letters import DeadLetterFile
 
 COPIES = 2  # So many files of each kind are written anew, so that there is still one to fall back on.

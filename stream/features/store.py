@@ -10,7 +10,7 @@ from nextwatch.core.keyed import find
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import Scope, State, Stateful, stored
-from nextwatch.core.team import home_of
+from nextwatch.core.team import rank_of
 from nextwatch.stream.features import popularity
 from nextwatch.stream.features.catalogue import Catalogue
 from nextwatch.stream.features.counters import Counters
@@ -98,7 +98,7 @@ class FeatureStore(Stateful):
         if not self.elsewhere:
             return described(self.users, requests)
         ranks, whole = [self.users, *self.elsewhere], blank(requests.size)
-        homes = home_of(requests.head["user"], len(ranks))
+        homes = rank_of(requests.head["user"], len(ranks))
         for home in np.unique(homes).tolist():
             rows = np.flatnonzero(homes == home)
             _, whole.keys[rows], whole.values[rows] = described(ranks[home], requests.take(rows))
@@ -114,7 +114,7 @@ class FeatureStore(Stateful):
         """The keys of all that is remembered of each user's watches, newest first and padded with 0."""
         keys, ranks = np.zeros((len(users), self.users.reach), np.int64), [self.users, *self.elsewhere]
         users = self._unless_hidden(users) if len(self.hidden) else users
-        for home in set(home_of(users, len(ranks)).tolist()):
+        for home in set(rank_of(users, len(ranks)).tolist()):
             _watched(self._state(ranks[home]), users.copy(), keys)
         return keys[:, : np.count_nonzero(keys.any(axis=0))]
 

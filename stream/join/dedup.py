@@ -9,7 +9,7 @@ from nextwatch.core.jit import Array, inner, kernel
 from nextwatch.core.rows import BASE, FIRST, NEXT, Queue, Rows
 from nextwatch.core.settings import micros
 from nextwatch.core.state import Resharding, Scope, State, Stateful, joined, record, stored
-from nextwatch.core.team import HOME_BITS
+from nextwatch.core.team import RANK_SHIFT
 from nextwatch.stream.join.chains import Chains, link, newest
 from nextwatch.stream.schema import ACCEPTED, DRAIN, DUPLICATE, IMPRESSION, ITEM, SEARCH, TICK, USER, YES
 from nextwatch.stream.screening.clock import arrival, date_arrivals, waiting_since
@@ -21,7 +21,7 @@ _SEEN = record(fingerprint=np.int64, ts=np.int64, arrived=np.int64, link=np.uint
 class _Fingerprints(Queue):
     def select(self, state: State, old_rank: int, resharding: Resharding) -> State:
         keys = state["head"]["fingerprint"]  # Those of events with no user are on every rank.
-        return self.rows_of(state, np.where(keys >> HOME_BITS == 0, old_rank == 0, resharding.is_mine(keys)))
+        return self.rows_of(state, np.where(keys >> RANK_SHIFT == 0, old_rank == 0, resharding.is_mine(keys)))
 
     def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
         return self.merged(selected, joined(selected, "head")["arrived"])
@@ -83,7 +83,7 @@ def _fingerprint(events: Rows, i: int) -> int:
             key = mix(key, token) if token else key
         for value in events.values[i]:
             key = key if np.isnan(value) else mix(key, _bits(value))
-    low = (1 << HOME_BITS) - 1  # The other bits are the user's, so that the fingerprint can follow them to a rank.
+    low = (1 << RANK_SHIFT) - 1  # The other bits are the user's, so that the fingerprint can follow them to a rank.
     return key & low | event.user & ~low  # type: ignore[no-any-return]
 
 

@@ -27,10 +27,10 @@ from harness.helpers import (
 from harness.threads import on_ranks
 from nextwatch import Recommender, Trainer
 from nextwatch.core.hashing import key_of
-from nextwatch.storage import directory as storage
+from nextwatch.storage import snapshot
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.kept import roll_back
-from nextwatch.training import trainer as training
+from nextwatch.training import jobs, policy
 
 ANN, DAY = "ann@example.org", 86400
 CONFIG = configured(*SMALL, KEEP_ALL)
@@ -59,7 +59,7 @@ def traces():
         if ANN.encode() in content or np.int64(key_of(ANN)).tobytes() in content:
             found.append(path)
         elif path.suffix == ".safetensors":
-            for name, array in storage.snapshot.read(path).state.items():
+            for name, array in snapshot.read(path).state.items():
                 keys = array["key"] if name.endswith("pages") else array[:, 1:] if name.endswith(".keys") else []
                 if name.startswith("learner.towers") and name.endswith(".keys"):  # These end in any item at all.
                     keys = keys[:, :-12]
@@ -154,7 +154,7 @@ def test_no_older_file_serves_a_forgotten_user(mishap):
 def test_the_user_is_in_no_file_once_the_trainer_has_closed_and_there_is_still_a_fallback(
     ranks, fork_above, monkeypatch
 ):
-    monkeypatch.setattr(storage, "FORK_ABOVE", fork_above)
+    monkeypatch.setattr(policy, "FORK_ABOVE", fork_above)
 
     def feed(events):
         def work(team):
@@ -199,19 +199,17 @@ def test_a_daemon_on_a_quiet_topic_erases_the_user_while_it_runs(broker, new_top
     class Erased(Exception):
         pass
 
-    steps, erase = [], Trainer._erase
+    steps, erase = [], jobs.Jobs._erase
 
-    def step(trainer):
-        erase(trainer)
-        if trainer.counts()["events_read"] == len(with_ann(0, 1000)) + 1:
+    def step(own):
+        erase(own)
+        if own._trainer.counts()["events_read"] == len(with_ann(0, 1000)) + 1:
             steps.append(traces())
             if len(steps) == 4:  # The manual allows five.
                 raise Erased
 
-    monkeypatch.setattr(training, "ERASE_EVERY", 0.2)
-    monkeypatch.setattr(
-        Trainer, "_erase", lambda trainer, urgently=False: erase(trainer, True) if urgently else step(trainer)
-    )
+    monkeypatch.setattr(jobs, "ERASE_EVERY", 0.2)
+    monkeypatch.setattr(jobs.Jobs, "_erase", lambda own, urgently=False: erase(own, True) if urgently else step(own))
     with pytest.raises(Erased):
         nextwatch(*run)
     assert steps[0] and steps[-1] == []

@@ -1,6 +1,7 @@
 import os
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +18,7 @@ from nextwatch.simulation.site import Site
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.kept import roll_back, thin_out
 from nextwatch.stream.pipeline import Pipeline
-from nextwatch.training.daemon import pass_verdict
+from nextwatch.training.policy import LivePolicy
 
 USERS = ["u1", "u2", "u3", "nobody"]
 BY_HAND = (*SMALL, "publish.every=1d")
@@ -188,7 +189,7 @@ def test_the_trainer_goes_back_too_and_keeps_its_place_in_the_stream(events, tra
         trainer.close()
     rollback("--trainer", "--release")
     with trainer if running else Trainer(configured(*BY_HAND), "model") as trainer:
-        trainer.keep_up()
+        trainer.jobs.run_due()
         assert weights(trainer) == good and trainer.status()["events_read"] == 15_000
         step(trainer, events[15_000:])
         assert weights(trainer) != good and sum(trainer.status()["skipped_batches"].values()) == 0
@@ -255,10 +256,10 @@ def test_a_model_whose_quality_collapses_is_held_back_until_it_recovers(part):
             for round in range(26):
                 trainer.model.indexer.refresh()
                 trainer.feed(next(parts))
-                pass_verdict(monitor, trainer.publisher)
+                trainer.gate.check_quality(monitor)
                 if round % 13 == 3:
                     trainer.publish()
-                    trainer.publisher.keep()
+                    trainer.publisher.keeper.keep(trainer.publisher.version)
             trainer.publish()
             pinned = Recommender.open("model").pinned
             verdicts.append(pinned and pinned <= sound)
@@ -302,7 +303,7 @@ def test_the_last_feed_is_published_though_no_other_follows(events):
         for item in "abc":
             trainer.feed([watch(0, "last", item) | now(trainer)])
         assert reader.refresh() and reader.history("last") == ["a", "b", "c"]
-        trainer._publishing_feeds.run_if_due = lambda job: None  # as after a long burst
+        trainer.jobs._publishing_feeds.run_if_due = lambda job: None  # as after a long burst
         trainer.feed([event("user", 0, "last", None, forget=True) | now(trainer)])
         assert reader.refresh() and reader.history("last") == []
 
@@ -313,7 +314,7 @@ def test_after_a_crash_a_daemon_does_not_take_servers_back_in_time(events, train
     shutil.copytree("model", "crashed")
     reader = Recommender.open("crashed")
     with Trainer(configured(*BY_HAND), "crashed") as restarted:
-        restarted.go_live()
+        restarted.policy = LivePolicy(restarted)
         step(restarted, events[10_000:11_000])
         assert not reader.refresh()
         step(restarted, events[11_000:13_000])
@@ -364,7 +365,7 @@ def test_pinned_weights_without_centroids_get_their_own():
 
 
 def test_a_hold_outlasts_a_restart_of_the_daemon_but_not_a_replay_or_a_rewind(events, trainer):
-    trainer.publisher.hold("it has collapsed")
+    trainer.gate.hold("it has collapsed")
     trainer.close()
     for live, rewound in ((True, False), (False, False), (True, True)):
         directory = shutil.copytree("model", f"model-{live}-{rewound}")
@@ -372,5 +373,19 @@ def test_a_hold_outlasts_a_restart_of_the_daemon_but_not_a_replay_or_a_rewind(ev
             ModelDirectory(directory).rewind.set(1)
         with Trainer(configured(*BY_HAND), directory) as second:
             if live:
-                second.go_live()
+                second.policy = LivePolicy(second)
         assert Recommender.open(directory).pinned == (1 if live and not rewound else None)
+
+
+def test_a_publish_from_another_thread_waits_for_the_feed_under_way(events, trainer):
+    with ThreadPoolExecutor(1) as timer:
+        publishing = []
+
+        def publish_meanwhile(samples):
+            publishing.append(timer.submit(trainer.publish))
+            time.sleep(0.1)
+
+        trainer.on_samples = publish_meanwhile
+        trainer.feed(events[10_000:11_000])
+        assert {one.result() for one in publishing} == {None}
+    assert_same_answers(Recommender.open("model"), trainer)

@@ -23,13 +23,13 @@ from nextwatch import ConfigError, InputError, Recommender, Trainer
 from nextwatch.core.changes import RING
 from nextwatch.core.hashing import hash_text, key_of
 from nextwatch.core.state import Scope, under
-from nextwatch.core.team import home_of
+from nextwatch.core.team import rank_of
 from nextwatch.models.layers.embeddings import Embeddings, EmbeddingTrainer
 from nextwatch.models.merging import SharedEmbeddings
-from nextwatch.storage import directory as storage
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.kept import roll_back
 from nextwatch.stream.pipeline import Pipeline
+from nextwatch.training import policy
 
 RULES = (*SMALL, KEEP_ALL, "threads=1", "ranks.merge_every=500", "ranker.rehearsal=0.5")
 USERS = [f"u{n}" for n in range(200)]
@@ -152,7 +152,7 @@ def test_events_that_come_again_after_a_change_of_ranks_are_duplicates():
 
 @pytest.mark.parametrize("fork_above", [0, 2**40])
 def test_a_replay_that_stops_and_goes_on_ends_with_the_same_state_bit_for_bit(events, fork_above, monkeypatch):
-    monkeypatch.setattr(storage, "FORK_ABOVE", fork_above)
+    monkeypatch.setattr(policy, "FORK_ABOVE", fork_above)
     events[:6000].write_parquet("log.parquet")
     whole, _ = train(2, lambda trainer: trainer.replay(["log.parquet"]), directory="whole")
     train(2, lambda trainer: trainer.replay(["log.parquet"], on_progress=lambda done, total: done < 3000))
@@ -172,7 +172,7 @@ def test_one_damaged_part_takes_every_rank_back_to_the_checkpoint_before(events,
 
 
 def users_of(rank, size):
-    return [user for user, home in zip(USERS, home_of(hash_text(pl.Series(USERS)), size), strict=True) if home == rank]
+    return [user for user, home in zip(USERS, rank_of(hash_text(pl.Series(USERS)), size), strict=True) if home == rank]
 
 
 def test_a_rank_with_no_traffic_keeps_time_and_gets_the_model():
@@ -262,7 +262,7 @@ def test_a_server_follows_the_users_of_every_rank_through_a_rollback(events):
         check(lambda reader: reader.history(someone) == [])
         trainer.feed(events[4000:6000])
         check(lambda reader: roll_back(ModelDirectory("model"), 1, trainer=True))
-        trainer.keep_up()
+        trainer.jobs.run_due()
         assert_same_state(*({k: v for k, v in x.items() if "network" in k} for x in (kept, trainer.towers.state())))
         trainer.feed(events[6000:8000])
 
@@ -272,7 +272,7 @@ def test_a_server_follows_the_users_of_every_rank_through_a_rollback(events):
         features, requests = trainer.pipeline.features, trainer.pipeline.features.schema.blank_events(200)
         requests.head["user"], requests.head["item"] = hash_text(pl.Series(USERS)), key_of("jazz-2")
         served = Recommender.open("model")._served.features.pairs(requests)
-        own = np.flatnonzero(home_of(requests.head["user"], 2) == trainer.team.rank)
+        own = np.flatnonzero(rank_of(requests.head["user"], 2) == trainer.team.rank)
         np.testing.assert_equal(served.take(own)[1:], features.pairs(requests.take(own))[1:])
 
 

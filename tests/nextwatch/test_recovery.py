@@ -26,10 +26,10 @@ from harness.helpers import (
 )
 from harness.threads import on_ranks
 from nextwatch import Config, ConfigError, NextwatchError, Recommender, Trainer
-from nextwatch.storage import directory as storage
-from nextwatch.storage import snapshot
+from nextwatch.storage import snapshot, store
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.stream.pipeline import Pipeline
+from nextwatch.training import policy
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def events():
 
 @pytest.fixture(params=["inline", "forked"])
 def either_writer(request, monkeypatch):
-    monkeypatch.setattr(storage, "FORK_ABOVE", 0 if request.param == "forked" else 2**40)
+    monkeypatch.setattr(policy, "FORK_ABOVE", 0 if request.param == "forked" else 2**40)
 
 
 def train(events, *rules):
@@ -280,11 +280,11 @@ def test_memory_and_disk_level_off_with_ever_new_users_and_items():
 
 
 def test_a_checkpoint_that_is_given_up_leaves_nothing_and_is_made_good_by_the_next(events, monkeypatch):
-    monkeypatch.setattr(storage, "FORK_ABOVE", 0)
+    monkeypatch.setattr(policy, "FORK_ABOVE", 0)
     with Trainer(configured(*SMALL), "model") as trainer:
         trainer.feed(events[:1000])
         with monkeypatch.context() as patch:
-            patch.setattr(storage, "_sync", lambda path: time.sleep(60))
+            patch.setattr(store, "sync", lambda path: time.sleep(60))
             trainer.checkpoint(wait=False)
             wait_for(checkpoints)
             trainer.directory.checkpoints.abandon()

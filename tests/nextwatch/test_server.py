@@ -74,7 +74,7 @@ def site(tmp_path_factory):
         with Trainer(configured(*SMALL, "publish.every=1d"), folder / "model") as trainer:
             trainer.feed(simulated(40_000))
             trainer.publish()
-            trainer.report()
+            trainer.jobs.report()
             wait_for(lambda: client.health() == 200)
             yield client, trainer
 
@@ -286,7 +286,7 @@ def test_the_page_shows_the_trainer_and_a_user_with_ids_as_text(client, trainer,
     page.on("request", lambda request: requests.append(request.url))
     page.goto(address)
     expect(page.locator("#state")).to_contain_text("trainer running")
-    expect(page.locator("#fates tr").first).to_contain_text(f"{trainer.reported['accepted']:,}")
+    expect(page.locator("#fates tr").first).to_contain_text(f"{trainer.jobs.reported['accepted']:,}")
     expect(page.locator("#charts polyline").nth(2)).to_have_attribute("points", re.compile(","), timeout=10_000)
     page.get_by_label("Look up a user").fill(MARKUP)
     page.get_by_role("button", name="Show").click()

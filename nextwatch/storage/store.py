@@ -1,0 +1,177 @@
+"""A folder of numbered snapshots, each of which appears whole or not at all."""
+
+import contextlib
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from nextwatch.core.errors import NextwatchError
+from nextwatch.core.files import listed, sync
+from nextwatch.core.forked import Forked
+from nextwatch.core.state import State
+from nextwatch.core.team import ALONE, Team
+from nextwatch.storage import snapshot
+from nextwatch.storage.snapshot import Damaged, Document, Snapshot, number_of
+
+_NUMBER = "[0-9]" * 9
+
+log = logging.getLogger(__name__)
+
+
+class SnapshotStore:
+    """Writes snapshots atomically, and reads the newest that is not damaged. With `keep`, only so many stay.
+
+    A snapshot is written under a temporary name, and committed by a rename. Each rank of a `team` writes one part of
+    it. The leader's part is renamed last, and a snapshot exists once that part does.
+
+    A store that is not `durable` skips fsync. That suits many small files which a power cut may take.
+    """
+
+    def __init__(self, folder: Path, keep: int | None = None, durable: bool = True, team: Team = ALONE) -> None:
+        self.folder, self._keep, self._durable, self._team = folder, keep, durable, team
+        self.fork_above = math.inf  # bytes. A larger snapshot is written in the background, by a forked process.
+        self._writing: tuple[Forked, int, Callable[[], None]] | None = None
+        self._damaged: set[int] = set()
+        self._prepared = False
+
+    def numbers(self) -> list[int]:
+        """Newest first."""
+        return sorted((number_of(name) for name in listed(self.folder, f"{_NUMBER}.safetensors")), reverse=True)
+
+    def has(self, number: int) -> bool:
+        """Ask this before reading one that may not be there yet; see `listed`."""
+        return bool(listed(self.folder, self.path(number).name))
+
+    def path(self, number: int, rank: int = 0) -> Path:
+        return self.folder / f"{number:09d}{f'.{rank}' if rank else ''}.safetensors"
+
+    def written_at(self) -> float | None:
+        """When the newest snapshot was written."""
+        for number in self.numbers():
+            with contextlib.suppress(FileNotFoundError):
+                return self.path(number).stat().st_mtime
+        return None
+
+    def put(
+        self, document: Document, state: State, number: int | None = None, then: Callable[[], None] = lambda: None
+    ) -> None:
+        """Store `state` as it is now, and call `then` once it is committed. `number` defaults to the next one.
+
+        A large snapshot is only begun here, and a later `finish_write` commits it.
+        """
+        self.finish_write(wait=True)
+        with self._explaining_errors():
+            if not self._prepared:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._remove_leftovers()
+                self._prepared = True
+            large = snapshot.size_of(state) > self.fork_above
+            number, large = self._team.broadcast((number or max(self.numbers(), default=0) + 1, large))
+            write = partial(self._write, self._unfinished, document | {"ranks": self._team.size}, state)
+            if large:
+                self._writing = Forked(write), number, then
+                return
+            write()
+            self._commit(number)
+        then()
+
+    def finish_write(self, wait: bool = False) -> bool:
+        """Commit the snapshot that is being written in the background, if it is done. Returns whether none is left."""
+        if self._writing and (wait or self._team.everyone(self._writing[0].done)):
+            (writer, number, then), self._writing = self._writing, None
+            with self._explaining_errors():
+                writer.finish()
+                self._commit(number)
+            then()
+        return self._writing is None
+
+    def abandon(self) -> None:
+        """Cancel the background write, unless it is already done."""
+        if not self.finish_write() and self._writing:
+            self._writing[0].cancel()
+            self._writing = None
+            self._team.barrier()
+            self._remove_leftovers()
+
+    def _remove_leftovers(self) -> None:
+        if self._team.leads:
+            numbers, parts = set(self.numbers()), listed(self.folder, f"{_NUMBER}.*.safetensors")
+            orphans = [name for name in parts if number_of(name) not in numbers]
+            for name in (*listed(self.folder, "unfinished-[0-9]*"), *listed(self.folder, ".tmp*"), *orphans):
+                (self.folder / name).unlink(missing_ok=True)
+
+    def remove(self, numbers: list[int]) -> None:
+        if self._team.leads and (doomed := set(numbers)):
+            # The leader's part goes first, so that no reader finds a snapshot with a part missing.
+            for name in sorted(listed(self.folder, f"{_NUMBER}.*"), reverse=True):
+                if number_of(name) in doomed:
+                    (self.folder / name).unlink(missing_ok=True)
+
+    @property
+    def _unfinished(self) -> Path:
+        # Only this process gives a file its number, so a writer that outlives it can do no harm.
+        return self.folder / f"unfinished-{self._team.rank}-{os.getpid()}"
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self._unfinished.unlink()
+            raise NextwatchError(f"cannot write to {self.folder}: {error}. What was saved before is intact.") from None
+
+    def _write(self, path: Path, document: Document, state: State) -> None:
+        snapshot.write(path, document, state)
+        if self._durable:
+            sync(path)
+
+    def _commit(self, number: int) -> None:
+        for its_turn in (not self._team.leads, self._team.leads):  # first the other ranks, and then the leader
+            if its_turn:
+                self._unfinished.replace(self.path(number, self._team.rank))
+                if self._durable:
+                    sync(self.folder)
+            self._team.barrier()
+        if self._keep:
+            self.remove([*self._damaged, *[old for old in self.numbers() if old not in self._damaged][self._keep :]])
+
+    def read(self, number: int, with_state: bool = True) -> Snapshot | None:
+        """A snapshot with the parts of all ranks, or None if it is not there."""
+        try:
+            found = snapshot.read(self.path(number), with_state)
+            ranks = range(1, found.ranks if with_state else 1)
+            return found._replace(parts=tuple(self.part(number, rank) for rank in ranks))
+        except FileNotFoundError:
+            return None
+
+    def part(self, number: int, rank: int) -> State:
+        try:
+            return snapshot.read(self.path(number, rank)).state
+        except FileNotFoundError:
+            if self.path(number).exists():
+                raise Damaged(f"{self.path(number, rank)} is missing") from None
+            raise
+
+    def newest(self, with_state: bool = True) -> Snapshot | None:
+        """The newest snapshot that is not damaged, or None if the store is empty."""
+        return self.newest_by(partial(self.read, with_state=with_state))
+
+    def newest_by(self, read: Callable[[int], Snapshot | None]) -> Snapshot | None:
+        """The newest snapshot for which `read` does not raise `Damaged`."""
+        self._damaged.clear()
+        while numbers := [number for number in self.numbers() if number not in self._damaged]:
+            try:
+                if found := read(numbers[0]):
+                    return found
+                if self.path(numbers[0]).is_symlink():
+                    self._damaged.add(numbers[0])  # Otherwise it was pruned a moment ago, and a newer one is there.
+            except Damaged as error:
+                log.error("%s; falling back to the one before", error)
+                self._damaged.add(numbers[0])
+        if self._damaged:
+            raise NextwatchError(f"every snapshot in {self.folder} is damaged; restore one from a backup")
+        return None
