@@ -1,35 +1,35 @@
-"""Which rows of a table have changed: a ring that kernels append to, and that any number of readers follow."""
+"""The changelog of a table: a ring buffer of the rows that have changed, which any number of readers can follow."""
 
 import numpy as np
 
 from nextwatch.core.jit import Array, inner, kernel
 
-RING = 2**20  # To a reader that falls further behind, every row has changed.
+RING = 2**20  # entries; a reader that falls further behind is told that every row has changed
 
 
 def new_log() -> Array:
-    """The ring, then the number of entries ever made."""
+    """int64[RING + 1]: the ring buffer, and last the number of entries ever appended."""
     return np.zeros(RING + 1, np.int64)
 
 
 @inner
-def note(log: Array, row: int) -> None:
+def log_change(log: Array, row: int) -> None:
     log[log[RING] % RING] = row
     log[RING] += 1
 
 
 @kernel
-def note_rows(log: Array, rows: Array) -> None:
+def log_changes(log: Array, rows: Array) -> None:
     for row in rows:
-        note(log, row)
+        log_change(log, row)
 
 
-def note_everything(log: Array) -> None:
+def log_all_changed(log: Array) -> None:
     log[RING] += RING + 1
 
 
 class Changes:
-    """One reader's place in a log."""
+    """A reader of a changelog, with its own offset."""
 
     def __init__(self, log: Array) -> None:
         self._log, self._seen = log, int(log[RING])
@@ -43,7 +43,7 @@ class Changes:
         return np.arange(size) if entries is None else distinct(entries)
 
     def take_counted(self, size: int) -> tuple[Array, Array]:
-        """Also how often each has changed."""
+        """Like `take`, and also how often each row has changed."""
         entries = self._take_entries()
         return (np.arange(size), np.full(size, RING)) if entries is None else np.unique(entries, return_counts=True)
 
@@ -57,7 +57,7 @@ class Changes:
 
 
 def distinct(rows: Array) -> Array:
-    """`np.unique`, which hashes, takes several times as long as this sort."""
+    """The sorted distinct rows. `np.unique` hashes, which takes several times as long as this sort."""
     rows = np.sort(rows)
     return rows.compress(np.diff(rows, prepend=-1) != 0)
 

@@ -22,7 +22,7 @@ def mix(first: Any, second: Any) -> int:
 
 @inner
 def draw(seed: int, key: int) -> float:
-    """A number in [0, 1) that depends on nothing but its arguments."""
+    """A pseudo-random number in [0, 1) that depends only on its arguments."""
     return (mix(seed, key) & (2**53 - 1)) / 2**53
 
 
@@ -33,7 +33,7 @@ def hash_text(texts: pl.Series, salt: int = 0) -> Array:
         column = texts.rechunk().to_arrow()
         valid, offsets, data = column.buffers()
         _hash_all(_view(data, np.uint8), _view(offsets, np.int64)[column.offset :], salt, keys)
-        if column.null_count:  # Text may lie under a null.
+        if column.null_count:  # Arrow allows a null to have bytes.
             keys *= np.unpackbits(_view(valid, np.uint8), bitorder="little")[column.offset :][: len(keys)]
     return keys
 

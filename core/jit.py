@@ -1,4 +1,4 @@
-"""The one way that loops are compiled."""
+"""The decorators that compile hot loops with numba, and two processor instructions that numba lacks."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
@@ -14,7 +14,7 @@ from nextwatch.core.compiled import CodeCache
 Array: TypeAlias = NDArray[Any]
 Record: TypeAlias = Any  # One element of a structured array; inside a kernel its fields read as attributes.
 
-LANES = 8
+LANES = 8  # the floats in one vector instruction
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -41,6 +41,11 @@ def _cached(function: F, **options: Any) -> F:
 def inner(function: F) -> F:
     """Compile a function that only kernels call. Calling it from Python crashes the process."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inlined(function: F) -> F:
+    """An inner function that is copied into its callers. Only such a one can return a slice of an array."""
+    return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -1,20 +1,21 @@
-"""A bounded table from 64-bit keys to rows of arrays. When it is full, a new key takes a stale key's row."""
+"""A bounded hash table from 64-bit keys to rows of arrays, with sampled least-recently-used eviction."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from nextwatch.core.changes import Changes, gather, new_log, note, note_everything, note_rows
+from nextwatch.core.changes import Changes, gather, log_all_changed, log_change, log_changes, new_log
 from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, inner, kernel, prefetch
 from nextwatch.core.rows import regrown, scatter
 from nextwatch.core.state import Resharding, State, Stateful, joined, matching, record
 
 _SLOT = record(key=np.int64, row=np.int64)
-_OWNER = record(key=np.int64, used=np.int64)
+_OWNER = record(key=np.int64, used=np.int64)  # a row's key, and the `tick` of its last use
+# `tick` counts the uses of rows. `hand` is the row at which the next search for one to evict begins.
 _META = record(count=np.int64, limit=np.int64, hand=np.int64, tick=np.int64, evicted=np.int64)
-_EVICTION_SAMPLE = 16
+_EVICTION_SAMPLE = 16  # rows
 
 
 class Keys(NamedTuple):
@@ -23,11 +24,15 @@ class Keys(NamedTuple):
     slots: Array  # open addressing with linear probing, at most half full
     owners: Array
     meta: Array
-    log: Array  # of the rows that are touched
+    log: Array  # the changelog of the rows that are touched
 
 
 class KeyedTable(Stateful):
-    """Rows are handed out in order and evicted inside kernels, so growth never affects a result."""
+    """A table of named columns, each an array [rows, ...], with one row for each key, within a `budget` of bytes.
+
+    Once it is full, a new key takes the row of one that has long been unused. Rows are allocated in order and evicted
+    inside kernels, so no result depends on when the arrays grow.
+    """
 
     def __init__(self, budget: int, **columns: Array) -> None:
         self.columns = {name: column[:0].copy() for name, column in columns.items()}
@@ -57,7 +62,7 @@ class KeyedTable(Stateful):
         return self.keys.owners["key"][: len(self)]
 
     def reserve(self, extra: int) -> None:
-        """Make room for `extra` claims. Arrays taken from the table earlier are void after this."""
+        """Make room for `extra` claims. This may replace the table's arrays, so fetch them afterwards."""
         count = len(self)
         if min(count + extra, self.limit) > len(self.keys.owners):
             self._resize(min((count + extra) * 3 // 2, self.limit), self.keys.owners, self.columns)
@@ -69,7 +74,7 @@ class KeyedTable(Stateful):
         return rows
 
     def touch(self, keys: Array) -> Array:
-        """Keep those of these keys that have a row from being evicted soon. Returns the rows, or -1."""
+        """Mark these keys as just used, which puts off their eviction. Returns the row of each, or -1."""
         rows = self.find(keys)
         _touch_all(self.keys, rows[rows >= 0])
         return rows
@@ -103,7 +108,7 @@ class KeyedTable(Stateful):
         self.keys.meta["limit"] = max(limit, len(self))
         columns = {name: matching(column, state[name]) for name, column in self.columns.items()}
         self._resize(min(len(self) * 9 // 8, self.limit), state["owners"], columns)
-        note_everything(self.log)
+        log_all_changed(self.log)
 
     def select(self, state: State, old_rank: int, resharding: Resharding) -> State:
         """For a table whose keys are users."""
@@ -125,11 +130,11 @@ class KeyedTable(Stateful):
         rows, meta = delta["rows"], delta["meta"]
         self.keys.meta["limit"] = meta["limit"]
         self.reserve(int(meta["count"][0]) - len(self))
-        _hand_over(self.keys, rows, delta["owners"])
+        _reassign(self.keys, rows, delta["owners"])
         self.keys.meta[:] = meta
         for name, column in self.columns.items():
             scatter(column, rows, delta[name])
-        note_rows(self.log, rows)
+        log_changes(self.log, rows)
 
 
 @inner
@@ -155,8 +160,8 @@ def prefetch_slot(keys: Keys, key: int) -> None:
 
 @inner
 def touch(keys: Keys, row: int) -> None:
-    """Whatever changes a row must touch it, or claim it."""
-    note(keys.log, row)
+    """Mark the row as used and as changed. Whatever changes a row must touch it or claim it."""
+    log_change(keys.log, row)
     keys.meta[0].tick += 1
     keys.owners[row].used = keys.meta[0].tick
 
@@ -182,7 +187,7 @@ def claim(keys: Keys, key: int) -> tuple[int, bool]:
 
 @inner
 def release(keys: Keys, row: int) -> None:
-    """Take the row from its key. It gets one that nobody has, and is the first to be reused. The caller clears it."""
+    """Delete the row's key. The row gets a dummy key, and is the first to be reused. The caller must clear it."""
     key = keys.owners[row].key
     _unlink(keys.slots, key)
     touch(keys, row)
@@ -192,7 +197,7 @@ def release(keys: Keys, row: int) -> None:
 
 @inner
 def stale_row(keys: Keys) -> int:
-    """The least recently used of the next few rows under a circling hand."""
+    """The least recently used of the next few rows. Successive calls go round the whole table."""
     meta = keys.meta[0]
     stalest = meta.hand
     for _ in range(_EVICTION_SAMPLE):
@@ -249,8 +254,8 @@ def _reindex(keys: Keys) -> None:
 
 
 @kernel
-def _hand_over(keys: Keys, rows: Array, owners: Array) -> None:
-    """All old owners leave first: one of them may be the new owner of another row."""
+def _reassign(keys: Keys, rows: Array, owners: Array) -> None:
+    """Give these rows new keys. All old keys are removed first, as one of them may be the new key of another row."""
     count = keys.meta[0].count
     for i, row in enumerate(rows):
         if row < count and keys.owners[row].key != owners[i].key:

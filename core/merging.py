@@ -1,4 +1,4 @@
-"""How ranks keep one table between them, though each changes its own copy."""
+"""Keeps a table replicated across ranks: each changes its own copy, and after each round all merge their updates."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -7,14 +7,14 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from nextwatch.core.changes import Changes, note_rows
+from nextwatch.core.changes import Changes, log_changes
 from nextwatch.core.jit import Array, prefetch, vector_kernel
 from nextwatch.core.keyed import KeyedTable
 from nextwatch.core.state import State
 
 
 class Shared(ABC):
-    """Something that all ranks change, and agree on after each round."""
+    """State that every rank changes locally, and that is the same on all of them again after each round's merge."""
 
     @abstractmethod
     def local_update(self) -> State:
@@ -36,16 +36,19 @@ H = TypeVar("H", bound=_Holder)
 
 
 class Touched(NamedTuple):
+    """The rows that this rank has changed in a round. Each array has one element for each."""
+
     rows: Array
     keys: Array
     agreed_rows: Array  # -1 for a new key
-    touches: Array
+    touches: Array  # how often it was changed
 
 
 class SharedTable(Shared, Generic[H]):
-    """Each rank has a second copy, `agreed`, that only merging changes, so it is the same everywhere, row for row.
+    """A replicated `KeyedTable`. Beside its `own` copy, each rank has one, `agreed`, that only merges change.
 
-    A local update is the difference of the two. Once all updates is in `agreed`, the rows that changed are copied back.
+    So `agreed` is the same on every rank, row for row. A local update is the difference between the two copies.
+    A merge applies all ranks' updates to `agreed`, and copies the rows that changed back to `own`.
     """
 
     def __init__(self, own: H) -> None:
@@ -69,7 +72,7 @@ class SharedTable(Shared, Generic[H]):
 
     def merge(self, updates: Sequence[State]) -> None:
         self._fold(updates)
-        note_rows(self.agreed.table.log, self._rows)
+        log_changes(self.agreed.table.log, self._rows)
         self.own.patch(self.agreed.delta())
         self._changes.skip()
 
@@ -78,7 +81,7 @@ class SharedTable(Shared, Generic[H]):
 
     @abstractmethod
     def _fold(self, updates: Sequence[State]) -> None:
-        """Put all updates into `agreed`."""
+        """Apply all ranks' updates to `agreed`."""
 
 
 def before(column: Array, agreed_rows: Array) -> Array:
@@ -89,10 +92,10 @@ def before(column: Array, agreed_rows: Array) -> Array:
 
 
 def shares(rows: Array, progress: Array) -> Array:
-    """How much of each change to take, where several ranks have changed one row.
+    """The factor by which to scale each update, where several ranks have updated the same row.
 
-    Each has gone 1 - e^-progress of the way to much the same place. Together they go as far as one rank with all that
-    progress would have: small changes add up, and large ones are averaged.
+    Each rank has moved the row 1 - e^-progress of the way towards much the same value. The scaled updates together move
+    it as far as one rank with the total progress would have. So small updates add up, and large ones are averaged.
     """
     _, groups = np.unique(rows, return_inverse=True)
     together, apart = -np.expm1(-np.bincount(groups, progress)), np.bincount(groups, -np.expm1(-progress))

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 import faiss
 import numpy as np
 
-from nextwatch.core.changes import Changes, new_log, note_rows
+from nextwatch.core.changes import Changes, log_changes, new_log
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import regrown
 from nextwatch.core.state import State, Stateful
@@ -62,7 +62,7 @@ class ItemIndex(Stateful):
             self._vectors = regrown(self._vectors, size * 3 // 2, 0, self._size)
         self._vectors[self._size : size] = self._gone()
         self._vectors[rows], self._size = vectors, size
-        note_rows(self._log, rows)
+        log_changes(self._log, rows)
 
     def search(self, queries: Array, k: int, allowed: Array | None = None) -> Found:
         """The best `k` for each query, among the rows that the mask allows. It finds fewer only if there are fewer."""

@@ -1,4 +1,4 @@
-"""How ranks that have each seen their own users come back to one catalogue, and one set of counters."""
+"""Merges the ranks' copies of the catalogue, the counters and the event counts. Each rank sees only its own users."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,8 +9,7 @@ from nextwatch.core.merging import Shared, SharedTable, Touched, add_rows, befor
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import State, joined
 from nextwatch.stream.features import counters, popularity
-from nextwatch.stream.features.catalogue import Catalogue, CatalogueArrays, packed, stock, unpacked
-from nextwatch.stream.features.counters import Counters
+from nextwatch.stream.features.catalogue import COLUMNS, Catalogue, CatalogueArrays, claim_item, packed, unpacked
 from nextwatch.stream.features.featurise import overlay, overlay_numbers
 from nextwatch.stream.screening.clock import is_far_ahead
 from nextwatch.stream.screening.counts import EventCounts
@@ -19,115 +18,109 @@ Now = Callable[[], int]  # the stream's clock at the end of the round, which is 
 
 
 class SharedCatalogue(SharedTable[Catalogue]):
-    """Heat adds up. Of the attributes, each rank sends those that it changed, and the newest win."""
+    """The ranks' activity counts are added. Each rank sends the attributes that it changed, and the newest win."""
 
-    def __init__(self, catalogue: Catalogue, leads: Array, now: Now) -> None:
+    def __init__(self, catalogue: Catalogue, first_slots: Array, now: Now) -> None:
         super().__init__(catalogue)
-        self._leads, self._now = leads[: catalogue.table["tokens"].shape[1]].copy(), now
+        self._first_slots, self._now = first_slots[: catalogue.table["tokens"].shape[1]].copy(), now
+        self._same_attribute = self._first_slots[:, None] == self._first_slots
 
     def _differences(self, touched: Touched) -> State:
-        own, agreed = self.own.arrays(), self.agreed.arrays()
-        items, tokens, numbers, heat = (column.take(touched.rows, axis=0) for column in own[1:5])
-        old_items, old_tokens, old_numbers, old_heat = (before(column, touched.agreed_rows) for column in agreed[1:5])
-        _bring_up_to(own.mixture, heat, self._now())
-        _bring_up_to(agreed.mixture, old_heat, self._now())
+        own, agreed = self.own, self.agreed
+        items, tokens, numbers, counts = (own.table[name].take(touched.rows, axis=0) for name in COLUMNS)
+        old_items, old_tokens, old_numbers, old_counts = (before(agreed.table[x], touched.agreed_rows) for x in COLUMNS)
+        _bring_up_to(own.mixture, counts, self._now())
+        _bring_up_to(agreed.mixture, old_counts, self._now())
         new = touched.agreed_rows < 0
         items["published"] *= items["published"] != old_items["published"]
         undecided = items[["decided", "withdrawn"]] == old_items[["decided", "withdrawn"]]
         items["decided"][undecided] = NO_TIME - 1  # older than anything, so it overrules no other rank
         changed = np.flatnonzero((tokens != old_tokens).any(axis=1))
-        said = np.zeros_like(tokens)  # A list is sent whole if any of it has changed.
-        said[changed] = tokens[changed] * ((tokens != old_tokens)[changed] @ (self._leads[:, None] == self._leads))
-        return packed(self.own.names[touched.rows]) | {
+        sent = np.zeros_like(tokens)  # A list is sent whole if any of it has changed.
+        sent[changed] = tokens[changed] * ((tokens != old_tokens)[changed] @ self._same_attribute)
+        return packed(own.names[touched.rows]) | {
             "items": items,
-            "tokens": said,
+            "tokens": sent,
             "numbers": np.where((numbers == old_numbers) & ~new[:, None], np.nan, numbers),
-            "heat": heat["counts"] - old_heat["counts"],
+            "activity": counts["counts"] - old_counts["counts"],
             "mixture": own.mixture.copy(),
         }
 
     def _fold(self, updates: Sequence[State]) -> None:
-        columns = [joined(updates, name) for name in ("keys", "items", "tokens", "numbers", "heat")]
+        columns = [joined(updates, name) for name in ("keys", *COLUMNS)]
         self.agreed.table.touch(columns[0])
         catalogue = self.agreed.arrays(len(columns[0]))
-        _fold_items(catalogue, np.argsort(columns[1]["updated"], kind="stable"), self._leads, *columns)
+        _fold_items(catalogue, np.argsort(columns[1]["updated"], kind="stable"), self._first_slots, tuple(columns))
         for one in updates:
             self.agreed.name(one["keys"], unpacked(one))
         mixture, mixtures = catalogue.mixture, joined(updates, "mixture")
-        if (lessons := mixtures["lessons"] - mixture["lessons"]).any():
-            taken = shares(np.zeros_like(lessons), lessons / np.minimum(mixture["lessons"] + 1, popularity.MEMORY))
-            mixture["lessons"] += lessons.sum()
-            for name in ("shares", "uniform"):
+        if (steps := mixtures["updates"] - mixture["updates"]).any():
+            taken = shares(np.zeros_like(steps), steps / np.minimum(mixture["updates"] + 1, popularity.MEMORY))
+            mixture["updates"] += steps.sum()
+            for name in ("weights", "uniform"):
                 moves = np.tensordot(taken, mixtures[name] - mixture[name], 1)
-                mixture[name] = np.maximum(mixture[name] + moves, popularity.MIN_SHARE)
+                mixture[name] = np.maximum(mixture[name] + moves, popularity.MIN_WEIGHT)
 
 
 @kernel
-def _bring_up_to(mixtures: Array, heat: Array, now: int) -> None:
+def _bring_up_to(mixtures: Array, activity: Array, now: int) -> None:
     popularity.advance(mixtures[0], now)
-    for one in heat:
-        popularity.cool(one, mixtures[0].at)
+    for one in activity:
+        popularity.decay(one, mixtures[0].at)
 
 
 @kernel
-def _fold_items(
-    catalogue: CatalogueArrays,
-    order: Array,
-    leads: Array,
-    keys: Array,
-    items: Array,
-    tokens: Array,
-    numbers: Array,
-    gained: Array,
-) -> None:
-    mixture = catalogue.mixture[0]
+def _fold_items(catalogue: CatalogueArrays, order: Array, first_slots: Array, columns: tuple[Array, ...]) -> None:
+    (keys, items, tokens, numbers, gained), mixture = columns, catalogue.mixture[0]
     for i in order:
-        row = stock(catalogue, keys[i])
-        item, said, heat = catalogue.items[row], items[i], catalogue.heat[row]
-        item.published, item.updated = said.published or item.published, max(item.updated, said.updated)
-        overrules = said.withdrawn and said.decided >= NO_TIME and is_far_ahead(item.decided, mixture.clock)
-        if said.decided >= item.decided or (overrules and not item.withdrawn):
-            item.withdrawn, item.decided = said.withdrawn, said.decided
-        overlay(catalogue.tokens[row], tokens[i], leads, 0, catalogue.tokens[row])
+        row = claim_item(catalogue, keys[i])
+        item, sent, activity = catalogue.items[row], items[i], catalogue.activity[row]
+        item.published, item.updated = sent.published or item.published, max(item.updated, sent.updated)
+        overrules = sent.withdrawn and sent.decided >= NO_TIME and is_far_ahead(item.decided, mixture.clock)
+        if sent.decided >= item.decided or (overrules and not item.withdrawn):
+            item.withdrawn, item.decided = sent.withdrawn, sent.decided
+        overlay(catalogue.tokens[row], tokens[i], first_slots, 0, catalogue.tokens[row])
         overlay_numbers(catalogue.numbers[row], numbers[i], catalogue.numbers[row])
-        popularity.cool(heat, mixture.at)
-        earlier, item.arrived = said.arrived < item.arrived, min(said.arrived, item.arrived)
+        popularity.decay(activity, mixture.at)
+        earlier, item.arrived = sent.arrived < item.arrived, min(sent.arrived, item.arrived)
         for scale in range(popularity.SCALES):
             for signal in range(popularity.SIGNALS):
                 gain = gained[i, scale, signal]
                 if signal == popularity.ARRIVED:  # An item arrives once, when the first rank sees it.
-                    gain = (gain - heat.counts[scale, signal]) * earlier
-                heat.counts[scale, signal] = max(heat.counts[scale, signal] + gain, 0)
+                    gain = (gain - activity.counts[scale, signal]) * earlier
+                activity.counts[scale, signal] = max(activity.counts[scale, signal] + gain, 0)
                 mixture.counts[scale, signal] = max(mixture.counts[scale, signal] + gain, 0)
 
 
-class SharedCounters(SharedTable[Counters]):
-    def __init__(self, own: Counters, now: Now) -> None:
+class SharedCounters(SharedTable[counters.Counters]):
+    """Each rank sends what it has added to each counter, decayed to the end of the round."""
+
+    def __init__(self, own: counters.Counters, now: Now) -> None:
         super().__init__(own)
         self._now = now
 
     def _differences(self, touched: Touched) -> State:
-        own, old = self.own.table["tallies"], before(self.agreed.table["tallies"], touched.agreed_rows)
-        return {"sums": self._faded(own.take(touched.rows)) - self._faded(old)}
+        own, old = self.own.table["sums"], before(self.agreed.table["sums"], touched.agreed_rows)
+        return {"sums": self._decayed(own.take(touched.rows)) - self._decayed(old)}
 
     def _fold(self, updates: Sequence[State]) -> None:
         rows, _ = self.agreed.table.claim(joined(updates, "keys"))
-        tallies = self.agreed.table["tallies"]
+        table = self.agreed.table["sums"]
         distinct, places = np.unique(rows, return_inverse=True)
-        sums = self._faded(tallies.take(distinct))
+        sums = self._decayed(table.take(distinct))
         add_rows(sums, places, joined(updates, "sums"), shares(rows, joined(updates, "touches") / counters.MEMORY))
         kept = distinct >= 0
-        _sums(tallies)[distinct[kept]], tallies["at"][distinct[kept]] = np.maximum(sums[kept], 0), self._now()
+        _sums(table)[distinct[kept]], table["at"][distinct[kept]] = np.maximum(sums[kept], 0), self._now()
 
-    def _faded(self, tallies: Array) -> Array:
-        ages = np.where(tallies["at"] == NO_TIME, 0, np.maximum(self._now() - tallies["at"], 0))
-        faded: Array = _sums(tallies) * np.exp2(-ages / counters.HALF_LIFE)[:, None]
-        return faded
+    def _decayed(self, rows: Array) -> Array:
+        ages = np.where(rows["at"] == NO_TIME, 0, np.maximum(self._now() - rows["at"], 0))
+        decayed: Array = _sums(rows) * np.exp2(-ages / counters.HALF_LIFE)[:, None]
+        return decayed
 
 
-def _sums(tallies: Array) -> Array:
+def _sums(rows: Array) -> Array:
     """A view of all fields but the time."""
-    return tallies.view((np.float64, tallies.itemsize // 8))[:, 1:]
+    return rows.view((np.float64, rows.itemsize // 8))[:, 1:]
 
 
 class SharedCounts(Shared):

@@ -13,8 +13,9 @@ from nextwatch.stream.settings import StreamSettings
 
 TYPES = ("impression", "watch", "action", "search", "item", "user")
 IMPRESSION, WATCH, ACTION, SEARCH, ITEM, USER = range(6)
-TICK, DRAIN = 6, 7  # Not from users: time has passed in silence (`ts` says how much); close every open window.
+TICK, DRAIN = 6, 7  # Internal. TICK advances an idle stream by `ts`, and DRAIN closes every open window.
 
+# What becomes of an event.
 FATES = ("accepted", "duplicate", "filtered", "too_late", "rejected")
 ACCEPTED, DUPLICATE, FILTERED, TOO_LATE, REJECTED = range(5)
 
@@ -47,6 +48,8 @@ EVENT = record(
 
 @dataclass(frozen=True)
 class Attribute:
+    """A field that describes its owner, which is the item, the user or the context, and that the models get."""
+
     name: str
     kind: str
     owner: str
@@ -91,7 +94,7 @@ CORE_FIELDS = {
 
 
 class Offsets(NamedTuple):
-    """An event's keys are its item's, its user's, its context's, then its query's. Its values run likewise."""
+    """Where each part of an event begins. Its keys are the item's, user's, context's and query's; values likewise."""
 
     user_keys: int
     context_keys: int
@@ -102,7 +105,12 @@ class Offsets(NamedTuple):
 
 
 class Schema:
-    """The built-in fields together with the user's own `[features]`."""
+    """The fields of an event: the built-in ones, and those that `[features]` adds.
+
+    A batch of events is `Rows`: heads EVENT[n], keys int64[n, slots + QUERY_WIDTH] and values float32[n, numbers].
+    A category takes one slot of the keys, and a list LIST_WIDTH. `spans` gives each attribute's slots, and
+    `first_slots` gives for each slot the first slot of its attribute, whose key is 0 if the attribute is absent.
+    """
 
     def __init__(self, settings: StreamSettings) -> None:
         self.kinds = CORE_FIELDS | {attribute.name: attribute.kind for attribute in BUILT_IN}
@@ -114,8 +122,7 @@ class Schema:
         self.numbers = [attribute for attribute in self.attributes if attribute.kind == "number"]
         slots = [a for a in self.attributes if a.kind != "number" for _ in range(a.width)]
         self.spans = {a: (slots.index(a), slots.index(a) + a.width) for a in slots}
-        self.leads = np.array([slots.index(a) for a in slots])  # A list is present if its first slot is.
-
+        self.first_slots = np.array([slots.index(a) for a in slots])
         self.number_salts = np.array([key_of(attribute.name) for attribute in self.numbers])
 
         def start(owner: str, attributes: list[Attribute]) -> int:
@@ -127,7 +134,7 @@ class Schema:
         )
 
     def axes(self, owner: str, tokens: str, numbers: str, start: int = 0) -> dict[str, FeatureAxis]:
-        """For two stored arrays with these names, which hold an owner's keys from `start` on, and its numbers."""
+        """The feature axes of two stored arrays: `tokens`, an owner's keys from slot `start` on, and its `numbers`."""
         slots = [(a.name, slot) for a in self.spans if a.owner == owner for slot in range(a.width)]
         names = [a.name for a in self.numbers if a.owner == owner]
         return {tokens: FeatureAxis(slots[start:]), numbers: FeatureAxis(names, np.nan)}

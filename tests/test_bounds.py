@@ -12,7 +12,7 @@ import pytest
 from harness.helpers import SMALL, configured, simulated
 from harness.threads import on_ranks
 from nextwatch import Recommender, Trainer
-from nextwatch.core.changes import new_log, note_rows
+from nextwatch.core.changes import log_changes, new_log
 
 ROOT = Path(__file__).parent.parent
 RULES = (
@@ -38,9 +38,9 @@ def test_no_kernel_reaches_out_of_bounds():
 
 def scenario():
     with pytest.raises(IndexError):  # The checks are on, also in what a kernel calls.
-        note_rows(new_log()[:-1], np.arange(1))
+        log_changes(new_log()[:-1], np.arange(1))
 
-    # One user does a third of everything, and so outgrows every trail.
+    # One user does a third of everything, and so outgrows every history.
     user = pl.when(pl.col("user_id").str.contains("[012]$")).then(pl.lit("fan")).otherwise("user_id")
     events = simulated(12_000, users=400, items=300).with_row_index("slot")
     events = events.with_columns(user_id=user, plan=pl.lit("a|b|c|d|e|f|g|h|i"))

@@ -18,7 +18,7 @@ class Synchroniser:
         features, towers, ranker = pipeline.features, learner.towers.optimiser, learner.ranker.optimiser
         self._team = team
         self._tables: list[SharedTable[Any]] = [
-            SharedCatalogue(features.catalogue, features.schema.leads, lambda: features.now),
+            SharedCatalogue(features.catalogue, features.schema.first_slots, lambda: features.now),
             SharedCounters(features.counters, lambda: features.now),
             *(SharedEmbeddings(table, team.rank) for table in (*learner.towers.tables, *learner.ranker.tables)),
         ]

@@ -29,6 +29,9 @@ _NAMES = {
     r"\.2$": ".values",
     r"\.probes$": ".nprobe",
     r"\.cell_of$": ".list_of",
+    r"\.heat$": ".activity",
+    r"\.people$": ".heads",
+    r"\.tallies$": ".sums",
 }
 # The fields of records, by their present names.
 _FIELDS = {
@@ -40,6 +43,18 @@ _FIELDS = {
     "negative_popularity": "rival_popularity",
     "window_votes": "recent",
 }
+# Records whose fields have only been renamed, in any kind of file: by the end of the array's name, old and new.
+_RENAMED = {
+    "pages": {"share": "watches"},
+    "catalogue.popularity": {"shares": "weights", "lessons": "updates"},
+    "counters.table.sums": {
+        "shown": "impressions",
+        "watched": "watches",
+        "usual": "expected_watches",
+        "usual_dwell": "expected_dwell",
+    },
+    "sampler.totals": {"settled": "past", "gathering": "current", "gathered": "current_size"},
+}
 _JOIN, _REHEARSED = "pipeline.join.entries", "learner.ranker.rehearsal.head"
 _SAMPLES = ("pipeline.pending.open.head", "pipeline.pending.kept.head", "learner.ranker.batcher.pending.head")
 
@@ -47,7 +62,15 @@ _SAMPLES = ("pipeline.pending.open.head", "pipeline.pending.kept.head", "learner
 def migrated(document: dict[str, Any], state: State) -> State:
     for pattern, replacement in _NAMES.items():
         state = {re.sub(pattern, replacement, name): array for name, array in state.items()}
+    state = {name: _renamed(name, array) for name, array in state.items()}
     return _checkpoint(state, Config.stored(document["config"])) if f"{_JOIN}.head" in state else state
+
+
+def _renamed(name: str, array: Array) -> Array:
+    for ending, fields in _RENAMED.items():
+        if name.endswith(ending):
+            return array.view([(fields.get(old, old), array.dtype[old]) for old in array.dtype.names or ()])
+    return array
 
 
 def _checkpoint(old: State, config: Config) -> State:

@@ -1,1 +1,1 @@
-"""The live state of users and items, and the features that are computed from it."""
+"""The online feature store: the state of users and items, and the features that are computed from it."""

@@ -1,4 +1,4 @@
-"""What is known of each item: its id, its attributes, whether it is available, and its popularity."""
+"""Each item's id, its attributes, whether it is available, and its popularity."""
 
 from typing import NamedTuple
 
@@ -11,12 +11,14 @@ from nextwatch.core.keyed import KeyedTable, Keys, claim
 from nextwatch.core.rows import regrown
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import FeatureAxis, State, Stateful, record, stored
-from nextwatch.stream.features.popularity import ARRIVED, HEAT, new_mixture, warm
+from nextwatch.stream.features import popularity
 from nextwatch.stream.schema import Schema
 
+# `updated` dates the attributes, and `decided` dates `withdrawn`. `named` is set once the item's id has been kept.
 _ITEM = record(
     arrived=np.int64, updated=np.int64, published=np.int64, decided=np.int64, withdrawn=np.bool_, named=np.bool_
 )
+COLUMNS = "items", "tokens", "numbers", "activity"
 
 
 class CatalogueArrays(NamedTuple):
@@ -24,13 +26,19 @@ class CatalogueArrays(NamedTuple):
     items: Array
     tokens: Array
     numbers: Array
-    heat: Array
+    activity: Array
     mixture: Array
 
 
 class Catalogue(Stateful):
+    """The items' part of the feature store, bounded by evicting those that have been idle longest.
+
+    `table` has a row for each item: its categories `tokens` int64[items, slots], its `numbers` float32[items, numbers],
+    its dates and flags `items`, and the `activity` from which its popularity follows. `names` holds its id as text.
+    """
+
     table: KeyedTable = stored("table", budget="items")
-    _mixture: Array = stored("popularity")
+    mixture: Array = stored("popularity")
 
     def __init__(self, schema: Schema, budget: int) -> None:
         self._schema, offsets = schema, schema.offsets
@@ -39,19 +47,19 @@ class Catalogue(Stateful):
             items=np.zeros(0, _ITEM),
             tokens=np.zeros((0, offsets.user_keys), np.int64),
             numbers=np.zeros((0, offsets.user_values), np.float32),
-            heat=np.zeros(0, HEAT),
+            activity=np.zeros(0, popularity.ACTIVITY),
         )
-        self._mixture = new_mixture()
+        self.mixture = popularity.new_mixture()
         self.names = np.zeros(0, object)
 
     def __len__(self) -> int:
         return len(self.table)
 
     def arrays(self, events: int = 0) -> CatalogueArrays:
-        """For a kernel that may add so many items."""
+        """For a kernel that may add up to `events` items."""
         self.table.reserve(events)
-        columns = (self.table[name] for name in ("items", "tokens", "numbers", "heat"))
-        return CatalogueArrays(self.table.keys, *columns, self._mixture)  # type: ignore[call-arg]
+        columns = (self.table[name] for name in COLUMNS)
+        return CatalogueArrays(self.table.keys, *columns, self.mixture)  # type: ignore[call-arg]
 
     def name(self, keys: Array, ids: pl.Series) -> None:
         """Keep the id of each of these items that is new."""
@@ -91,6 +99,7 @@ class Catalogue(Stateful):
 
 
 def packed(names: Array) -> State:
+    """Strings as two arrays, in Arrow's layout."""
     _, offsets, text = pl.Series(names.tolist(), dtype=pl.String).to_arrow().buffers()
     return {"offsets": np.frombuffer(offsets, np.int64), "text": np.frombuffer(text, np.uint8)}
 
@@ -101,15 +110,20 @@ def unpacked(state: State) -> pl.Series:
 
 
 @inner
-def stock(catalogue: CatalogueArrays, key: int) -> int:
+def claim_item(catalogue: CatalogueArrays, key: int) -> int:
     """The item's row, which is made if the item is new."""
     row, new = claim(catalogue.keys, key)
     if new:
-        item, heat = catalogue.items[row], catalogue.heat[row]
+        item, activity = catalogue.items[row], catalogue.activity[row]
         item.updated, item.decided, item.published, item.withdrawn, item.named = NO_TIME, NO_TIME, 0, False, False
         item.arrived = catalogue.mixture[0].clock
         catalogue.tokens[row] = 0
         catalogue.numbers[row] = np.nan
-        heat.counts[:] = 0
-        warm(catalogue.mixture[0], heat, ARRIVED, 1.0)
+        activity.counts[:] = 0
+        popularity.add(catalogue.mixture[0], activity, popularity.ARRIVED, 1.0)
     return row
+
+
+@inner
+def popularity_of(catalogue: CatalogueArrays, row: int) -> float:
+    return popularity.probability(catalogue.mixture[0], catalogue.activity[row], catalogue.keys.meta[0].count)

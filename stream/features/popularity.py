@@ -1,7 +1,7 @@
-"""The chance that the next watch goes to an item, whoever the user.
+"""An item's popularity: the probability that the next watch is of that item, whoever the user.
 
 A news site forgets in minutes and a film library in months. So each item has decayed counts at eight half-lives,
-of its watches, its impressions and its arrival, and online EM learns which mixture of them foretells the next watch.
+of its watches, its impressions and its arrival, and online EM learns which mixture of them predicts the next watch.
 """
 
 import math
@@ -16,28 +16,28 @@ SCALES = 8  # Each half-life is a quarter of the one before: from 23 days down t
 SLOWEST_HALF_LIFE = 120 * 4 ** (SCALES - 1) * SECOND
 WATCHED, SHOWN, ARRIVED = range(3)
 SIGNALS = 3
-MEMORY = 5000  # the watches over which the mixture adapts
-MIN_SHARE = 1e-4  # lets a part of the mixture come back
+MEMORY = 5000  # the number of watches over which the mixture adapts
+MIN_WEIGHT = 1e-4  # EM could never raise a weight that had reached 0.
 
-HEAT = record(at=np.int64, counts=(np.float32, (SCALES, SIGNALS)))
+ACTIVITY = record(at=np.int64, counts=(np.float32, (SCALES, SIGNALS)))
 MIXTURE = record(
     clock=np.int64,
-    at=np.int64,  # the time since the clock first moved, which is what heat is dated by
+    at=np.int64,  # the time elapsed since the clock first moved; `ACTIVITY.at` is on this scale
     counts=(np.float64, (SCALES, SIGNALS)),  # summed over all items
-    shares=(np.float64, (SCALES, SIGNALS)),
-    uniform=np.float64,
-    lessons=np.int64,
+    weights=(np.float64, (SCALES, SIGNALS)),  # of the components, one for each count
+    uniform=np.float64,  # the weight of one more component, in which all items are equally likely
+    updates=np.int64,
 )
 
 
 def new_mixture() -> Array:
     mixture = np.zeros(1, MIXTURE)
-    mixture["clock"], mixture["shares"], mixture["uniform"] = NO_TIME, np.array([0.8, 0.1, 0.05]) / SCALES, 0.05
+    mixture["clock"], mixture["weights"], mixture["uniform"] = NO_TIME, np.array([0.8, 0.1, 0.05]) / SCALES, 0.05
     return mixture
 
 
 @inner
-def _fade(since: int, now: int) -> float:
+def _decay_factor(since: int, now: int) -> float:
     """The decay at the slowest half-life. Its fourth power is that of the next."""
     return 1.0 if now <= since else math.exp2((since - now) / SLOWEST_HALF_LIFE)
 
@@ -45,74 +45,74 @@ def _fade(since: int, now: int) -> float:
 @inner
 def advance(mixture: Record, clock: int) -> None:
     if mixture.clock != NO_TIME:
-        cool(mixture, mixture.at + max(clock - mixture.clock, 0))
+        decay(mixture, mixture.at + max(clock - mixture.clock, 0))
     mixture.clock = clock
 
 
 @inner
-def cool(heat: Record, now: int) -> None:
-    """Bring an item's heat, or the mixture's totals, up to `now`."""
-    if heat.at != now:
-        fade = _fade(heat.at, now)
+def decay(activity: Record, now: int) -> None:
+    """Bring an item's activity, or the mixture's totals, up to `now`."""
+    if activity.at != now:
+        factor = _decay_factor(activity.at, now)
         for scale in range(SCALES):
             for signal in range(SIGNALS):
-                count = heat.counts[scale, signal] * fade
-                heat.counts[scale, signal] = count if count > 1e-20 else 0  # Subnormal numbers are slow.
-            fade = (fade * fade) ** 2 if fade > 1e-20 else 0.0
-        heat.at = now
+                count = activity.counts[scale, signal] * factor
+                activity.counts[scale, signal] = count if count > 1e-20 else 0  # Subnormal numbers are slow.
+            factor = (factor * factor) ** 2 if factor > 1e-20 else 0.0
+        activity.at = now
 
 
 @inner
-def warm(mixture: Record, heat: Record, signal: int, amount: float) -> None:
-    cool(heat, mixture.at)
+def add(mixture: Record, activity: Record, signal: int, amount: float) -> None:
+    decay(activity, mixture.at)
     for scale in range(SCALES):
-        heat.counts[scale, signal] += amount
+        activity.counts[scale, signal] += amount
         mixture.counts[scale, signal] += amount
 
 
 @inner
-def take_back(mixture: Record, heat: Record, amount: float, watched_at: int) -> None:
-    """Take back what is left by now of so much of a watch's count."""
-    cool(heat, mixture.at)
-    fade = _fade(watched_at, mixture.clock)
+def retract(mixture: Record, activity: Record, amount: float, watched_at: int) -> None:
+    """Subtract `amount` from the count of an earlier watch, allowing for its decay since then."""
+    decay(activity, mixture.at)
+    factor = _decay_factor(watched_at, mixture.clock)
     for scale in range(SCALES):
-        left = min(amount * fade, heat.counts[scale, WATCHED])
-        heat.counts[scale, WATCHED] -= left
+        left = min(amount * factor, activity.counts[scale, WATCHED])
+        activity.counts[scale, WATCHED] -= left
         mixture.counts[scale, WATCHED] = max(mixture.counts[scale, WATCHED] - left, 0)
-        fade = (fade * fade) ** 2 if fade > 1e-20 else 0.0
+        factor = (factor * factor) ** 2 if factor > 1e-20 else 0.0
 
 
 @inner
-def chance(mixture: Record, heat: Record, items: int) -> float:
+def probability(mixture: Record, activity: Record, items: int) -> float:
     """The item's popularity at the mixture's time. It changes nothing, so serving may ask."""
-    total, fade = mixture.uniform / items, _fade(heat.at, mixture.at)
+    total, factor = mixture.uniform / items, _decay_factor(activity.at, mixture.at)
     for scale in range(SCALES):
         for signal in range(SIGNALS):
-            part = heat.counts[scale, signal] * fade / (mixture.counts[scale, signal] + 1)
-            total += mixture.shares[scale, signal] * part
-        fade = (fade * fade) ** 2 if fade > 1e-20 else 0.0
+            part = activity.counts[scale, signal] * factor / (mixture.counts[scale, signal] + 1)
+            total += mixture.weights[scale, signal] * part
+        factor = (factor * factor) ** 2 if factor > 1e-20 else 0.0
     return total  # type: ignore[no-any-return]
 
 
 @inner
-def learn(mixture: Record, heat: Record, items: int, own_impression: float, shown_at: int, parts: Array) -> float:
-    """Move the mixture towards the parts that foretold a watch of this item. Returns the chance that it had.
+def learn(mixture: Record, activity: Record, items: int, own_impression: float, shown_at: int, parts: Array) -> float:
+    """One step of EM, on a watch of this item. Returns the probability that the item had before it.
 
-    The watch's own impression is left out: it would foretell the watch perfectly.
+    The watch's own impression is left out: it would predict the watch perfectly. `parts` is scratch space.
     """
-    cool(heat, mixture.at)
-    total, fade = mixture.uniform / items, _fade(shown_at, mixture.clock)
+    decay(activity, mixture.at)
+    total, factor = mixture.uniform / items, _decay_factor(shown_at, mixture.clock)
     for scale in range(SCALES):
         for signal in range(SIGNALS):
-            count = max(heat.counts[scale, signal] - (own_impression * fade if signal == SHOWN else 0), 0)
-            parts[scale, signal] = mixture.shares[scale, signal] * count / (mixture.counts[scale, signal] + 1)
+            count = max(activity.counts[scale, signal] - (own_impression * factor if signal == SHOWN else 0), 0)
+            parts[scale, signal] = mixture.weights[scale, signal] * count / (mixture.counts[scale, signal] + 1)
             total += parts[scale, signal]
-        fade = (fade * fade) ** 2 if fade > 1e-20 else 0.0
-    mixture.lessons += 1
-    rate = 1 / min(mixture.lessons + 50, MEMORY)
+        factor = (factor * factor) ** 2 if factor > 1e-20 else 0.0
+    mixture.updates += 1
+    rate = 1 / min(mixture.updates + 50, MEMORY)
     for scale in range(SCALES):
         for signal in range(SIGNALS):
-            share = mixture.shares[scale, signal]
-            mixture.shares[scale, signal] = max(share + rate * (parts[scale, signal] / total - share), MIN_SHARE)
-    mixture.uniform = max(mixture.uniform + rate * (mixture.uniform / items / total - mixture.uniform), MIN_SHARE)
+            weight = mixture.weights[scale, signal]
+            mixture.weights[scale, signal] = max(weight + rate * (parts[scale, signal] / total - weight), MIN_WEIGHT)
+    mixture.uniform = max(mixture.uniform + rate * (mixture.uniform / items / total - mixture.uniform), MIN_WEIGHT)
     return total  # type: ignore[no-any-return]

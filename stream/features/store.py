@@ -1,4 +1,4 @@
-"""The live state behind all features: users, the catalogue and counters. The stream writes it; serving reads it."""
+"""The online feature store. The stream writes to it, and both training and serving read their features from it."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,30 +12,31 @@ from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import Scope, State, Stateful, stored
 from nextwatch.core.team import rank_of
 from nextwatch.stream.features import popularity
-from nextwatch.stream.features.catalogue import Catalogue
-from nextwatch.stream.features.counters import Counters
-from nextwatch.stream.features.featurise import (
-    SUMS_SHAPE,
-    FeatureState,
-    describe_item,
-    describe_pair,
-    describe_query,
-    recall,
-    suppose_watched,
-)
-from nextwatch.stream.features.layout import COUNTERS, Layout
-from nextwatch.stream.features.update import Buffers, record_outputs
-from nextwatch.stream.features.users import STEP, WATCHES, Users, recent
+from nextwatch.stream.features.catalogue import Catalogue, popularity_of
+from nextwatch.stream.features.counters import SITE, Counters, average
+from nextwatch.stream.features.featurise import FeatureState, featurise_stored_item, load_history
+from nextwatch.stream.features.layout import Layout
+from nextwatch.stream.features.ranker_features import COUNTERS, SUMS_SHAPE, featurise_pair
+from nextwatch.stream.features.tower_features import featurise_query
+from nextwatch.stream.features.update import record_outputs
+from nextwatch.stream.features.users import ENTRY, HISTORIES, WATCHES, Users, recent, set_item
+from nextwatch.stream.features.watches import WatchBuffers
 from nextwatch.stream.join.join import Contexts
 from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, PLAYED, REWEIGHTED, SHOWN
 from nextwatch.stream.schema import Schema
 from nextwatch.stream.settings import StreamSettings
 
-_EVER = -NO_TIME
-_OWN = np.zeros(1, np.int64)  # in place of a history: no item has this key
+_END_OF_TIME = -NO_TIME
+_OWN = np.zeros(1, np.int64)  # as a history, it means each user's own; no item has the key 0
 
 
 class FeatureStore(Stateful):
+    """The in-memory state from which all features are computed: users, the catalogue and counters.
+
+    A trainer calls `record`, which updates it and returns samples. A server holds a copy, and calls `queries`, `pairs`
+    and `items`. Features come as `Rows` of keys int64[n, keys] and values float32[n, values], as `layout` describes.
+    """
+
     users: Users = stored("users", Scope.USER, budget="users")
     catalogue: Catalogue = stored("catalogue", Scope.SHARED)
     counters: Counters = stored("counters", Scope.SHARED)
@@ -59,36 +60,34 @@ class FeatureStore(Stateful):
             self.elsewhere[-1].restore(part)
 
     def record(self, outputs: Array, events: Rows, contexts: Contexts) -> tuple[Rows, Rows]:
-        """Take in the outputs. Returns the features of the new impressions, and the samples for retrieval."""
+        """Apply the join's outputs. Returns the new impressions' samples, as yet unlabelled, and the watch samples."""
         kinds = np.bincount(outputs["kind"], minlength=FORGOTTEN + 1).tolist()
-        out = Buffers(
-            self.layout.blank_impressions(kinds[SHOWN]),
-            self.layout.blank_watches(kinds[PLAYED] + kinds[REWEIGHTED] + kinds[FORGOTTEN]),
-            self.schema.blank_events(1),
-            np.zeros((popularity.SCALES, popularity.SIGNALS)),
-        )
-        steps = kinds[SHOWN] + kinds[PLAYED] + int(np.count_nonzero(events.keys[:, self.schema.offsets.query_keys :]))
-        tallies = (len(COUNTERS) + 2) * (kinds[CLOSED] + kinds[CORRECTED])
-        record_outputs(self._state(self.users, events.size, steps, tallies), outputs, events, contexts, out, self._seed)
+        shown = self.layout.blank_impressions(kinds[SHOWN])
+        watches = self.layout.blank_watches(kinds[PLAYED] + kinds[REWEIGHTED] + kinds[FORGOTTEN])
+        parts = np.zeros((popularity.SCALES, popularity.SIGNALS))
+        buffers = WatchBuffers(watches, contexts, self.schema.blank_events(1), parts, self._seed)
+        search_tokens = int(np.count_nonzero(events.keys[:, self.schema.offsets.query_keys :]))
+        counters = (len(COUNTERS) + 2) * (kinds[CLOSED] + kinds[CORRECTED])  # with the scene's and the site's
+        state = self._state(self.users, events.size, kinds[SHOWN] + kinds[PLAYED] + search_tokens, counters)
+        record_outputs(state, outputs, events, shown, buffers)
         self.now = int(events.head["now"][-1])
-        head = out.watches.head
-        return out.impressions, out.watches.take(np.flatnonzero((head["emphasis"] != 0) | head["forget"]))
+        return shown, watches.take(np.flatnonzero((watches.head["emphasis"] != 0) | watches.head["forget"]))
 
     def queries(self, requests: Rows, history: Array | None = None) -> Rows:
         """The user tower's input for each request: an event that names a user, and perhaps a context.
 
         `history` holds the keys of items, newest first, that stand in for each user's own watches.
         """
-        return self._describe(_queries, self.layout.blank_watches, requests, history)
+        return self._featurise(_queries, self.layout.blank_watches, requests, history)
 
     def pairs(self, requests: Rows, history: Array | None = None) -> Rows:
         """The ranker's input for each request, as if it were an impression shown now."""
-        return self._describe(_pairs, self.layout.blank_impressions, requests, history)
+        return self._featurise(_pairs, self.layout.blank_impressions, requests, history)
 
-    def _describe(
+    def _featurise(
         self, loop: Callable[..., None], blank: Callable[[int], Rows], requests: Rows, history: Array | None
     ) -> Rows:
-        def described(users: Users, some: Rows) -> Rows:
+        def featurised(users: Users, some: Rows) -> Rows:
             loop(self._state(users), some, _OWN if history is None else history, self.now, out := blank(some.size))
             return out
 
@@ -96,51 +95,63 @@ class FeatureStore(Stateful):
             requests = requests._replace(head=requests.head.copy())
             requests.head["user"] = self._unless_hidden(requests.head["user"])
         if not self.elsewhere:
-            return described(self.users, requests)
+            return featurised(self.users, requests)
         ranks, whole = [self.users, *self.elsewhere], blank(requests.size)
         homes = rank_of(requests.head["user"], len(ranks))
         for home in np.unique(homes).tolist():
             rows = np.flatnonzero(homes == home)
-            _, whole.keys[rows], whole.values[rows] = described(ranks[home], requests.take(rows))
+            _, whole.keys[rows], whole.values[rows] = featurised(ranks[home], requests.take(rows))
         return whole
 
     def items(self, rows: Array) -> tuple[Array, Array]:
-        """The item tower's input, and the popularity, of these rows of the catalogue."""
-        keys, chances = np.zeros((len(rows), self.layout.places.profile), np.int64), np.zeros(len(rows), np.float32)
-        _items(self._state(self.users), rows, keys, chances)
-        return keys, chances
+        """For these rows of the catalogue, the item tower's input int64[n, keys] and the popularity float32[n]."""
+        keys = np.zeros((len(rows), self.layout.places.profile), np.int64)
+        popularities = np.zeros(len(rows), np.float32)
+        _items(self._state(self.users), rows, keys, popularities)
+        return keys, popularities
 
     def watched(self, users: Array) -> Array:
-        """The keys of all that is remembered of each user's watches, newest first and padded with 0."""
-        keys, ranks = np.zeros((len(users), self.users.reach), np.int64), [self.users, *self.elsewhere]
+        """The items in each user's watch history, as keys int64[users, longest], newest first and padded with 0."""
+        keys, ranks = np.zeros((len(users), self.users.longest), np.int64), [self.users, *self.elsewhere]
         users = self._unless_hidden(users) if len(self.hidden) else users
         for home in set(rank_of(users, len(ranks)).tolist()):
             _watched(self._state(ranks[home]), users.copy(), keys)
         return keys[:, : np.count_nonzero(keys.any(axis=0))]
 
     def _unless_hidden(self, users: Array) -> Array:
-        """`hidden` is sorted."""
+        """Replace the keys that are in `hidden`, which is sorted, by that of an unknown user."""
         return np.where(self.hidden.take(np.searchsorted(self.hidden, users), mode="clip") == users, 0, users)
 
-    def _state(self, users: Users, events: int = 0, steps: int = 0, tallies: int = 0) -> FeatureState:
-        parts = users.arrays(events, steps), self.catalogue.arrays(events), self.counters.arrays(tallies)
-        scratch = np.zeros((3, users.reach), STEP), np.zeros(3, np.int64), np.zeros(SUMS_SHAPE, np.float32)
-        return FeatureState(*parts, self.layout.places, self.schema.leads, self.schema.number_salts, *scratch)
+    def _state(self, users: Users, events: int = 0, entries: int = 0, counters: int = 0) -> FeatureState:
+        """With room for so many new users and items, history entries and counters."""
+        parts = users.arrays(events, entries), self.catalogue.arrays(events), self.counters.arrays(counters)
+        histories = np.zeros((HISTORIES, users.longest), ENTRY), np.zeros(HISTORIES, np.int64)
+        schema, sums = self.schema, np.zeros(SUMS_SHAPE, np.float32)
+        return FeatureState(*parts, self.layout.places, schema.first_slots, schema.number_salts, *histories, sums)
 
 
 @inner
-def _recall_all(state: FeatureState, user: int, history: Array, now: int) -> None:
-    recall(state, user, np.int64(_EVER), np.int32(0))  # type: ignore[arg-type]
-    if not len(history) or history[0]:
-        suppose_watched(state, history, now)
+def _load_for_request(state: FeatureState, user: int, history: Array, now: int) -> None:
+    """Load the user's histories. If the request gives a `history`, an average watch of each item replaces their own."""
+    load_history(state, user, np.int64(_END_OF_TIME), np.int32(0))  # type: ignore[arg-type]
+    if len(history) and not history[0]:
+        return
+    baseline, catalogue = average(state.counters, SITE), state.catalogue
+    state.lengths[WATCHES] = min(len(history), state.users.depths[WATCHES])
+    for n in range(state.lengths[WATCHES]):
+        entry, row = state.histories[WATCHES, n], find(catalogue.keys, history[n])
+        entry.ts, entry.watches, entry.dwell = now, 0, baseline.dwell / baseline.watches
+        entry.key, entry.scene, entry.channel, entry.topic, entry.duration = history[n], 0, 0, 0, np.nan
+        if row >= 0:
+            set_item(entry, history[n], 0, catalogue.tokens[row], catalogue.numbers[row])
 
 
 @kernel
 def _queries(state: FeatureState, requests: Rows, history: Array, now: int, out: Rows) -> None:
     for i, request in enumerate(requests.head):
         user = find(state.users.keys, request.user)
-        _recall_all(state, user, history, now)
-        describe_query(state, user, requests, i, now, out.keys[i], out.values[i])
+        _load_for_request(state, user, history, now)
+        featurise_query(state, user, requests, i, now, out.keys[i], out.values[i])
 
 
 @kernel
@@ -148,21 +159,21 @@ def _pairs(state: FeatureState, requests: Rows, history: Array, now: int, out: R
     for i, request in enumerate(requests.head):
         user, item = find(state.users.keys, request.user), find(state.catalogue.keys, request.item)
         if i == 0 or request.user != requests.head[i - 1].user:
-            _recall_all(state, user, history, now)
-        describe_pair(state, user, item, requests, i, now, out.keys[i], out.values[i])
+            _load_for_request(state, user, history, now)
+        featurise_pair(state, user, item, requests, i, now, out.keys[i], out.values[i])
 
 
 @kernel
-def _items(state: FeatureState, rows: Array, keys: Array, chances: Array) -> None:
-    catalogue = state.catalogue
+def _items(state: FeatureState, rows: Array, keys: Array, popularities: Array) -> None:
     for i, row in enumerate(rows):
-        describe_item(state, catalogue.keys.owners[row].key, catalogue.tokens[row], catalogue.numbers[row], keys[i])
-        chances[i] = popularity.chance(catalogue.mixture[0], catalogue.heat[row], catalogue.keys.meta[0].count)
+        featurise_stored_item(state, row, keys[i])
+        popularities[i] = popularity_of(state.catalogue, row)
 
 
 @kernel
 def _watched(state: FeatureState, users: Array, keys: Array) -> None:
-    steps = state.trails[WATCHES]
+    entries = state.histories[WATCHES]
     for i, user in enumerate(users):
-        for n in range(recent(state.users, find(state.users.keys, user), WATCHES, _EVER, 0, len(steps), steps)):
-            keys[i, n] = steps[n].key
+        row = find(state.users.keys, user)
+        for n in range(recent(state.users, row, WATCHES, _END_OF_TIME, 0, len(entries), entries)):
+            keys[i, n] = entries[n].key

@@ -1,17 +1,25 @@
-"""Holds an impression's features until its window closes and, if it is kept, until its horizon has passed."""
+"""Holds the features of impressions until the join gives their labels."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from nextwatch.core.jit import Array
+from nextwatch.core.jit import Array, kernel
 from nextwatch.core.rows import Rows, SampleQueue, sample_axes
 from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, stored
 from nextwatch.stream.features.layout import Layout
 from nextwatch.stream.join.output import CLOSED, CORRECTED, DROPPED, FORGOTTEN, REPEATED
+from nextwatch.stream.sampling.sampler import action_factor
 
 
 class PendingSamples(Stateful):
+    """Two queues of impression samples, as `Layout` describes them, each in order of arrival.
+
+    A sample is featurised when it is shown, and waits in `_open` until its window closes. If the sampler keeps it, it
+    is then labelled and emitted, and waits in `_kept` until the horizon, in case a late watch corrects its label.
+    `_traffic` float64[3] totals the impressions, watches and seconds of the stream, sampled or not.
+    """
+
     _open: SampleQueue = stored("open", Scope.USER)
     _kept: SampleQueue = stored("kept", Scope.USER)
     _traffic: Array = stored("traffic", Scope.USER)
@@ -31,7 +39,7 @@ class PendingSamples(Stateful):
 
     @property
     def oldest_event(self) -> int | None:
-        """The place in the stream of the oldest impression that can still yield a sample."""
+        """The offset in the stream of the oldest impression that can still yield a sample."""
         return min((int(queue.live()[0]["event"][0]) for queue in (self._kept, self._open) if len(queue)), default=None)
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
@@ -46,7 +54,10 @@ class PendingSamples(Stateful):
         return [Rows(*queue.live()) for queue in (self._open, self._kept)]
 
     def process(self, outputs: Array, events: Rows, shown: Rows, oldest: int) -> Rows:
-        """The samples and corrections that the outputs release, in order. Numbers below `oldest` are then let go."""
+        """Queue `shown`, and return the samples and corrections that the outputs release, in order.
+
+        Samples whose number is below `oldest` can get no more corrections, and are then dropped.
+        """
         kinds = outputs["kind"]
         self._open.push(*shown)
         self._merge_repeats(outputs[kinds == REPEATED], events)
@@ -66,7 +77,7 @@ class PendingSamples(Stateful):
         released = np.concatenate([closed, corrected[in_reach]])
         order = np.argsort(released)
         samples = kept.take(np.concatenate([np.arange(first_new, kept.size), rows[in_reach]])[order])
-        _label(samples.head, outputs.take(released[order]), events.head["now"])
+        _label(samples.head, outputs.take(released[order]), events.head)
         samples.head["traffic"] = self._count_traffic(outputs, released[order])
         self._kept.drop(int(self._kept.count_before(np.array([oldest]))[0]))
         self._kept.drop(len(self._kept) - self._limit)
@@ -85,18 +96,18 @@ class PendingSamples(Stateful):
         """The totals as they stood after the outputs at these places."""
         counted = np.flatnonzero(((outputs["kind"] == CLOSED) | (outputs["kind"] == CORRECTED)) & ~outputs["unheard"])
         late = outputs["kind"][counted] == CORRECTED
-        news = [
+        gains = [
             outputs[name][counted] - 1.0 * late * outputs[f"earlier_{name}"][counted] for name in ("watched", "seconds")
         ]
-        totals: Array = np.vstack([self._traffic, np.transpose([~late, *news])]).cumsum(axis=0)
+        totals: Array = np.vstack([self._traffic, np.transpose([~late, *gains])]).cumsum(axis=0)
         self._traffic = totals[-1].copy()
         return totals.take(np.searchsorted(counted, places, "right"), axis=0)
 
     def _merge_repeats(self, repeats: Array, events: Rows) -> None:
         """A number that an impression reports twice takes the larger value."""
         if len(repeats):
-            waiting, said = Rows(*self._open.live()), events.values[repeats["event"]]
-            np.fmax.at(waiting.values[:, : said.shape[1]], self._open.find(repeats["sample"]), said)
+            waiting, repeated = Rows(*self._open.live()), events.values[repeats["event"]]
+            np.fmax.at(waiting.values[:, : repeated.shape[1]], self._open.find(repeats["sample"]), repeated)
 
     def _keep(self, samples: Rows, outputs: Array) -> None:
         for name in ("weight", "audit", "damping", "unheard"):
@@ -104,10 +115,15 @@ class PendingSamples(Stateful):
         self._kept.push(*samples)
 
 
-def _label(heads: Array, outputs: Array, clock: Array) -> None:
-    heads["at"], heads["late"] = clock[outputs["event"]], outputs["kind"] == CORRECTED
-    for prefix, emitted in (("", True), ("earlier_", heads["late"])):
-        watched, action_weight = outputs[f"{prefix}watched"], outputs[f"{prefix}action_weight"]
-        heads[f"{prefix}watched"], heads[f"{prefix}seconds"] = watched & emitted, outputs[f"{prefix}seconds"] * emitted
-        action = np.where(watched & (action_weight >= 0), action_weight, 1)
-        heads[f"{prefix}emphasis"] = outputs["scene_weight"] * heads["damping"] * action * emitted
+@kernel
+def _label(heads: Array, outputs: Array, events: Array) -> None:
+    """Give each sample its outcome, and a correction also the outcome that it replaces."""
+    for n, output in enumerate(outputs):
+        head, exposure = heads[n], output.scene_weight * heads[n].damping
+        head.at, head.late = events[output.event].now, output.kind == CORRECTED
+        head.watched, head.seconds = output.watched, output.seconds
+        head.emphasis = exposure * (action_factor(output.action_weight) if head.watched else 1)
+        if head.late:
+            head.earlier_watched, head.earlier_seconds = output.earlier_watched, output.earlier_seconds
+            factor = action_factor(output.earlier_action_weight) if head.earlier_watched else 1
+            head.earlier_emphasis = exposure * factor

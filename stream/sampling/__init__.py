@@ -1,1 +1,1 @@
-"""Which samples are trained on, and the samples as a table."""
+"""Chooses the samples that are trained on, and exports them as a table."""

@@ -1,4 +1,4 @@
-"""The ranker's samples as a table for people: keys are turned back into text."""
+"""Exports the ranker's samples as a readable table, with hashed keys turned back into text."""
 
 from collections.abc import Iterable, Iterator
 
@@ -13,13 +13,13 @@ from nextwatch.stream.pipeline import Pipeline
 
 
 class _Dictionary:
-    """The text of every key that it has been shown."""
+    """A reverse lookup from hashed keys to their text."""
 
     def __init__(self) -> None:
         self._keys, self._places = np.zeros(1, np.int64), np.zeros(1, np.int64)
         self._texts = pl.Series([None], dtype=pl.String)
 
-    def learn(self, keys: Array, texts: pl.Series) -> None:
+    def add(self, keys: Array, texts: pl.Series) -> None:
         keys, firsts = np.unique(keys, return_index=True)
         at = np.searchsorted(self._keys, keys)
         new = self._keys[at.clip(max=len(self._keys) - 1)] != keys
@@ -39,10 +39,12 @@ class _Dictionary:
 
 
 class SampleTable:
+    """Runs a pipeline, and yields its impression samples as data frames with a column for each feature."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._dictionary = pipeline, _Dictionary()
         self._ids = pl.DataFrame(schema={"user_id": pl.String, "request_id": pl.String})
-        self._first_event = 0  # the place in the stream of the first row of `_ids`
+        self._first_event = 0  # the offset in the stream of the first row of `_ids`
 
     def frames(self, source: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """Run the events through the pipeline, and close all windows at the end."""
@@ -59,12 +61,12 @@ class SampleTable:
         ids = {name: columns.get(name, pl.lit(None, pl.String)) for name in self._ids.columns}
         self._ids = self._ids.vstack(events.with_columns(**ids).select(self._ids.columns))
         if "item_id" in columns:
-            self._dictionary.learn(hash_text(columns["item_id"]), columns["item_id"])
+            self._dictionary.add(hash_text(columns["item_id"]), columns["item_id"])
         for attribute in self._pipeline.features.schema.spans:
             if attribute.name in columns:
                 texts = columns[attribute.name].drop_nulls()
                 texts = texts.explode() if attribute.kind == "list" else texts
-                self._dictionary.learn(self._pipeline.encoder.keys(attribute.name, texts), texts)
+                self._dictionary.add(self._pipeline.encoder.keys(attribute.name, texts), texts)
 
     def _frame(self, samples: Rows) -> pl.DataFrame:
         head, keys, values = samples.take(np.flatnonzero(samples.head["weight"]))

@@ -1,4 +1,4 @@
-"""Decides which samples are trained on, and with what weight. A draw is a hash of the seed and the sample."""
+"""Negative downsampling, and the limits on what a single user can contribute to training."""
 
 import math
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from nextwatch.stream.settings import StreamSettings
 
 AUDIT_SHARE = 0.1  # Every impression reaches the calibration with at least this chance, whatever the samplers do.
 MIN_CHANCE = 0.001  # bounds the weights
-OVER_BUDGET = 0.25  # scales the chance of a user who has had all the negatives that alpha allows
+OVER_BUDGET = 0.25  # scales the chance of a user who has had all the negatives of `user_negative_ratio`
 NORMAL_ACTIVITY = 200  # Nobody is abnormal with fewer samples than this in one user window.
 _RANKER, _RETRIEVAL = range(2)
 
@@ -23,28 +23,34 @@ _USER = record(
     opened=(np.int64, 2),  # for each model, the start of this user's window, over which `seen` counts
     seen=(np.int32, 2),
     taken=np.int32,  # the ranker's samples in its window
-    decayed=np.int64,  # the time up to which the next three have faded
+    decayed=np.int64,  # the time up to which the next three have decayed
     shown=np.float32,
     watched=np.float32,
-    spent=np.float32,
+    spent=np.float32,  # the expected number of this user's negatives that have been kept
     has_watched=np.bool_,
 )
-# Totals of the whole stream. Samples of one instant gather apart, so that their order does not matter.
-_TOTALS = record(instant=np.int64, gathered=np.int64, settled=(np.float64, 4), gathering=(np.float64, 4))
+# Totals of the whole stream. Decisions use only those of `past` instants, so the order within one does not matter.
+_TOTALS = record(instant=np.int64, current_size=np.int64, past=(np.float64, 4), current=(np.float64, 4))
 _POSITIVES, _NEGATIVES, _ACTIVITY, _USERS = range(4)
 
 
 class _Rules(NamedTuple):
     seed: int
     negative_ratio: float
-    alpha: float
-    beta: float
-    cap: float
+    user_negative_ratio: float
+    idle_user_keep: float
+    max_per_user: float
     window: int
-    abnormal: float
+    abnormal_activity: float
 
 
 class Sampler(Stateful):
+    """Decides which samples are trained on, and gives each the inverse of its probability as its weight.
+
+    It also damps the samples of abnormally active users, such as bots. Its state is a row for each user, and running
+    totals for each of the two models. A random draw is a hash of the seed and the sample, so a replay repeats it.
+    """
+
     _users: KeyedTable = stored("users", Scope.USER)
     _totals: Array = stored("totals", Scope.LOCAL)
 
@@ -61,12 +67,18 @@ class Sampler(Stateful):
         )
         self._users = KeyedTable(budget, user=np.zeros(0, _USER))
         self._totals = np.zeros(2, _TOTALS)
-        self._totals["settled"][:, _POSITIVES] = 10  # A head start: nothing is dropped before the rate is known.
+        self._totals["past"][:, _POSITIVES] = 10  # A head start: nothing is dropped before the rate is known.
 
     def weigh(self, outputs: Array, events: Array) -> None:
-        """Fill in `weight`, `audit` and `damping`."""
+        """Fill in `weight`, `audit` and `damping` of the join's outputs. `events` are the heads of their events."""
         self._users.reserve(len(outputs))
         _weigh(self._users.keys, self._users["user"], self._totals, outputs, events, self._rules)
+
+
+@inner
+def action_factor(action_weight: float) -> float:
+    """What a watch's emphasis is multiplied by. An `action_weight` of -1 means that none of its actions has one."""
+    return 1.0 if action_weight < 0 else action_weight
 
 
 @kernel
@@ -80,11 +92,11 @@ def _weigh(keys: Keys, users: Array, totals: Array, outputs: Array, events: Arra
         user = users[row]
         if new:
             _clear(user)
-        _fade(user, output.ts, rules.window)
+        _decay(user, output.ts, rules.window)
         if output.kind == SHOWN:
             user.shown += 1
             user.watched += output.watched
-        if output.kind in (SHOWN, CORRECTED):  # Popularity and counters are kept from bots too.
+        if output.kind in (SHOWN, CORRECTED):  # Popularity and counters must be protected from bots too.
             output.damping = _damping(user.seen[_RANKER], totals[_RANKER], rules)
         elif output.kind == CLOSED:
             _weigh_impression(output, user, totals[_RANKER], rules)
@@ -107,15 +119,11 @@ def _clear(user: Record) -> None:
 
 
 @inner
-def _fade(user: Record, ts: int, window: int) -> None:
+def _decay(user: Record, ts: int, window: int) -> None:
     if ts > user.decayed:
-        fade = math.exp((user.decayed - ts) / window)
-        user.decayed, user.shown, user.watched, user.spent = (
-            ts,
-            user.shown * fade,
-            user.watched * fade,
-            user.spent * fade,
-        )
+        decay = math.exp((user.decayed - ts) / window)
+        user.shown, user.watched, user.spent = user.shown * decay, user.watched * decay, user.spent * decay
+        user.decayed = ts
 
 
 @inner
@@ -123,25 +131,25 @@ def _weigh_impression(output: Record, user: Record, totals: Record, rules: _Rule
     _count_activity(user, _RANKER, output.ts, totals, rules)
     output.damping = _damping(user.seen[_RANKER], totals, rules)
     chance = 1.0 if output.watched else _user_chance(user, rules)
-    if user.taken >= rules.cap:
+    if user.taken >= rules.max_per_user:
         chance = 0.0
-    totals.gathering[_POSITIVES if output.watched else _NEGATIVES] += 0 if output.unheard else chance
+    totals.current[_POSITIVES if output.watched else _NEGATIVES] += 0 if output.unheard else chance
     if not output.watched:
-        wanted = rules.negative_ratio * (totals.settled[_POSITIVES] + 0.1)
-        chance *= min(max(wanted / (totals.settled[_NEGATIVES] + 1e-9), MIN_CHANCE), 1.0)
+        wanted = rules.negative_ratio * (totals.past[_POSITIVES] + 0.1)
+        chance *= min(max(wanted / (totals.past[_NEGATIVES] + 1e-9), MIN_CHANCE), 1.0)
         user.spent += chance
-    lot, audited = draw(rules.seed, output.identity), max(chance, AUDIT_SHARE)
-    output.weight = 1 / chance if lot < chance else 0
-    output.audit = 1 / audited if lot < audited else 0
-    user.taken += lot < chance
+    random, audited = draw(rules.seed, output.identity), max(chance, AUDIT_SHARE)
+    output.weight = 1 / chance if random < chance else 0
+    output.audit = 1 / audited if random < audited else 0
+    user.taken += random < chance
 
 
 @inner
 def _user_chance(user: Record, rules: _Rules) -> float:
-    """The chance for a negative. The counts include impressions whose windows are still open."""
+    """The probability of keeping a negative. The counts include impressions whose windows are still open."""
     if not user.has_watched:
-        return rules.beta
-    budget = rules.alpha * max(user.watched, 1.0)
+        return rules.idle_user_keep
+    budget = rules.user_negative_ratio * max(user.watched, 1.0)
     chance = min(budget / max(user.shown - user.watched, 1.0), 1.0)
     return max(chance * (OVER_BUDGET if user.spent >= budget else 1.0), MIN_CHANCE)
 
@@ -153,37 +161,37 @@ def _weigh_watch(output: Record, user: Record, totals: Record, ts: int, rules: _
         user.has_watched = True
         user.watched += output.sample != 0 and not output.earlier_watched
     output.damping = _damping(user.seen[_RETRIEVAL], totals, rules)
-    output.weight = output.audit = user.seen[_RETRIEVAL] <= rules.cap
+    output.weight = output.audit = user.seen[_RETRIEVAL] <= rules.max_per_user
 
 
 @inner
 def _count_activity(user: Record, model: int, ts: int, totals: Record, rules: _Rules) -> None:
-    _fold_instant(totals, ts)
+    _advance_totals(totals, ts)
     if not -2 * rules.window < ts - user.opened[model] < rules.window:  # A window opened by a wrong clock ends too.
         user.opened[model], user.seen[model] = ts, 0
         user.taken *= model != _RANKER
     user.seen[model] += 1
-    totals.gathering[_USERS] += user.seen[model] == 1
-    totals.gathering[_ACTIVITY] += _damping(user.seen[model], totals, rules) == 1
+    totals.current[_USERS] += user.seen[model] == 1
+    totals.current[_ACTIVITY] += _damping(user.seen[model], totals, rules) == 1
 
 
 @inner
 def _damping(seen: int, totals: Record, rules: _Rules) -> float:
-    """Past the limit, each further sample counts so much less that all of them add up to twice the limit."""
-    usual = totals.settled[_ACTIVITY] / (totals.settled[_USERS] + rules.abnormal)
-    limit = max(NORMAL_ACTIVITY, rules.abnormal * usual)
+    """A factor for the user's `seen`-th sample: 1 up to a limit, then falling so that all sum to twice the limit."""
+    average = totals.past[_ACTIVITY] / (totals.past[_USERS] + rules.abnormal_activity)
+    limit = max(NORMAL_ACTIVITY, rules.abnormal_activity * average)
     return min(limit / max(seen, 1), 1.0) ** 2
 
 
 @inner
-def _fold_instant(totals: Record, instant: int) -> None:
-    """Fold in the previous instant. The watch rate forgets within some hundred positives, activity far slower."""
-    if instant != totals.instant or totals.gathered >= 4096:
-        rate_fade = math.exp(-totals.gathering[_POSITIVES] / 300 - totals.gathered / 50_000)
-        activity_fade = math.exp(-totals.gathering[_USERS] / 1_000_000)
+def _advance_totals(totals: Record, instant: int) -> None:
+    """Add the last instant to the past totals. The watch rate decays within some hundred positives, activity slowly."""
+    if instant != totals.instant or totals.current_size >= 4096:
+        rate_decay = math.exp(-totals.current[_POSITIVES] / 300 - totals.current_size / 50_000)
+        activity_decay = math.exp(-totals.current[_USERS] / 1_000_000)
         for i in range(4):
-            fade = rate_fade if i < _ACTIVITY else activity_fade
-            totals.settled[i] = totals.settled[i] * fade + totals.gathering[i]
-            totals.gathering[i] = 0
-        totals.instant, totals.gathered = instant, 0
-    totals.gathered += 1
+            decay = rate_decay if i < _ACTIVITY else activity_decay
+            totals.past[i] = totals.past[i] * decay + totals.current[i]
+            totals.current[i] = 0
+        totals.instant, totals.current_size = instant, 0
+    totals.current_size += 1

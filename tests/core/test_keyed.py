@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from harness.helpers import assert_same_state, copied
-from nextwatch.core.changes import RING, Changes, new_log, note_rows
+from nextwatch.core.changes import RING, Changes, log_changes, new_log
 from nextwatch.models.layers.embeddings import Embeddings, EmbeddingTrainer
 
 
@@ -22,6 +22,6 @@ def test_each_reader_of_a_log_gets_its_own_changes_or_all_rows_if_it_fell_behind
     log = new_log()
     eager, lazy = Changes(log), Changes(log)
     for rows in ([5, 3, 5], [7] * (RING - 4), [9, 1, 9]):
-        note_rows(log, np.array(rows))
+        log_changes(log, np.array(rows))
         assert eager.take(10).tolist() == sorted(set(rows)) and not eager
     assert lazy.take(10).tolist() == list(range(10))

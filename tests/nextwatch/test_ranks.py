@@ -111,8 +111,8 @@ def test_three_ranks_make_the_samples_the_statistics_and_the_histories_of_one(ev
     assert (chances[0][0] == chances[1][0]).all() and chances[0][1] == pytest.approx(chances[1][1], rel=0.25)
     heat, its_heat = (one.catalogue.arrays().mixture["counts"][0, :3] for one in features)
     assert heat == pytest.approx(its_heat, rel=0.02)
-    tallies, its_tallies = (by_key(one.counters.table, "tallies")["shown"] for one in features)
-    assert tallies == pytest.approx(its_tallies, rel=0.02)
+    counted, its_counted = (by_key(one.counters.table, "sums")["impressions"] for one in features)
+    assert counted == pytest.approx(its_counted, rel=0.02)
 
     letters = [pl.read_ndjson(one.directory.dead_letters).drop("event").rows() for one in (leader, alone)]
     assert letters[0] == letters[1]

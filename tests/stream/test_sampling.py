@@ -48,12 +48,12 @@ def test_the_negative_ratio_follows_a_drifting_watch_rate():
         assert (~part["watched"]).sum() / part["watched"].sum() == pytest.approx(2, rel=0.15)
 
 
-def test_alpha_bounds_the_negatives_of_users_who_watch():
+def test_user_negative_ratio_bounds_the_negatives_of_users_who_watch():
     samples = sample(traffic(), KEEP_ALL, "sampling.user_negative_ratio=3", "sampling.idle_user_keep=0").samples
     assert 1.5 < (~samples["watched"]).sum() / samples["watched"].sum() <= 3
 
 
-def test_beta_is_the_chance_for_a_user_who_never_watched():
+def test_idle_user_keep_is_the_chance_for_a_user_who_never_watched():
     samples = sample(traffic().with_columns(watched=False), KEEP_ALL, "sampling.idle_user_keep=0.1").samples
     assert samples["weight"].unique().to_list() == [10]
     assert len(samples) == pytest.approx(SIZE / 10, rel=0.03)
@@ -121,8 +121,8 @@ def test_an_action_weight_below_one_counts_whenever_the_action_came(weight, acte
     config = configured(rule)
     pipeline = Pipeline(config, print)
     pipeline.process(clean(events, config))
-    heat = pipeline.features.catalogue.table["heat"]["counts"][0]
-    assert heat[0, popularity.WATCHED] == pytest.approx(weight, abs=0.001)
+    activity = pipeline.features.catalogue.table["activity"]["counts"][0]
+    assert activity[0, popularity.WATCHED] == pytest.approx(weight, abs=0.001)
 
 
 def test_a_late_row_inherits_the_weight_of_its_sample():
