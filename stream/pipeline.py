@@ -73,7 +73,7 @@ class Pipeline(Stateful):
 
     @property
     def full(self) -> bool:
-        return self.occupancy()["join"] >= 1
+        return self.occupancy()["join"] >= 1 and not self.clock.is_waiting
 
     def occupancy(self) -> dict[str, float]:
         """The share of its budget that each table takes."""
@@ -130,8 +130,7 @@ class Pipeline(Stateful):
         """Apply FORGET records that have been counted as events before."""
         events = self.features.schema.blank_events(len(forgets))
         events.head["kind"], events.head["forget"], events.head[["user", "ts"]] = USER, YES, forgets
-        self.tombstones.mark(events.head)
-        self.tombstones.take_new()
+        self.tombstones.mark(events.head, counted=False)
         self.clock.stamp(events.head)
         return self._run(events)
 

@@ -1,6 +1,6 @@
 """The forgets that some file of a model directory does not yet reflect.
 
-A forget is written here, and synced, before anything else is done about it. Forgets are numbered, and each checkpoint
+A forget is written here, and synced, before any other file reflects it. Forgets are numbered, and each checkpoint
 and version says how many it reflects. So whoever opens an older one, as after a crash, knows which are still to apply.
 """
 
@@ -29,8 +29,11 @@ class Forgets(NamedTuple):
         return cls(found.state["records"], reflected(found.document)) if found else cls(np.zeros(0, FORGET), 0)
 
     def write(self, store: SnapshotStore) -> None:
-        store.put({"forgets": self.total}, {"records": self.records})
-        store.finish_write(wait=True)
+        if len(self.records):
+            store.put({"forgets": self.total}, {"records": self.records}, self.total)
+            store.finish_write(wait=True)
+        else:
+            store.remove(store.numbers())
 
     def after(self, count: int) -> "Forgets":
         """Without the first `count` that there have ever been."""

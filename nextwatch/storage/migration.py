@@ -9,7 +9,6 @@ from nextwatch.config import Config
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import State
-from nextwatch.stream.screening.clock import RECENT
 from nextwatch.train_state import TrainState
 
 # Format 1 named each array after the attribute that held it. These patterns are replaced in order.
@@ -86,10 +85,10 @@ def _checkpoint(old: State, config: Config) -> State:
         state[name]["arrived"] = np.maximum(old[name]["ts"], old[name]["arrived"])
 
     clock, outage = state["pipeline.clock.state"], state["pipeline.outage.state"]
-    clock["watermark"], clock["votes"] = clock["heard"], 0
-    if clock["now"] != NO_TIME:  # Format 1 counted events, which must stand in for votes.
-        clock["votes"] = min(old["pipeline.counts.fates"].sum(), RECENT)
-        clock["time"] = micros(config.join.window) * clock["votes"] / np.maximum(clock["window_votes"], 1)
+    clock["watermark"], clock["young"] = clock["heard"], clock["now"] == NO_TIME
+    if not clock["young"]:  # Format 1 counted events, which must stand in for votes, and not their users.
+        clock["votes"], clock["time"] = clock["window_votes"], micros(config.join.window)
+        clock["day_votes"], clock["day_time"] = old["pipeline.counts.fates"].sum(), micros(config.join.horizon)
     outage["now"], outage["silence"] = clock["now"], clock["now"] - old["pipeline.outage.state"]["heard"]
     return state
 

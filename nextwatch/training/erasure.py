@@ -29,8 +29,10 @@ class Eraser:
 
     def since(self, checkpoint: Document) -> Array:
         """The forgets that a trainer which goes on from this checkpoint must apply again."""
-        if reflected(checkpoint) > self.forgets.total:  # The checkpoint has been copied from another directory.
-            self.forgets = self.forgets.after(reflected(checkpoint))
+        if not self.forgets.total:  # With no forget under way, there is no log.
+            self.forgets = self.forgets.after(
+                max([reflected(checkpoint), *self._reflected(self._directory.published).values()])
+            )
         later = self.forgets.after(reflected(checkpoint)).records
         if checkpoint and (missing := self.forgets.total - reflected(checkpoint) - len(later)):
             log.error("this checkpoint is from before %d forgets that are no longer logged; send them again", missing)

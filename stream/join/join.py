@@ -203,7 +203,7 @@ class Join(Stateful):
         entries.anonymise(theirs)
         for name in ("item", "scene", "playback", "finished", "playing", "emitted_seconds"):
             entries.head[name][theirs] = 0
-        entries.head["identity"][theirs] = entries.head["pair"][theirs] = numbers[theirs]  # keeps hash chains short
+        entries.head["pair"][theirs] = numbers[theirs]  # The identity stays, so that a redelivery is recognised.
         self._forgotten = _nobody()
 
     def _of_forgotten(self, users: Array, numbers: Array) -> Array:
@@ -282,6 +282,11 @@ def _close(join: _Join, number: int, i: int) -> None:
 def _impression(join: _Join, events: Rows, i: int) -> None:
     event = events.head[i]
     number = _find_identity(join, _identity(event))
+    if number and _is_void(join, number):
+        if _entry(join, number).ts == event.ts:
+            event.fate = DUPLICATE
+            return
+        number = 0
     if number and _entry(join, number).stage != _UNSHOWN:
         entry = _entry(join, number)
         event.fate = DUPLICATE
@@ -314,7 +319,8 @@ def _adopt(join: _Join, entry: Record, early: Record) -> None:
 def _outcome(join: _Join, events: Rows, i: int) -> None:
     event = events.head[i]
     number = _find_identity(join, _identity(event)) if event.request else 0
-    number = number or _find_latest(join, event, False)
+    if not number or _is_void(join, number):
+        number = _find_latest(join, event, False)
     if not number:
         number = _append(join, events, i)
     else:
@@ -431,7 +437,7 @@ def _find_identity(join: _Join, identity: int) -> int:
     number = newest(join.by_identity, identity)
     while number >= join.span[FIRST]:
         entry = _entry(join, number)
-        if entry.identity == identity and not _is_void(join, number):
+        if entry.identity == identity and entry.stage != _MOVED:
             return number
         number -= entry.identity_link
     return 0

@@ -1,16 +1,18 @@
 """Event time. This is the one rule by which the pipeline, the partition merge and the file check tell time.
 
 Any event may come from a device or a host whose clock is wrong, so time is decided by vote. A user has one vote for
-each step of their own clock, a step being a tenth of the join's window: a page of impressions is one vote.
+each step of their own clock, a step being a tenth of the join's window. So a page of impressions is one vote.
 
 `now` closes windows and ages the features. It moves up to any event that is at most a step ahead. Further than that
-it moves only when most votes lie on one side of it: forwards once they have filled a window, in both number and time,
-and backwards once they have in either. So `now` can be misled, but it is put right again.
+it moves only when most votes lie on one side of it: forwards once they have filled a window in both number and time,
+and backwards, as far as the watermark, once they have in either. So `now` can be misled, but it is put right again.
 
-The `watermark` never goes back. An event is too late, and dedup and the join let go of it, when it lies a window and
-a horizon before the watermark. The watermark follows `now` once the time between them has been seen to pass with a
-third of the usual votes. After a gap or in a lull it therefore waits, until traffic has made up for that or has become
-the majority of the recent events. Waiting costs only memory.
+An event is too late, and dedup and the join let go of it, when it lies a window and a horizon before the `watermark`.
+That follows `now` while time passes with at least half the usual votes. After a sudden lull or a gap it waits, until
+the usual traffic of several users has made up for that, or has outvoted the whole day before. Waiting costs memory.
+
+The first events of all may be the wrong ones. So while the watermark is young, nothing is let go of, and a run of
+older votes is accepted and begins time afresh.
 """
 
 import math
@@ -28,10 +30,12 @@ from nextwatch.stream.settings import JoinSettings
 
 STEPS_PER_WINDOW = 10
 MIN_VOTES, MAX_VOTES = 3, 1000  # bounds on the votes that fill a window
-USUAL_SHARE = 1 / 3  # of the usual votes, which the watermark needs
-RECENT = 100_000  # the events over which the usual rate is measured, and the most that the watermark waits for
+USUAL_SHARE = 1 / 2  # of the usual votes, which the watermark needs
 FIRST_VOTES = 30  # There is no watermark until so many votes, or a window of time, have agreed.
-YOUNG = 200  # votes
+YOUNG = 200  # A watermark is young until MAX_VOTES have agreed, or so many over a window and a horizon.
+SEVERAL = 4  # So many users must have seen the other side of a gap, if the stream has twice as many.
+LONGEST_WAIT = 1_000_000  # votes
+_DAY = 86400 * SECOND
 _OPEN = -NO_TIME
 _FAR_AHEAD = 300 * SECOND
 _VOTERS = 1024  # A voter who is crowded out of this table gets a further vote, which does no harm.
@@ -45,12 +49,17 @@ _CLOCK = record(
     lead=np.int64,  # by how many votes those ahead of `now` lead; negative if those behind it do
     lead_since=np.int64,  # the earliest timestamp among those votes
     lead_until=np.int64,  # how far the earliest of them reach with no gap of a window, which is where a jump goes
+    lead_users=np.uint64,  # a bit for each of their users, by hash, which is enough to tell a few from many
     window_votes=np.float64,  # about the votes in the last window
-    new_events=np.int64,  # what has come since the watermark last moved
-    new_votes=np.int64,
+    new_votes=np.int64,  # what has come since the watermark last moved
     new_time=np.int64,
-    votes=np.float64,  # what had come lately before that, which gives the usual rate
+    new_users=np.uint64,
+    votes=np.float64,  # what had come in about a window and a horizon before that, which gives the usual rate
     time=np.float64,
+    day_votes=np.float64,  # and in about a day
+    day_time=np.float64,
+    users=np.uint64,
+    young=np.bool_,
 )
 
 
@@ -70,6 +79,7 @@ class Clock(Stateful):
         self._clock, self._voters = np.zeros(1, _CLOCK), np.zeros(_VOTERS, np.int64)
         for name in ("now", "heard", "watermark", "last"):
             self._clock[name] = NO_TIME
+        self._clock["young"] = True
 
     @property
     def now(self) -> int:
@@ -80,6 +90,11 @@ class Clock(Stateful):
         return int(self._clock["watermark"][0])
 
     @property
+    def is_waiting(self) -> bool:
+        """Whether the watermark is so far behind that more than the horizon is being held."""
+        return self.watermark != NO_TIME and self.now - self.watermark > self._rules.retention
+
+    @property
     def step(self) -> int:
         return self._rules.step
 
@@ -87,11 +102,14 @@ class Clock(Stateful):
         """Set each event's `now`, `watermark` and `steady`, and mark those that are too late."""
         _stamp(self._clock, self._voters, events, self._rules)
 
-    def too_late(self, events: Array) -> Array:
-        """Which of these events would be too late if they came next."""
-        late = np.empty(len(events), bool)
-        _find_late(self._clock, events, self._rules, late)
-        return late
+    def periods(self, events: Array) -> Array:
+        """For those of these events that can be too late: by how many retentions they are not; negative if they are.
+
+        A retention is a window and a horizon.
+        """
+        timed = np.empty(len(events), bool)
+        _find_timed(events, timed)
+        return (events["ts"][timed] - self.watermark) // self._rules.retention + 1
 
 
 def timing_of(events: pl.DataFrame) -> Array:
@@ -122,15 +140,16 @@ def _stamp(clocks: Array, voters: Array, events: Array, rules: _Rules) -> None:
                 _move_watermark(clock, event.ts, rules)
                 clock.last = event.ts
             _vote(clock, voters, event, rules)
-            if _is_late(clock, event, rules):
+            if event.ts < clock.watermark - rules.retention and not (clock.young and clock.lead <= -MIN_VOTES):
                 event.fate = TOO_LATE
-        event.now, event.watermark, event.steady = clock.now, clock.watermark, clock.lead <= 0
+        event.now, event.steady = clock.now, clock.lead <= 0
+        event.watermark = NO_TIME if clock.young else clock.watermark
 
 
 @kernel
-def _find_late(clocks: Array, events: Array, rules: _Rules, late: Array) -> None:
+def _find_timed(events: Array, timed: Array) -> None:
     for i, event in enumerate(events):
-        late[i] = _tells_time(event) and _is_late(clocks[0], event, rules)
+        timed[i] = _tells_time(event)
 
 
 @inner
@@ -141,27 +160,22 @@ def _tells_time(event: Record) -> bool:
 
 
 @inner
-def _is_late(clock: Record, event: Record, rules: _Rules) -> bool:
-    return bool(event.ts < clock.watermark - rules.retention)
-
-
-@inner
 def _vote(clock: Record, voters: Array, event: Record, rules: _Rules) -> None:
     ts, voter = event.ts, mix(event.user, event.ts // rules.step)
     ahead, behind = ts > clock.now + rules.step, ts < clock.now - rules.step
-    clock.new_events += not behind
-    if voters[voter % _VOTERS] == voter or (behind and ts < clock.watermark and not _is_young(clock, rules)):
+    if voters[voter % _VOTERS] == voter or (behind and ts < clock.watermark and not clock.young):
         return
-    voters[voter % _VOTERS] = voter
-    clock.new_votes += not behind
+    voters[voter % _VOTERS], user = voter, np.uint64(1) << np.uint64(event.user & 63)
     if not (ahead or behind):
         clock.window_votes += 1
+        clock.new_votes += 1
+        clock.new_users |= user
         clock.lead -= np.sign(clock.lead)
         return
     if not clock.lead:
-        clock.lead_since = clock.lead_until = ts
+        clock.lead_since, clock.lead_until, clock.lead_users = ts, ts, user
     elif ahead == (clock.lead > 0):
-        clock.lead_since = min(clock.lead_since, ts)
+        clock.lead_since, clock.lead_users = min(clock.lead_since, ts), clock.lead_users | user
         if ts < clock.lead_until - rules.window or clock.lead_until < ts <= clock.lead_until + rules.window:
             clock.lead_until = ts
     clock.lead = min(max(clock.lead + (1 if ahead else -1), -MAX_VOTES), MAX_VOTES)
@@ -174,8 +188,8 @@ def _move(clock: Record, ts: int, rules: _Rules) -> None:
     if clock.now == NO_TIME:
         clock.now = ts
     elif clock.lead > 0 and many and lasting:
-        _advance(clock, min(ts, clock.lead_until), rules)
-        clock.lead = 0
+        if clock.lead_since <= clock.now + rules.retention or _are_several(clock.lead_users, clock):
+            _jump(clock, min(ts, clock.lead_until), rules)
     elif clock.lead < 0 and (many or lasting):
         _go_back(clock, max(ts, clock.last), rules)
     if ts <= clock.now + rules.step:
@@ -192,35 +206,64 @@ def _advance(clock: Record, target: int, rules: _Rules) -> None:
 
 
 @inner
-def _go_back(clock: Record, target: int, rules: _Rules) -> None:
-    outvoted = -clock.lead > clock.votes and _is_young(clock, rules)
-    if target < clock.now - rules.step and (target >= clock.watermark or outvoted):
-        if target < clock.watermark:
-            clock.watermark, clock.votes, clock.time = NO_TIME, 0, 0
-        clock.now = clock.heard = target
-        clock.window_votes, clock.lead = -clock.lead, 0
-        clock.new_events = clock.new_votes = clock.new_time = 0
+def _jump(clock: Record, target: int, rules: _Rules) -> None:
+    _advance(clock, target, rules)
+    clock.new_votes, clock.new_users = clock.new_votes + clock.lead, clock.new_users | clock.lead_users
+    clock.lead = np.int64(clock.last > clock.now + rules.step)  # In a sparse stream, the next jump is under way.
+    clock.lead_since, clock.lead_until, clock.lead_users = clock.last, clock.last, 0
 
 
 @inner
-def _is_young(clock: Record, rules: _Rules) -> bool:
-    """The first events of all may be wrong, so a watermark that rests on little is given up when it is outvoted."""
-    return bool(clock.votes < YOUNG and clock.time < rules.retention)
+def _go_back(clock: Record, target: int, rules: _Rules) -> None:
+    if target < clock.now - rules.step and (target >= clock.watermark or clock.young):
+        clock.watermark = clock.watermark if target >= clock.watermark else NO_TIME
+        clock.now = clock.heard = target
+        clock.window_votes, clock.lead = -clock.lead, 0
+        clock.new_votes = clock.new_time = clock.new_users = 0
 
 
 @inner
 def _move_watermark(clock: Record, ts: int, rules: _Rules) -> None:
+    if ts < clock.now - rules.step or not clock.new_votes:
+        return
+    distance = clock.now - clock.watermark
+    has_gap = distance > clock.new_time + rules.window
     if clock.watermark == NO_TIME:
-        agreed = clock.new_votes >= FIRST_VOTES or (clock.new_votes >= MIN_VOTES and clock.new_time >= rules.window)
-    else:
-        seen = min(clock.new_time, clock.new_votes * clock.time / clock.votes)
-        majority = clock.new_votes > clock.votes and clock.new_time >= min(clock.time, rules.retention)
-        agreed = seen >= USUAL_SHARE * (clock.now - clock.watermark) or majority or clock.new_events >= RECENT
-    if agreed and ts >= clock.now - rules.step:
-        fade = math.exp(-clock.new_events / RECENT)
-        clock.votes, clock.time = clock.votes * fade + clock.new_votes, clock.time * fade + clock.new_time
-        clock.new_events = clock.new_votes = clock.new_time = 0
-        clock.watermark = clock.now
+        if clock.new_votes >= FIRST_VOTES or (clock.new_votes >= MIN_VOTES and clock.new_time >= rules.window):
+            _confirm(clock, True, rules)
+    elif not has_gap or _are_several(clock.new_users, clock):
+        is_usual = clock.new_votes * clock.time >= USUAL_SHARE * clock.votes * clock.new_time
+        outvotes = clock.new_votes > min(clock.day_votes, LONGEST_WAIT)
+        if is_usual and clock.new_time >= min(USUAL_SHARE * distance, rules.retention):
+            _confirm(clock, False, rules)
+        elif outvotes and clock.new_time >= min(clock.day_time, rules.retention):
+            _confirm(clock, has_gap and clock.young, rules)
+
+
+@inner
+def _confirm(clock: Record, afresh: bool, rules: _Rules) -> None:
+    """Move the watermark up to `now`. `afresh` forgets what has supported it so far."""
+    fade = 0.0 if afresh else math.exp(-clock.new_time / rules.retention)
+    day_fade = 0.0 if afresh else math.exp(-clock.new_time / _DAY)
+    clock.votes, clock.time = clock.votes * fade + clock.new_votes, clock.time * fade + clock.new_time
+    clock.day_votes = clock.day_votes * day_fade + clock.new_votes
+    clock.day_time = clock.day_time * day_fade + clock.new_time
+    clock.young &= clock.day_votes < (YOUNG if clock.day_time >= min(rules.retention, _DAY / 2) else MAX_VOTES)
+    clock.watermark, clock.users = clock.now, clock.users | clock.new_users
+    clock.new_votes = clock.new_time = clock.new_users = 0
+
+
+@inner
+def _are_several(users: np.uint64, clock: Record) -> bool:
+    return _count_bits(users) >= min(SEVERAL, _count_bits(clock.users) // 2)
+
+
+@inner
+def _count_bits(bits: np.uint64) -> int:
+    count = 0
+    while bits:
+        count, bits = count + 1, bits & (bits - np.uint64(1))
+    return count
 
 
 @inner
@@ -250,7 +293,7 @@ def waiting_since(entry: Record, event: Record) -> int:
 @inner
 def supersedes(event: Record, updated: int) -> bool:
     """Whether `event` replaces what was said at the time `updated`, which a wrong clock may have put in the future."""
-    return bool(event.ts >= updated or (event.steady and not event.catalogue and is_far_ahead(updated, event.now)))
+    return bool(event.ts >= updated or (not event.catalogue and is_far_ahead(updated, event.now)))
 
 
 @inner

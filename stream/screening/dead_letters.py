@@ -2,8 +2,10 @@
 
 import json
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import polars as pl
@@ -14,9 +16,9 @@ from nextwatch.core.jit import Array
 from nextwatch.stream.normalise.normaliser import as_json
 from nextwatch.stream.settings import InputSettings
 
-TOO_LATE_REASON = "too late: older than join.window plus join.horizon, against the newest events seen"
-# What may be an id in a line that could not be parsed: text between quotes, a cell, or a word.
-_IDS = (r'"(?:[^"\\]|\\.)*"', r"[^,;|\t]+", r"""[^\s,;|:="'{}\[\]]+""")
+TOO_LATE_REASON = "too late: older than join.window plus join.horizon, against the stream's watermark"
+# What may be an id in a line that could not be parsed: text between quotes, a cell, a parameter, or a word.
+_IDS = (r'[^"]+', r"[^,;|\t]+", r"[^=&]+", r"""[^\s,;|:=&?/"'{}\[\]]+""")
 
 Users = Callable[[Array], Array]  # which of these keys are of the users in question
 
@@ -36,10 +38,19 @@ def dead_letters(frame: pl.DataFrame) -> pl.DataFrame:
 
 def mentions(texts: pl.Series, users: Users) -> Array:
     """Which texts have the id of one of these users in them."""
+    if texts.str.contains(r"[\\%]").any():
+        texts = texts.map_elements(_unescaped, pl.String)
     found = pl.concat_list(pl.col("id").str.extract_all(pattern) for pattern in _IDS)
     ids = texts.to_frame("id").select(found).with_row_index().explode("id")
     rows = ids["index"].to_numpy()[users(hash_text(ids["id"].str.strip_chars('" ')))]
     return np.isin(np.arange(len(texts)), rows)
+
+
+def _unescaped(text: str) -> str:
+    """As it would read once a URL, or JSON in any number of layers, was decoded."""
+    text = re.sub(r"\\+u([0-9a-fA-F]{4})", lambda code: chr(int(code[1], 16)), unquote(text))
+    text = re.sub(r'\\+("?)', lambda escape: escape[1] or "\\", text)
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class DeadLetterFile:

@@ -9,6 +9,7 @@ from nextwatch.core.state import Stateful, record, stored
 from nextwatch.stream.schema import ACCEPTED, DUPLICATE, FILTERED, REJECTED, YES
 
 FORGET = record(user=np.int64, ts=np.int64)
+_TOMBSTONE = record(ts=np.int64, counted=np.bool_)
 UNBOUNDED = 2**62  # as a table's budget: no row is ever evicted
 
 
@@ -18,19 +19,22 @@ class Tombstones(Stateful):
     _table: KeyedTable = stored("table")
 
     def __init__(self) -> None:
-        self._table = KeyedTable(UNBOUNDED, ts=np.zeros(0, np.int64))
+        self._table = KeyedTable(UNBOUNDED, tombstones=np.zeros(0, _TOMBSTONE))
         self._new: list[Array] = []
 
     def __len__(self) -> int:
         return len(self._table)
 
-    def mark(self, events: Array) -> None:
-        """Note each forget, and filter out the events that come after it but are dated up to it, or not at all."""
+    def mark(self, events: Array, counted: bool = True) -> None:
+        """Note each forget, and filter out the events that come after it but are dated up to it, or not at all.
+
+        Forgets that are applied from a log are not `counted`: if a source gives them again, they take effect again.
+        """
         forgets = np.flatnonzero(events["forget"] == YES)
         if len(forgets) or len(self):
             self._table.reserve(len(forgets))
-            _mark(self._table.keys, self._table["ts"], events)
-        if len(new := forgets[events["fate"][forgets] == ACCEPTED]):
+            _mark(self._table.keys, self._table["tombstones"], events, counted)
+        if counted and len(new := forgets[events["fate"][forgets] == ACCEPTED]):
             self._new.append(events[["user", "ts"]][new].astype(FORGET))
 
     def take_new(self) -> Array:
@@ -51,14 +55,18 @@ def _key(user: int) -> int:
 
 
 @kernel
-def _mark(keys: Keys, times: Array, events: Array) -> None:
+def _mark(keys: Keys, tombstones: Array, events: Array, counted: bool) -> None:
     for event in events:
         if event.user and event.fate in (ACCEPTED, REJECTED):
-            forgets, row = event.forget == YES and event.fate == ACCEPTED, find(keys, _key(event.user))
-            if row >= 0 and event.ts <= times[row]:
-                event.fate = DUPLICATE if forgets else FILTERED
-            elif forgets:
-                times[claim(keys, _key(event.user))[0]] = event.ts
+            row = find(keys, _key(event.user))
+            if event.forget != YES or event.fate == REJECTED:
+                if row >= 0 and event.ts <= tombstones[row].ts:
+                    event.fate = FILTERED
+            elif row >= 0 and event.ts == tombstones[row].ts and tombstones[row].counted:
+                event.fate = DUPLICATE
+            else:
+                tombstone = tombstones[claim(keys, _key(event.user))[0]]
+                tombstone.ts, tombstone.counted = max(event.ts, tombstone.ts) if row >= 0 else event.ts, counted
 
 
 @kernel

@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from harness.helpers import SMALL, START, clean, configured, event, shown, simulated, watch
+from harness.helpers import SMALL, START, clean, configured, event, shown, simulated, time_passes, watch
 from nextwatch import Trainer
 from nextwatch.stream.formats.frames import to_raw
 from nextwatch.stream.normalise.requests import RequestReader
@@ -105,6 +105,7 @@ def test_serving_computes_the_features_that_training_does():
     history = simulated(20_000, users=30)
     pipeline.process(clean(history, config))
     items, now = history["item_id"].drop_nulls().unique().sort(), history["ts"].dt.epoch("s").max() - START
+    pipeline.process(clean(time_passes(now + 10, now := now + 2000), config))
     for n in range(1, 30):
         user, item, at = f"u{n}", items[n], now + 20 * n
         pipeline.process(clean([event("user", at - tick, "clock", None) for tick in (4, 3, 2, 1, 0)], config))

@@ -123,7 +123,7 @@ def test_from_latest_survives_a_kill_before_the_first_regular_checkpoint(broker,
 @pytest.mark.parametrize(("stale", "later"), [(3000, 0), (80_000, 100)])
 def test_a_stale_batch_in_the_backlog_does_not_stop_a_start(broker, new_topic, stale, later):
     topic = new_topic(1)
-    send(broker, topic, [watch(n, f"u{n}") for n in range(1000)])
+    send(broker, topic, [watch(5 * n - 4000, f"u{n}") for n in range(1000)])
     nextwatch(*run(broker, topic), "--until-caught-up")
     send(broker, topic, [watch(n / 10 - 3 * 86400, f"p{n}") for n in range(stale)])
     if later:

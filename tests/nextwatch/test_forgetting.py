@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote, urlencode
 
 import numpy as np
 import polars as pl
@@ -30,6 +31,7 @@ from nextwatch.core.hashing import key_of
 from nextwatch.storage import snapshot
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.kept import roll_back
+from nextwatch.stream.screening.dead_letters import mentions
 from nextwatch.training import jobs, policy
 
 ANN, DAY = "ann@example.org", 86400
@@ -83,6 +85,24 @@ def test_nothing_dated_before_a_forget_returns_whatever_the_order_and_the_restar
     assert history() == ["later"] and all(ANN not in path.read_text() for path in Path("model").glob("dead*"))
     table = trainer.pipeline.features.users.table
     assert not table["tokens"][table.find(np.array([key_of(ANN)]))].any()
+
+
+def test_a_forget_holds_though_the_users_device_is_ahead_of_it():
+    rows = [*traffic(0, 300), shown(320, ANN, "private0", watched=True), watch(321, ANN, "private50"), forget(300)]
+    with Trainer(CONFIG, "model") as trainer:
+        for _ in range(2):
+            trainer.feed(rows)
+            trainer.checkpoint()
+            assert trainer.recommender().history(ANN) == []
+        trainer.feed([watch(330, ANN, "private100"), forget(-3600)])
+        assert trainer.recommender().history(ANN) == []
+
+
+@pytest.mark.parametrize("user", ["åsa@x.se", "a b", "org:1", "domain\\ann", "😀"])
+def test_an_id_is_found_in_a_line_however_it_is_escaped(user):
+    line = json.dumps({"who": user, "item": "a"})
+    lines = pl.Series([line[:-3], json.dumps(line), f"GET /w?{urlencode({'u': user}, quote_via=quote)}&i=a", "others"])
+    assert mentions(lines, lambda keys: keys == key_of(user)).tolist() == [True, True, True, False]
 
 
 def test_an_undated_table_of_users_does_not_bring_back_a_profile():

@@ -1,6 +1,6 @@
 """The join as the manual states it, with dictionaries and no care for speed.
 
-It takes streams whose clock never jumps, so that the clock is the latest timestamp seen.
+It takes streams with no gap and no lull, so that the clock and the watermark are the latest timestamp seen.
 """
 
 from collections import Counter

@@ -27,7 +27,8 @@ from nextwatch.core.errors import InputError
 from nextwatch.export import write_frames
 from nextwatch.stream.schema import ACCEPTED, TYPES
 from nextwatch.stream.sources.files.finding import expand
-from nextwatch.stream.sources.files.replay import FileProgress, Replay, find_logs
+from nextwatch.stream.sources.files.progress import FileProgress
+from nextwatch.stream.sources.files.replay import Replay, find_logs
 from nextwatch.stream.sources.ordering import Sorter
 
 HEADER = "ts,user_id,item_id\n"

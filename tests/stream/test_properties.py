@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from harness.helpers import KEEP_ALL, event, sample, shown, simulated, time_passes, watch
+from harness.helpers import KEEP_ALL, event, sample, shown, simulated, watch
 from tests.stream import reference
 
 WINDOW, HORIZON, PAUSE, HISTORY, LENGTH = 100, 1000, 30, 5, 2500
@@ -14,7 +14,7 @@ RULES = (KEEP_ALL, f"join.window={WINDOW}", f"join.horizon={HORIZON}", f"join.pa
 def random_stream(dice, request_ids):
     """With request ids, anything may come early, late, too late or twice. Without, only twice."""
     timed = [(event("item", 0, None, f"i{n}", channel=f"c{n % 3}"), 0) for n in range(8)]
-    timed += [(tick, 0) for tick in time_passes(0, LENGTH + 2000, 5)]
+    timed += [(event("user", at, f"steady{at % 15}", None), 0) for at in range(0, LENGTH + 2000, 3)]
     free_seconds = list(range(1, LENGTH + 400))  # Two watches of one instant have no defined order in a history.
 
     def deliver(sent, may_be_lost=False):

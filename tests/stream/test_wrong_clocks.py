@@ -1,5 +1,6 @@
 """A minority of wrong clocks costs at most its own events: in order of arrival, from partitions, and from files."""
 
+import json
 import random
 
 import numpy as np
@@ -41,7 +42,6 @@ def with_wrong_clocks(dice, timed):
     elif shape == "device":  # It uploads what it has gathered, all at once.
         wrong = [(start, start + offset + n / 10, 0) for n in range(2000)]
     elif shape == "burst":
-        start = max(start, length / 10)
         wrong = [(start, start + offset + n * dice.choice([0.1, 1]), n) for n in range(400)]
     for n in range(PAGES // 5 if shape in ("host", "skews") else 0):
         at = dice.uniform(0, length)
@@ -64,8 +64,12 @@ def outcomes(samples):
 
 def assert_only_wrong_events_are_lost(events, sound):
     samples, _, letters = sample(events, KEEP_ALL)
-    assert [letter["event"] for letter in letters if not letter["user_id"].startswith("wrong")] == []
-    assert outcomes(samples) == outcomes(sample(sound, KEEP_ALL).samples)
+    lost = [json.loads(letter["event"]) for letter in letters if not letter["user_id"].startswith("wrong")]
+    # Where a crowd of wrong clocks comes before all others, it takes two sound pages to show that.
+    pages = {sent["request_id"] for sent in lost}
+    assert len(pages) <= 2 * all(sent["user_id"].startswith("wrong") for sent in events[:30])
+    expected = outcomes(sample(sound, KEEP_ALL).samples)
+    assert [row for row in outcomes(samples) if row[0] not in pages] == [row for row in expected if row[0] not in pages]
     config = configured(KEEP_ALL)
     head = Pipeline(config, lambda letters: None).process(clean(events, config)).impressions.head
     assert not np.isin(head["user"][head["unheard"]], hash_text(pl.Series(sent["user_id"] for sent in sound))).any()
@@ -134,7 +138,7 @@ def test_from_one_sorted_log_after_another(seed):
         assert trainer.pipeline.clock.now == pytest.approx(second[-1]["ts"] * 1000, abs=600 * SECOND)
 
 
-@pytest.mark.parametrize("hours", [(0, 12), (9, 12), (0, 36)])
+@pytest.mark.parametrize("hours", [(0, 12), (9, 12), (0, 36), (9, 120)])
 def test_a_second_hosts_log_of_the_same_hours_is_refused_before_anything_is_learned(hours):
     def host(name, start, stop):
         return [watch(at, f"{name}{at % 53}") for at in range(start * HOUR, stop * HOUR, 20)]
@@ -145,8 +149,18 @@ def test_a_second_hosts_log_of_the_same_hours_is_refused_before_anything_is_lear
             with pytest.raises(InputError, match=r"b\.parquet.*too late.*together"):
                 replay(trainer, "b.parquet", host("b", *hours))
         assert trainer.counts() == before
-        stragglers = host("c", 12, 24) + host("c", 3, 4)[:40]
-        assert replay(trainer, "c.parquet", stragglers)["too_late"] == 40
+        stragglers = host("c", 12, 24) + host("c", -200, -196)
+        assert replay(trainer, "c.parquet", stragglers)["too_late"] == 720
+
+
+@pytest.mark.parametrize(("count", "apart"), [(480, 30), (40, 60), (120_000, 0.01)])
+def test_one_device_moves_no_time_however_much_it_sends(count, apart):
+    config = configured()
+    pipeline = Pipeline(config, print)
+    pipeline.process(clean([watch(at, f"u{at % 53}") for at in range(0, DAY, 20)], config))
+    ahead = (START + DAY + 2 * HOUR) * 1000 + pl.int_range(count) * int(apart * 1000)
+    pipeline.process(clean(pl.select(ts=ahead, type=pl.lit("user"), user_id=pl.lit("wrong")), config))
+    assert pipeline.clock.watermark <= pipeline.clock.now <= (START + DAY) * SECOND
 
 
 def test_a_short_burst_closes_no_window_however_large_it_is():
@@ -168,9 +182,8 @@ def test_what_a_wrong_clock_says_of_an_item_can_be_corrected():
     events = [
         *time_passes(0, 100),
         shown(20 * DAY, "wrong", channel="old", available=True),
-        *time_passes(110, 200),
-        event("item", 200, None, channel="new", available=False),
-        shown(201),
+        event("item", 110, None, channel="new", available=False),
+        shown(111),
     ]
     config = configured()
     pipeline = Pipeline(config, print)

@@ -1,8 +1,10 @@
 """Refuses logs of which too much would be lost, before anything is learned from them."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import polars as pl
 
 from nextwatch.core.errors import InputError
@@ -13,7 +15,7 @@ from nextwatch.stream.screening.dead_letters import TOO_LATE_REASON
 from nextwatch.stream.settings import InputSettings
 from nextwatch.stream.sources.files.logs import LogFile
 
-STRAGGLERS = 0.1  # If more than this share of a log is too late, it is a log of hours that the model has passed.
+STRAGGLERS = 1 / 3  # Late events are traffic, and no stragglers, if they come at this share of their log's usual rate.
 
 
 @dataclass
@@ -21,7 +23,7 @@ class Tally:
     file: LogFile
     judged: int = 0
     rejected: int = 0
-    late: int = 0
+    periods: Counter[int] = field(default_factory=Counter)  # the events in each of `Clock.periods`
     reason: str = ""  # for rejections
 
     def add(self, events: pl.DataFrame, clock: Clock | None) -> None:
@@ -31,12 +33,24 @@ class Tally:
             self.reason = commonest(events["_problem"].drop_nulls())
         self.judged += int((events["_fate"] != FILTERED).sum())
         self.rejected += rejected
-        self.late += int(clock.too_late(timing_of(events)).sum()) if clock else 0
+        if clock:
+            periods, counts = np.unique(clock.periods(timing_of(events)), return_counts=True)
+            self.periods.update(dict(zip(periods.tolist(), counts.tolist(), strict=True)))
+
+    @property
+    def late(self) -> int:
+        return sum(count for period, count in self.periods.items() if period < 0)
+
+    @property
+    def is_of_passed_hours(self) -> bool:
+        """Whether most of it is too late, or its usual traffic reaches back to where events are too late."""
+        usual = np.median([count for period, count in self.periods.items() if period >= 0] or [0])
+        return self.late >= MIN_DOUBTED and (2 * self.late > self.judged or self.periods[-1] > STRAGGLERS * usual)
 
 
 def check(tallies: Sequence[Tally], settings: InputSettings, optional_maps: Collection[str]) -> None:
     for tally in tallies:
-        if tally.late >= MIN_DOUBTED and tally.late > STRAGGLERS * tally.judged and settings.max_bad_share < 1:
+        if tally.is_of_passed_hours and settings.max_bad_share < 1:
             raise InputError(
                 f"{tally.file.path}: {tally.late / tally.judged:.0%} of its events are too late, as this model has "
                 "passed those hours. Give logs of the same hours together, in a new directory. If the model has had "

@@ -28,6 +28,7 @@ class Lane:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.events = pl.DataFrame()
+        self._watermark = _BEFORE_ALL
         self.keys = self._nows = np.zeros(0, np.int64)
 
     def add(self, events: pl.DataFrame) -> None:
@@ -37,6 +38,7 @@ class Lane:
         self._clock.stamp(timing)
         # Where the clock goes back, all that it has said since the watermark was wrong.
         nows = np.where(np.diff(timing["now"], prepend=before) < 0, timing["watermark"], timing["now"])
+        self._watermark = int(_key(timing["watermark"][-1]))
         self.events = stack([self.events, events]) if len(self.events) else events
         self._nows = _least_from_here(np.concatenate([self._nows, _key(nows)]))
         usable = self.events["_fate"].to_numpy() == ACCEPTED
@@ -49,7 +51,7 @@ class Lane:
         Past the watermark, later events may yet show a time to be wrong. A lane that is full cannot wait for them.
         """
         usable = len(self.keys) - (0 if caught_up else capacity * 3 // 4)
-        sure = int(_key(self._clock.now if caught_up else self._clock.watermark))
+        sure = int(_key(self._clock.now)) if caught_up else self._watermark
         return max(sure, int(self.keys[usable - 1])) if usable > 0 else sure
 
     def take(self, frontier: int) -> tuple[pl.DataFrame, Array]:
