@@ -17,7 +17,7 @@ from nextwatch.core.rows import Queue, Rows
 from nextwatch.index_updater.index import ItemIndex
 from nextwatch.index_updater.partition import train_partition
 from nextwatch.stream.features.store import FeatureStore
-from nextwatch.stream.formats.frames import to_raw
+from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.normaliser import Normaliser
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.settings import SourceSettings
@@ -56,7 +56,7 @@ def decode_peer(address, topic, count, client):
 
 def join_nextwatch(path):
     config = Config()
-    events = Normaliser(config, "log", SourceSettings()).normalise(to_raw(pl.read_parquet(path)))
+    events = Normaliser(config, "log", SourceSettings()).normalise(decode_frame(pl.read_parquet(path)))
 
     def work():
         assert sum(samples.impressions.size for samples in Pipeline(config, print).in_strides(events, 4096))

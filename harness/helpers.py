@@ -15,7 +15,7 @@ from kafka import KafkaProducer
 
 from nextwatch import Config, cli
 from nextwatch.simulation.site import Site
-from nextwatch.stream.formats.frames import to_raw
+from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.normaliser import Normaliser
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.sampling.sample_table import SampleTable
@@ -57,7 +57,7 @@ def simulated(events, users=200, items=100, seed=0):
 
 
 def clean(events, config):
-    return Normaliser(config, "test", SourceSettings()).normalise(to_raw(events))
+    return Normaliser(config, "test", SourceSettings()).normalise(decode_frame(events))
 
 
 def copied(state):

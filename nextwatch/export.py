@@ -11,17 +11,18 @@ import pyarrow.parquet
 from nextwatch.config import Config
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.files import replacing
+from nextwatch.stream.formats.decoder import JSON, PARQUET
 from nextwatch.stream.formats.json_lines import ISO, to_json
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.sampling.sample_table import SampleTable
 from nextwatch.stream.screening.dead_letters import DeadLetterFile
-from nextwatch.stream.sources.files.finding import CODECS, JSON, PARQUET, suffix
+from nextwatch.stream.sources.files.finding import CODECS, suffix
 from nextwatch.stream.sources.files.replay import Replay, find_logs
 from nextwatch.stream.sources.kafka.source import KafkaSource
 
 
 def write_frames(frames: Iterable[pl.DataFrame], path: Path) -> int:
-    """In the format that the name says. Returns the number of rows."""
+    """Write the frames to one file, in the format that its name says. Returns the number of rows."""
     kind, rows = suffix(path), 0
     if kind not in (*PARQUET, *JSON, ".csv", ".tsv"):
         raise ConfigError(f"{path}: the name must end in .parquet, .jsonl, .csv or .tsv, and perhaps .gz or .zst")
@@ -54,7 +55,7 @@ def write_samples(
     users: Sequence[str] = (),
     topics: Sequence[str] | None = None,
 ) -> dict[str, int]:
-    """From files or, if `topics` is given, from Kafka. Returns what became of the events."""
+    """Write the training samples of log files or, if `topics` is given, of Kafka. Returns the event counts."""
     letters = DeadLetterFile(path.with_name(f"{path.name}.dead-letters.jsonl"), config.input)
     pipeline = Pipeline(config, letters)
     with contextlib.ExitStack() as sources:

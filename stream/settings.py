@@ -12,12 +12,16 @@ Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 
 
 class JoinSettings(Settings):
+    """How impressions are joined with their watches. Durations are in seconds."""
+
     window: Duration = Field(300, gt=0)
     horizon: Duration = 3600
     pause: Duration = 30
 
 
 class SamplingSettings(Settings):
+    """Which impressions become training samples, and with what weight."""
+
     conflict: Literal["keep_positive", "drop_both"] = "keep_positive"
     negative_ratio: float = Field(8, gt=0)
     user_negative_ratio: float = Field(float("inf"), gt=0)
@@ -45,6 +49,8 @@ class FeatureSettings(Settings):
 
 
 class InputSettings(Settings):
+    """How text is decoded and parsed, and the limits past which an event or a whole input is refused."""
+
     encoding: str = "utf-8-sig"
     date_order: Literal["dmy", "mdy"] | None = None
     time_format: str | None = None
@@ -57,6 +63,8 @@ class InputSettings(Settings):
 
 
 class SourceSettings(Settings):
+    """One `[sources.NAME]` table: where its events are, and the rules that map them to the event schema."""
+
     topic: Names = []
     files: Names = []
     map: dict[str, str] = {}

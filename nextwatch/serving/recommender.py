@@ -16,9 +16,8 @@ from nextwatch.core.nesting import check_shape
 from nextwatch.core.rows import Rows
 from nextwatch.serving.follower import Follower, Servable
 from nextwatch.storage.directory import ModelDirectory
-from nextwatch.stream.formats.frames import to_raw
-from nextwatch.stream.normalise.pairs import used_columns
-from nextwatch.stream.normalise.requests import RequestReader
+from nextwatch.stream.formats.frames import decode_frame
+from nextwatch.stream.normalise.requests import RequestReader, used_columns
 
 MAX_K = 10_000
 _PAIRS_AT_ONCE = 16384  # bounds the memory of a large batch
@@ -105,7 +104,7 @@ class Recommender:
         """
         pairs = pairs if keep_unused else used_columns(pairs, self._served.features.schema)
         check_shape(pairs)
-        raw = to_raw(pairs)
+        raw = decode_frame(pairs)
         with self.lock:
             return raw.frame.with_columns(_columns(self._rank(self._requests.pairs(raw))))
 

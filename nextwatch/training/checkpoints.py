@@ -12,7 +12,7 @@ from nextwatch.storage.compatibility import check_changes, fitted
 from nextwatch.storage.snapshot import Damaged, Document, Snapshot
 from nextwatch.storage.store import SnapshotStore
 from nextwatch.stream.sources.files.progress import FileProgress, Progress
-from nextwatch.stream.sources.kafka.source import TopicProgress
+from nextwatch.stream.sources.kafka.start_offsets import TopicProgress
 from nextwatch.train_state import TrainState
 
 Topics = dict[str, TopicProgress]

@@ -76,7 +76,7 @@ class Daemon:
         with contextlib.closing(source):
             with contextlib.ExitStack() as metrics:
                 if self._team.leads:
-                    trainer.checkpoints.on_saved = source.mirror
+                    trainer.checkpoints.on_saved = source.commit
                     self._address = metrics.enter_context(serving_metrics(trainer.config.metrics, self._latest_status))
                     log.info("metrics are at %s/metrics", self._address)
                 while not self._team.anyone(stop.is_set() or (until_caught_up and source.caught_up)):

@@ -18,7 +18,7 @@ from nextwatch.serving.recommender import Recommender
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.snapshot import Document
 from nextwatch.storage.status import Status
-from nextwatch.stream.formats.frames import FrameReader
+from nextwatch.stream.normalise.frames import FrameReader
 from nextwatch.stream.pipeline import Pipeline, Samples
 from nextwatch.stream.screening.dead_letters import DeadLetterFile
 from nextwatch.stream.shuffle import Shuffle

@@ -1,1 +1,1 @@
-"""From bytes and data frames to rows whose values are not yet understood."""
+"""The second step of input: formats decode a source's bytes into rows, and know nothing of what the fields mean."""

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -13,21 +14,20 @@ import pyarrow.csv
 
 from nextwatch.core.errors import InputError
 from nextwatch.core.jit import Array
-from nextwatch.stream.formats.json_lines import is_unicode
-from nextwatch.stream.formats.raw import Raw, shown, too_large
+from nextwatch.stream.formats.batch import EXCERPT, DecodedBatch, too_large
+from nextwatch.stream.formats.text import escaped, is_unicode
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # lines from the top
 MAX_CELL_LINES = 100  # A quote that stays open for longer is taken for a stray one.
 _NULLS = ["", "NULL", r"\N"]
 
-Block = tuple[list[bytes], Array]
+Block = tuple[list[bytes], Array]  # lines, and their line numbers
 
 
-def read_delimited(blocks: Iterator[Block], is_known: Callable[[str], bool], limit: int) -> Iterator[Raw]:
-    """`is_known` says whether a column name means something; the line with most of those is the header."""
-    first = next(blocks, None)
-    if first is None:
+def read_delimited(blocks: Iterator[Block], is_known: Callable[[str], bool], limit: int) -> Iterator[DecodedBatch]:
+    """The header is the line that has the most column names for which `is_known` is true."""
+    if (first := next(blocks, None)) is None:
         return
     at, delimiter, header = _find_header(first[0][:HEADER_WITHIN], is_known)
     for name, count in Counter(filter(is_known, header)).items():
@@ -37,18 +37,18 @@ def read_delimited(blocks: Iterator[Block], is_known: Callable[[str], bool], lim
     csv.field_size_limit(max(csv.field_size_limit(), int(limit)))
     lines, numbers = first[0][at + 1 :], first[1][at + 1 :]
     for following in itertools.chain(blocks, [None]):
-        raw, used = _read_fast(lines, numbers, names, delimiter, limit), len(lines)
-        if raw is None:  # A quoted cell in the last lines may go on in the next block.
+        batch, used = _read_fast(lines, numbers, names, delimiter, limit), len(lines)
+        if batch is None:  # A quoted cell in the last lines may go on in the next block.
             stop = len(lines) - (MAX_CELL_LINES if following else 0)
-            raw, used = _read_slowly(lines, numbers, stop, names, delimiter, limit)
-        yield _tidy(raw, header)
+            batch, used = _read_slowly(lines, numbers, stop, names, delimiter, limit)
+        yield _tidy(batch, header)
         if following:
             lines, numbers = lines[used:] + following[0], np.concatenate([numbers[used:], following[1]])
 
 
 def _find_header(lines: list[bytes], is_known: Callable[[str], bool]) -> tuple[int, str, list[str]]:
     candidates = [
-        (at, delimiter, [cell.strip() for cell in _cells([shown(line).lstrip("\ufeff#")], delimiter, strict=False)])
+        (at, delimiter, [cell.strip() for cell in _cells([escaped(line).lstrip("\ufeff#")], delimiter, strict=False)])
         for at, line in enumerate(lines)
         for delimiter in DELIMITERS
     ]
@@ -63,8 +63,8 @@ def _cells(lines: Iterable[str], delimiter: str, strict: bool = True) -> list[st
         return []
 
 
-def _read_fast(lines: list[bytes], numbers: Array, names: list[str], delimiter: str, limit: int) -> Raw | None:
-    """None unless each line is one regular row."""
+def _read_fast(lines: list[bytes], numbers: Array, names: list[str], delimiter: str, limit: int) -> DecodedBatch | None:
+    """The fast path, through Arrow. It returns None unless each line is exactly one well-formed row."""
     block = b"\n".join(lines)
     if not lines or max(map(len, lines)) > limit or block.startswith(codecs.BOM_UTF8):
         return None
@@ -79,7 +79,7 @@ def _read_fast(lines: list[bytes], numbers: Array, names: list[str], delimiter: 
         )
     except pa.ArrowInvalid:
         return None
-    return Raw(pl.DataFrame(table), numbers, lines) if len(table) == len(lines) else None
+    return DecodedBatch(pl.DataFrame(table), numbers, lines) if len(table) == len(lines) else None
 
 
 def _is_well_quoted(lines: list[bytes], delimiter: str) -> bool:
@@ -93,34 +93,34 @@ def _is_well_quoted(lines: list[bytes], delimiter: str) -> bool:
 
 def _read_slowly(
     lines: list[bytes], numbers: Array, stop: int, names: list[str], delimiter: str, limit: int
-) -> tuple[Raw, int]:
-    """The records that start before line `stop`, and the number of their lines."""
+) -> tuple[DecodedBatch, int]:
+    """The slow path. It returns the records that start before line `stop`, and how many lines they take."""
     rows: list[list[str]] = []
     starts: list[int] = []
-    problems: dict[int, tuple[str, bytes]] = {}
-    garbled: list[int] = []
-    at = 0
+    texts: list[bytes] = []
+    errors: dict[int, str] = {}
+    at, misaligned = 0, []
     while at < stop:
         cells, used = _record(lines, at, delimiter, len(names))
-        text = b"\n".join(lines[at : at + used])
+        row, text = len(rows), b"\n".join(lines[at : at + used])
         if len(text) > limit:
-            problems[len(rows)] = too_large(text, limit)
+            errors[row], text = too_large(limit), text[:EXCERPT]
         elif any(cells[len(names) :]):
-            problems[len(rows)] = (f"too many cells: {len(cells)} under a header of {len(names)}", text)
+            errors[row] = f"too many cells: {len(cells)} under a header of {len(names)}"
         elif not cells:
-            problems[len(rows)] = ("broken quotes: a quoted cell does not end where it should", text)
-            cells = shown(text).replace('"', "").split(delimiter)
-        if len(rows) in problems:
-            garbled.append(len(rows))
+            errors[row] = "broken quotes: a quoted cell does not end where it should"
+            cells = escaped(text).replace('"', "").split(delimiter)
+        if row in errors:
+            misaligned.append(row)
         if not is_unicode("".join(cells)):
-            advice = 'not UTF-8: save the file so, or set input.encoding, such as "cp1252"'
-            problems.setdefault(len(rows), (advice, text))
+            errors.setdefault(row, 'not UTF-8: save the file so, or set input.encoding, such as "cp1252"')
             cells = [cell if is_unicode(cell) else "" for cell in cells]
         rows.append(cells[: len(names)] + [""] * (len(names) - len(cells)))
+        texts.append(text)
         starts.append(at)
         at += used
     frame = pl.DataFrame(rows, schema=dict.fromkeys(names, pl.String), orient="row")
-    return Raw(frame, numbers[starts], [lines[start] for start in starts], problems, garbled), at
+    return DecodedBatch(frame, numbers[starts], texts, errors, misaligned), at
 
 
 def _record(lines: list[bytes], at: int, delimiter: str, width: int) -> tuple[list[str], int]:
@@ -149,17 +149,17 @@ def _record(lines: list[bytes], at: int, delimiter: str, width: int) -> tuple[li
     return (cells if len(cells) == width and not cells[-1].endswith("\n") else []), 1
 
 
-def _tidy(raw: Raw, header: list[str]) -> Raw:
+def _tidy(batch: DecodedBatch, header: list[str]) -> DecodedBatch:
     """Trim the cells, and drop empty rows and repeated headers."""
-    trimmed = raw.frame.select(pl.all().str.strip_chars())
+    trimmed = batch.frame.select(pl.all().str.strip_chars())
     frame = trimmed.select(pl.when(~pl.all().is_in(_NULLS)).then(pl.all()))
     again = [pl.col(column).eq_missing(name) for column, name in zip(frame.columns, header, strict=True) if name]
     useless = frame.select(pl.all_horizontal(pl.all().is_null()) | pl.all_horizontal(again or [False])).to_series()
     keep = ~useless.to_numpy()
-    keep[list(raw.problems)] = True
+    keep[list(batch.errors)] = True
     if keep.all():
-        return Raw(frame, raw.positions, raw.texts, raw.problems, raw.garbled)
+        return dataclasses.replace(batch, frame=frame)
     moved = np.cumsum(keep) - 1
-    texts = list(itertools.compress(raw.texts or [], keep))
-    problems = {int(moved[row]): problem for row, problem in raw.problems.items()}
-    return Raw(frame.filter(keep), raw.positions[keep], texts, problems, moved[raw.garbled].tolist())
+    texts = list(map(batch.text_of, np.flatnonzero(keep).tolist()))
+    errors = {int(moved[row]): error for row, error in batch.errors.items()}
+    return DecodedBatch(frame.filter(keep), batch.positions[keep], texts, errors, moved[batch.misaligned].tolist())

@@ -1,1 +1,1 @@
-"""From the bytes and tables that people have to clean events."""
+"""The third step of input: decoded rows are mapped to the event schema, typed and validated."""

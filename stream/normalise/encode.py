@@ -17,6 +17,12 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}
 
 
 class Encoder:
+    """Turns clean events into the `Rows` that the rest of the stream works on.
+
+    `head` has shape [events] and the type EVENT. `keys` is [events, key slots] of hashed categories and query words,
+    with 0 for absent. `values` is [events, numeric features], with NaN for absent. `Schema` says what each slot holds.
+    """
+
     def __init__(self, schema: Schema, sampling: SamplingSettings) -> None:
         self._schema, self._sampling = schema, sampling
         # The two languages share a salt so that their keys can be compared.

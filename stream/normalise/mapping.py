@@ -1,7 +1,8 @@
 """Evaluates the SQL of `--map` and `where`, so that a row's result depends on that row alone, whatever its format.
 
-Text has no type of its own, and a column's type is an accident of its format. So each value is taken for what it
-looks like, rows that look alike are computed together, and a value is read another way if the SQL demands that.
+Text has no type of its own, and a column's type is an accident of its format. So a type is inferred for each single
+value, and the rows whose inputs have the same inferred types are computed together. If the SQL does not accept those
+types, other casts are tried in turn.
 """
 
 import functools
@@ -15,34 +16,39 @@ import polars as pl
 
 from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.core.jit import Array
+from nextwatch.stream.formats.batch import null_texts
 from nextwatch.stream.normalise.columns import Columns
 from nextwatch.stream.normalise.values import is_textual, nulls_like, read_flag, read_text, unreadable, where
 
 _QUOTED = r"""'(?:[^']|'')*'|"[^"]*\""""
 _PATH = re.compile(rf"{_QUOTED}|(?P<path>(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)+)")
 _DIVISION = re.compile(rf"{_QUOTED}|//|/\*.*?\*/|(?P<slash>/)")
-_DIVISOR = re.compile(rf"{_QUOTED}|//|/\s*(?P<constant>[0-9.]+(?:[eE][-+]?[0-9]+)?|\([-+*0-9.\s]+\))")
+_DIVISOR = re.compile(rf"{_QUOTED}|//|/\s*(?P<by>[0-9.]+(?:[eE][-+]?[0-9]+)?|\([-+*0-9.\s]+\))")
 _ACROSS_ROWS = re.compile(r"(?i)\b(over|min|max|sum|avg|count|median|first|last|stddev|variance|array_agg)\s*\(")
+_NUMERAL = r"^\s*[-+\u2212]?[.,]?[0-9][0-9.,'\s]*([eE][-+]?[0-9]+)?$"
 _ZEROS = "(zeros)"  # the name of a column that no input has
 _MAX_TRIES = 3**7
 _MAX_FAILURES = 1000  # A file is refused if the SQL fails on so many rows before it has worked on one.
 _FAILURES = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
-# What a value looks like. A long integer is one that a float cannot hold; a number is any other, such as 1.5 or 007.
+# Inferred types. A long integer is one that a float cannot hold; a number is any other, such as 1.5 or 007.
 _ABSENT, _INTEGER, _LONG, _NUMBER, _FLAG, _TEXT, _TYPED = range(7)
 
-Looks = tuple[int, ...]  # one for each input
+Types = tuple[int, ...]  # one for each input
+FieldMap = dict[str, "SqlExpression"]  # by the field that each computes
 
 
 @dataclass
 class Result:
+    """The values of an expression. Each series has one value for each row of the input."""
+
     parts: list[pl.Series] = field(default_factory=list)  # one for each type of result; null in the others' rows
     unreadable: list[tuple[pl.Series, pl.Series]] = field(default_factory=list)  # inputs, and where they are no number
     failures: dict[int, str] = field(default_factory=dict)  # by row
 
 
-class Formula:
-    """A SQL expression over the columns of an input. With `live`, it never refuses the input as a whole."""
+class SqlExpression:
+    """A SQL expression over the columns in `paths`. With `live`, a failure rejects rows but never the whole input."""
 
     def __init__(self, sql: str, setting: str, live: bool = False) -> None:
         self._failure, self._may_refuse = f"{setting}: cannot compute {sql!r}", not live
@@ -52,9 +58,7 @@ class Formula:
         # Polars divides integers as floats, but as decimals once one side is a decimal.
         exact = _DIVISION.sub(lambda match: "* 1.000000 /" if match["slash"] else match[0], quoted)
         # It multiplies by the inverse of a constant, so that 49 / 49 is not 1. So constants are made columns.
-        usual = _DIVISOR.sub(
-            lambda match: f'/ ({match["constant"]} + "{_ZEROS}")' if match["constant"] else match[0], quoted
-        )
+        usual = _DIVISOR.sub(lambda match: f'/ ({match["by"]} + "{_ZEROS}")' if match["by"] else match[0], quoted)
         try:
             self._expression, self._exact = pl.sql_expr(usual), pl.sql_expr(exact)
         except pl.exceptions.PolarsError as error:
@@ -69,54 +73,55 @@ class Formula:
         self._plans: dict[tuple[object, ...], tuple[str, ...] | str] = {}
 
     def evaluate(self, columns: Columns, textual: bool, numbers: Callable[[pl.Series], pl.Series]) -> Result:
-        """If the result is `textual`, then so is a value such as 1.50 or 007, where the SQL allows."""
-        absent = pl.Series([], dtype=pl.String).extend_constant(None, columns.height)
+        """If the result is to be `textual`, an input such as 1.50 or 007 stays text wherever the SQL allows."""
+        absent = null_texts(columns.height)
         found = [(absent if (column := columns.get(path)) is None else column).alias(path) for path in self.paths]
         if self.is_column:
             return Result(found)
         inputs, result = [_Input(column, numbers) for column in found], Result()
         pieces: dict[pl.DataType, list[tuple[Array, pl.Series]]] = {}
         complaint = None
-        for rows, looks in self._groups(inputs, columns.height):
-            plan = self._plan(inputs, looks, textual)
+        for rows, types in self._groups(inputs, columns.height):
+            plan = self._plan(inputs, types, textual)
             if isinstance(plan, str):
                 complaint = plan
                 result.failures |= dict.fromkeys(rows.tolist(), plan)
                 continue
-            readings = [getattr(one, reading) for one, reading in zip(inputs, plan, strict=True)]
-            frame = pl.DataFrame([*readings, pl.Series(_ZEROS, np.zeros(columns.height))])
-            for one, read, look in zip(inputs, readings, looks, strict=True):
-                if look != _ABSENT and (lost := unreadable(one.column, read)) is not None:
+            casts = [getattr(one, cast) for one, cast in zip(inputs, plan, strict=True)]
+            frame = pl.DataFrame([*casts, pl.Series(_ZEROS, np.zeros(columns.height))])
+            for one, read, inferred in zip(inputs, casts, types, strict=True):
+                if inferred != _ABSENT and (lost := unreadable(one.column, read)) is not None:
                     result.unreadable.append((one.column, lost & pl.Series(np.isin(np.arange(len(lost)), rows))))
-            for done, values in self._compute(frame, rows, _LONG in looks and self._divides, result.failures):
+            for done, values in self._compute(frame, rows, _LONG in types and self._divides, result.failures):
                 pieces.setdefault(values.dtype, []).append((done, values))
         if self._may_refuse and complaint:
             raise InputError(complaint)
         result.parts = [_in_place(typed, columns.height) for typed in pieces.values()] or [absent]
         return result
 
-    def _groups(self, inputs: list["_Input"], height: int) -> Iterator[tuple[Array, Looks]]:
-        keys = [one.looks for one in inputs]
+    def _groups(self, inputs: list["_Input"], height: int) -> Iterator[tuple[Array, Types]]:
+        keys = [one.types for one in inputs]
         if self._guesses_format:  # Polars would read all dates in the format of the first.
             keys += [one.text.str.replace_all(r"\d", "0").rank("dense").fill_null(0).to_numpy() for one in inputs]
         groups = [np.arange(height)] if height else []
         if varying := {str(n): key for n, key in enumerate(keys) if (key != key[:1]).any()}:
             lists = pl.DataFrame(varying).with_row_index().group_by(*varying, maintain_order=True).agg("index")
             groups = [rows.to_numpy() for rows in lists["index"]]
-        return ((rows, tuple(int(one.looks[rows[0]]) for one in inputs)) for rows in groups)
+        return ((rows, tuple(int(one.types[rows[0]]) for one in inputs)) for rows in groups)
 
-    def _plan(self, inputs: list["_Input"], looks: Looks, textual: bool) -> tuple[str, ...] | str:
-        """The first way to read the inputs whose types the SQL accepts, or else its complaint."""
-        key = (*looks, textual, *(one.column.dtype for one in inputs))
+    def _plan(self, inputs: list["_Input"], types: Types, textual: bool) -> tuple[str, ...] | str:
+        """The first casts of the inputs that the SQL accepts, one for each input, or else an error message."""
+        key = (*types, textual, *(one.column.dtype for one in inputs))
         if key not in self._plans:
-            whole = "floats" if self._divides and _LONG not in looks else "integers"
-            options = [self._readings(path, look, textual, whole) for path, look in zip(self.paths, looks, strict=True)]
+            whole = "floats" if self._divides and _LONG not in types else "integers"
+            options = [
+                self._casts(path, inferred, textual, whole) for path, inferred in zip(self.paths, types, strict=True)
+            ]
             for plan in itertools.islice(itertools.product(*options), _MAX_TRIES):
-                types = {one.column.name: one.dtype(reading) for one, reading in zip(inputs, plan, strict=True)}
+                schema = {one.column.name: one.dtype(cast) for one, cast in zip(inputs, plan, strict=True)}
+                one_null_row = pl.DataFrame(schema=schema | {_ZEROS: pl.Float64}).clear(1)
                 try:
-                    pl.DataFrame(schema=types | {_ZEROS: pl.Float64}).clear(1).with_columns(
-                        self._expression.alias("\0")
-                    )
+                    one_null_row.with_columns(self._expression.alias("\0"))
                 except _FAILURES as error:
                     self._plans.setdefault(key, self._complaint(error))
                 else:
@@ -124,20 +129,17 @@ class Formula:
                     break
         return self._plans[key]
 
-    def _readings(self, path: str, look: int, textual: bool, whole: str) -> tuple[str, ...]:
-        """In order of preference."""
-        if look == _TYPED:
+    def _casts(self, path: str, inferred: int, textual: bool, whole: str) -> tuple[str, ...]:
+        """The casts to try for one input, in order of preference. Each is the name of an attribute of `_Input`."""
+        if inferred == _TYPED:
             return ("column",)
-        number = whole if look in (_ABSENT, _INTEGER, _LONG) else "floats"
-        if path in self._flags and look in (_ABSENT, _FLAG):
+        number = whole if inferred in (_ABSENT, _INTEGER, _LONG) else "floats"
+        if path in self._flags and inferred in (_ABSENT, _FLAG):
             return "flags", number, "text"
-        if look in (_FLAG, _TEXT) or (textual and look in (_ABSENT, _NUMBER) and path not in self._flags):
+        if inferred in (_FLAG, _TEXT) or (textual and inferred in (_ABSENT, _NUMBER) and path not in self._flags):
             return "text", number, "flags"
-        return (
-            (number, "text", "flags")
-            if number == "integers" or look == _NUMBER
-            else (number, "text", "flags", "integers")
-        )
+        usual = number, "text", "flags"
+        return usual if number == "integers" or inferred == _NUMBER else (*usual, "integers")
 
     def _compute(
         self, frame: pl.DataFrame, rows: Array, exact: bool, failures: dict[int, str]
@@ -169,14 +171,14 @@ class Formula:
 
 
 class _Input:
-    """A column in each of its readings, which are made when they are first needed."""
+    """An input column with its casts to each type, which are made when they are first needed."""
 
     def __init__(self, column: pl.Series, numbers: Callable[[pl.Series], pl.Series]) -> None:
         self.column, self._numbers = column.fill_nan(None) if column.dtype.is_float() else column, numbers
 
-    def dtype(self, reading: str) -> pl.DataType | type[pl.DataType]:
-        types = {"text": pl.String, "integers": pl.Int128, "floats": pl.Float64, "flags": pl.Boolean}
-        return types.get(reading, self.column.dtype)
+    def dtype(self, cast: str) -> pl.DataType | type[pl.DataType]:
+        dtypes = {"text": pl.String, "integers": pl.Int128, "floats": pl.Float64, "flags": pl.Boolean}
+        return dtypes.get(cast, self.column.dtype)
 
     @functools.cached_property
     def text(self) -> pl.Series:
@@ -199,24 +201,22 @@ class _Input:
         return self.text.str.extract(r"^(0|-?[1-9][0-9]{0,37})(?:\.0+)?$").cast(pl.Int128)
 
     @functools.cached_property
-    def looks(self) -> Array:
+    def types(self) -> Array:
         column = self.column
         if not (is_textual(column) or column.dtype.is_numeric() or column.dtype == pl.Boolean):
             return np.full(len(column), _TYPED, np.uint8)
-        looks = np.where(column.is_null().to_numpy(), np.uint8(_ABSENT), np.uint8(_TEXT))
+        types = np.where(column.is_null().to_numpy(), np.uint8(_ABSENT), np.uint8(_TEXT))
         if self.integers.count() < column.count():
-            looks[self.flags.is_not_null().to_numpy()] = _FLAG
-            looks[self.text.str.contains(r"^\s*[-+\u2212]?[.,]?[0-9][0-9.,'\s]*([eE][-+]?[0-9]+)?$").arg_true()] = (
-                _NUMBER
-            )
+            types[self.flags.is_not_null().to_numpy()] = _FLAG
+            types[self.text.str.contains(_NUMERAL).arg_true()] = _NUMBER
         if self.integers.count():
             sizes = self.integers.cast(pl.Float64).abs().to_numpy()
-            looks[sizes < 2**53], looks[sizes >= 2**53] = _INTEGER, _LONG
-        return looks
+            types[sizes < 2**53], types[sizes >= 2**53] = _INTEGER, _LONG
+        return types
 
 
 def _in_place(pieces: list[tuple[Array, pl.Series]], height: int) -> pl.Series:
-    """One column of all rows, from the values of some."""
+    """Scatter the values of groups of rows into one column, which is null in all other rows."""
     if len(pieces) == 1 and len(pieces[0][0]) == height:
         return pieces[0][1]
     rows, values = np.concatenate([rows for rows, _ in pieces]), pl.concat([values for _, values in pieces])

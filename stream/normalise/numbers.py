@@ -4,7 +4,7 @@ import polars as pl
 
 from nextwatch.stream.normalise.values import Ambiguity, is_lone, read_text, where
 
-_DOUBTFUL = r"^[-+]?[1-9]\d{{0,2}}[{}]\d{{3}}$"  # The mark may part decimals or thousands.
+_AMBIGUOUS = r"^[-+]?[1-9]\d{{0,2}}[{}]\d{{3}}$"  # The mark may part decimals or thousands.
 _ADVICE = (
     "its comma may mark decimals or thousands. "
     """Say which the decimal mark is with --set 'input.decimal=","' or --set 'input.decimal="."'"""
@@ -12,12 +12,12 @@ _ADVICE = (
 
 
 class NumberReader:
-    """Learns from an input's own numbers whether its decimal mark is a comma, unless `decimal` says."""
+    """Parses numbers, also with thousands marks. Unless `decimal` is given, it infers the input's decimal mark."""
 
     def __init__(self, decimal: str | None) -> None:
-        self._told = self._decimal = decimal
+        self._configured = self._decimal = decimal
         self._commas = self._points = 0  # how many numbers have shown each to be the decimal mark
-        self.from_json = False  # whose own numbers have a point, whatever the text in it has
+        self.point_first = False  # Set for a format that writes its own numbers with a point: 1.250 is then 1.25.
 
     def __call__(self, values: pl.Series) -> pl.Series:
         if isinstance(values.dtype, pl.Duration):
@@ -27,28 +27,28 @@ class NumberReader:
         text = read_text(values)
         numbers = text.cast(pl.Float64, strict=False)
         if numbers.null_count() == text.null_count() and self._decimal != ",":
-            if not self._told:
+            if not self._configured:
                 self._points += int((numbers != numbers.floor()).sum())
             return numbers
         text = text.str.strip_chars()
-        read = self._as_people_write(where(text.str.contains(r"^[-+\u2212.,]*\d"), text))
+        read = self._parse_localised(where(text.str.contains(r"^[-+\u2212.,]*\d"), text))
         booleans = text.str.to_lowercase().replace_strict({"true": 1.0, "false": 0.0}, default=None)
-        return (numbers.fill_null(read) if self.from_json else read.fill_null(numbers)).fill_null(booleans)
+        return (numbers.fill_null(read) if self.point_first else read.fill_null(numbers)).fill_null(booleans)
 
     def ambiguity(self, values: pl.Series) -> Ambiguity | None:
-        """Among the values of a column that has just been read."""
+        """Which values of a column that has just been read are like 1,234, and so could mean two different numbers."""
         if self._decimal:
             return None
-        doubtful = read_text(values).str.strip_chars().str.contains(_DOUBTFUL.format(","))
-        return Ambiguity(doubtful, int(doubtful.sum()), _ADVICE)
+        ambiguous = read_text(values).str.strip_chars().str.contains(_AMBIGUOUS.format(","))
+        return Ambiguity(ambiguous, int(ambiguous.sum()), _ADVICE)
 
-    def _as_people_write(self, text: pl.Series) -> pl.Series:
+    def _parse_localised(self, text: pl.Series) -> pl.Series:
         if not text.count():
             return text.cast(pl.Float64)
         text = text.str.replace("^\u2212", "-")
-        self._decimal = self._told or self._infer(text)
+        self._decimal = self._configured or self._infer(text)
         if self._decimal is None:
-            text = where(~text.str.contains(_DOUBTFUL.format(",")), text)
+            text = where(~text.str.contains(_AMBIGUOUS.format(",")), text)
         group = "." if self._decimal == "," else ","
         grouped = text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}([{group}'\s]\d{{3}})+($|[^\d{group}])")
         text = text.str.replace_all(rf"[{group}'\s]", "").zip_with(grouped.fill_null(False), text)
@@ -62,6 +62,6 @@ class NumberReader:
 
         self._commas += evidence(",", ".")
         self._points += evidence(".", ",")
-        if is_lone(self._commas, self._commas + int(text.str.contains(_DOUBTFUL.format(".")).sum())):
+        if is_lone(self._commas, self._commas + int(text.str.contains(_AMBIGUOUS.format(".")).sum())):
             return "."  # One comma must not turn every 1.250 into 1250.
         return "," if self._commas > self._points else "." if self._points else None

@@ -1,6 +1,6 @@
 """Reads the arguments of a request by the rules that events are read by, so that the same text gives the same key."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,35 +10,32 @@ from nextwatch.core.errors import InputError
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
-from nextwatch.stream.formats.frames import python_text
-from nextwatch.stream.formats.json_lines import is_unicode, not_unicode
-from nextwatch.stream.formats.raw import Raw
+from nextwatch.stream.formats.batch import DecodedBatch
+from nextwatch.stream.formats.text import is_unicode, not_unicode, python_text
 from nextwatch.stream.normalise import values
 from nextwatch.stream.normalise.encode import Encoder
-from nextwatch.stream.normalise.numbers import NumberReader
+from nextwatch.stream.normalise.readers import Readers
 from nextwatch.stream.schema import Schema
-from nextwatch.stream.settings import StreamSettings
+from nextwatch.stream.settings import InputSettings, StreamSettings
 
 
 class RequestReader:
+    """Turns the ids, context and filters of a serving request into the hashed keys that the model knows."""
+
     def __init__(self, settings: StreamSettings, schema: Schema) -> None:
         self._schema, self._encoder = schema, Encoder(schema, settings.sampling)
         self._attributes = {attribute.name: attribute for attribute in schema.attributes}
-        self._readers: dict[str, Callable[[pl.Series], pl.Series]] = {
-            "category": values.read_category,
-            "list": values.read_list,
-            "number": NumberReader("."),
-        }
+        self._readers = Readers(InputSettings(), live=True).by_kind
 
     def ids(self, field: str, ids: Iterable[Any]) -> pl.Series:
         """One id, or many, as text."""
-        return _all_read(field, ids, values.read_id)
+        return _read_all(field, ids, values.read_id)
 
     def item_keys(self, ids: Iterable[Any]) -> Array:
         return np.zeros(0, np.int64) if isinstance(ids, tuple) and not ids else hash_text(self.ids("item_id", ids))
 
     def users(self, users: Iterable[Any], context: Mapping[str, Any] | None = None) -> tuple[pl.Series, Rows]:
-        """The ids, and one request for each."""
+        """The users' ids as text, and for each user a row in the layout of an event, which holds the context."""
         ids, request = self.ids("user_id", users), self._schema.blank_events(1)
         if context:
             known = [name for name, attribute in self._attributes.items() if attribute.owner != "item"]
@@ -50,10 +47,11 @@ class RequestReader:
         requests.head["user"] = hash_text(ids)
         return ids, requests
 
-    def pairs(self, raw: Raw) -> Rows:
-        for problem, _ in raw.problems.values():
-            raise InputError(problem)
-        columns = raw.frame.to_dict()
+    def pairs(self, batch: DecodedBatch) -> Rows:
+        """For each pair of a user and an item to score, a row in the layout of an event."""
+        for error in batch.errors.values():
+            raise InputError(error)
+        columns = batch.frame.to_dict()
         if missing := {"user_id", "item_id"} - columns.keys():
             raise InputError(f"there is no column {min(missing)}. The columns are: {', '.join(columns) or 'none'}.")
         ids = [self.ids(name, columns[name]) for name in ("user_id", "item_id")]
@@ -65,19 +63,32 @@ class RequestReader:
         spans = {attribute.name: span for attribute, span in self._schema.spans.items() if attribute.owner == "item"}
         if field not in spans:
             raise InputError(f"only: {field!r} is none of {', '.join(spans)}")
-        return spans[field], self._encoder.keys(field, _all_read(field, wanted, values.read_category))
+        return spans[field], self._encoder.keys(field, _read_all(field, wanted, values.read_category))
 
     def _read(self, column: pl.Series) -> pl.Series:
         kind = self._attributes[column.name].kind
         column = column.fill_nan(None) if column.dtype.is_float() else column
-        read = self._readers[kind](column)
+        read = self._readers[kind].read(column)
         if (lost := values.unreadable(column, read)) is not None:
             raise InputError(f"{column.name}: {column.filter(lost).to_list()[0]!r:.80} is not a {kind}")
         return read.alias(column.name)
 
 
-def _all_read(field: str, given: Any, read: Callable[[pl.Series], pl.Series]) -> pl.Series:
-    """One value, or many, none of which may be absent."""
+def used_columns(pairs: Sequence[Mapping[str, Any]], schema: Schema) -> dict[str, list[Any]]:
+    """The columns of only those fields of the pairs that a model reads."""
+    given = set[str]().union(*pairs)
+    names = ["user_id", "item_id", *(attribute.name for attribute in schema.attributes)]
+    return {name: [_flat(name, pair.get(name)) for pair in pairs] for name in names if name in given}
+
+
+def _flat(name: str, value: Any) -> Any:
+    if any(isinstance(one, (dict, list)) for one in (value if isinstance(value, list) else [value])):
+        raise InputError(f"{name}: give a value or a list of values, with nothing nested")
+    return value
+
+
+def _read_all(field: str, given: Any, read: Callable[[pl.Series], pl.Series]) -> pl.Series:
+    """Read one value or many. It is an error if any is absent or unreadable."""
     if not isinstance(given, pl.Series):
         given = _texts(field, given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given])
     found = read(given).alias(field)

@@ -22,9 +22,10 @@ _YEARS_1_TO_9999 = (-62135596800 * 10**6, 253402300800 * 10**6 - 1)
 
 
 class TimeReader:
-    """Learns from an input's own values how it writes times, unless the settings say.
+    """Parses timestamps: typed ones, epoch numbers of any unit, ISO 8601 and the common written forms.
 
-    With `live`, nothing is learned: each value is read by itself.
+    Unless the settings say, it learns from an input's own values whether the day or the month comes first, and what
+    small numbers count. With `live`, nothing is learned: each value is read by itself.
     """
 
     def __init__(self, settings: InputSettings, live: bool = False) -> None:
@@ -40,7 +41,7 @@ class TimeReader:
         return times if first <= least and most <= last else where(times.is_between(first, last), times)
 
     def ambiguity(self, values: pl.Series) -> Ambiguity | None:
-        """Among the values of a column that has just been read."""
+        """Which values of a column that has just been read could mean two different times."""
         text = read_text(values).str.strip_chars()
         if self._small.get(text.name) == "days":
             advice = (
@@ -63,9 +64,9 @@ class TimeReader:
         if values.dtype == pl.Boolean or values.dtype.is_temporal():
             return nulls_like(values, pl.Int64)
         text = read_text(values)
-        if self._judge(text) == "days":
+        if self._infer_unit(text) == "days":
             text = where(~self._as_numbers(text).is_between(*_SERIALS).fill_null(False), text)
-        times = self._as_told(text)
+        times = self._from_time_format(text)
         for read in (self._from_integers, self._from_iso, self._from_decimals, self._from_other_forms):
             if times.null_count() == text.null_count():
                 break
@@ -73,8 +74,8 @@ class TimeReader:
             times = read(rest) if rest is text else times.fill_null(read(rest))
         return times
 
-    def _judge(self, text: pl.Series) -> str | None:
-        """What the column's small numbers count, if most of its first values are such."""
+    def _infer_unit(self, text: pl.Series) -> str | None:
+        """If most of a column's first values are small numbers: whether they count "days" or "seconds"."""
         if self._format == "epoch":
             return "seconds"
         if self._format is None and not self._live and text.name not in self._small and text.count():
@@ -89,7 +90,7 @@ class TimeReader:
             numbers = numbers.fill_null(self._numbers[-1](where(numbers.is_null() & text.str.contains(r"\d"), text)))
         return numbers
 
-    def _as_told(self, text: pl.Series) -> pl.Series:
+    def _from_time_format(self, text: pl.Series) -> pl.Series:
         if self._format == "spreadsheet":
             days = self._as_numbers(text)
             millis = ((where(days.is_between(0, _SERIALS[1]), days) - _SERIAL_OF_1970) * 86400e3).round()
@@ -102,7 +103,7 @@ class TimeReader:
             return numbers
         least, most = extremes(numbers)
         times = numbers * _by_unit(numbers, (10**6, 10**3, 1, 1)) // _by_unit(numbers, (1, 1, 1, 1000))
-        if self._judge(text) != "seconds":
+        if self._infer_unit(text) != "seconds":
             for form, (first, last) in _COMPACT_DATES.items():  # As epoch times these lie in 1970, or centuries ahead.
                 if least <= last and first <= most:
                     times = _parse(where(numbers.is_between(first, last), text), form).fill_null(times)
@@ -130,7 +131,7 @@ class TimeReader:
         return times
 
     def _year_first(self, text: pl.Series) -> pl.Series:
-        """Null where nothing tells whether the day or the month comes first."""
+        """Rewrite dates as year-month-day. Null where nothing tells whether the day or the month comes first."""
         first, second = _day_and_month(text)
         if not first.count():
             return text
@@ -148,7 +149,7 @@ class TimeReader:
 
 
 def _day_and_month(text: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """In the order in which they are written."""
+    """The first two numbers of a date such as 03/04/2026, in the order in which they are written."""
     parts = text.str.extract_groups(_DAY_AND_MONTH).struct.unnest().cast(pl.Int32)
     return parts["1"], parts["2"]
 

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from nextwatch.stream.formats.json_lines import as_text, is_unicode
+from nextwatch.stream.formats.text import as_text, escaped, is_unicode
 
 _ABSENT = ["", "null", "none", "na", "n/a", "#n/a", "nan", "nat", "-"]
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True)
@@ -35,7 +35,7 @@ class Ambiguity(NamedTuple):
 
 
 def is_lone(count: int, among: int) -> bool:
-    """Whether so few values are an odd row, which says nothing about how the others are written."""
+    """Whether `count` values among so many are a single outlier, which says nothing about the others."""
     return count == 1 and among >= 4
 
 
@@ -70,7 +70,7 @@ def unreadable(raw: pl.Series, read: pl.Series) -> pl.Series | None:
 
 def read_text(values: pl.Series) -> pl.Series:
     if values.dtype == pl.Binary:
-        return values.map_elements(lambda value: value.decode(errors="backslashreplace"), pl.String)
+        return values.map_elements(escaped, pl.String)
     if values.dtype == pl.Object:
         return pl.Series(values.name, [None if value is None else str(value) for value in values], pl.String)
     if values.dtype.is_nested():
@@ -82,10 +82,8 @@ def read_text(values: pl.Series) -> pl.Series:
 
 def printable(dates: pl.Series) -> pl.Series:
     """Null for a date so far off that Polars would fail to print it, or wrap it round in another unit."""
-    micros = (
-        {"ns": 1e-3, "us": 1, "ms": 1e3}[dates.dtype.time_unit] if isinstance(dates.dtype, pl.Datetime) else 86400e6
-    )
-    counts, most = dates.to_physical(), 2.0**62 / micros
+    unit = dates.dtype.time_unit if isinstance(dates.dtype, pl.Datetime) else "day"
+    counts, most = dates.to_physical(), 2.0**62 / {"ns": 1e-3, "us": 1, "ms": 1e3, "day": 86400e6}[unit]
     return dates if max(map(abs, extremes(counts))) < most else where(counts.cast(pl.Float64).abs() < most, dates)
 
 
@@ -123,7 +121,7 @@ def _has(text: str, word: str) -> bool:
 
 
 def _read_scalar(values: pl.Series) -> tuple[pl.Series, str]:
-    """Also gives all the text in one, as one search in that is far quicker than one for each row."""
+    """The values as text, and all of them in one string. A search in that is far quicker than one in each row."""
     if values.dtype.is_integer():
         return values.cast(pl.String), ""
     if values.dtype.is_float():

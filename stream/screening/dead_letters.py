@@ -13,7 +13,7 @@ import polars as pl
 from nextwatch.core.files import replacing
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
-from nextwatch.stream.normalise.normaliser import as_json
+from nextwatch.stream.normalise.serialise import as_json
 from nextwatch.stream.settings import InputSettings
 
 TOO_LATE_REASON = "too late: older than join.window plus join.horizon, against the stream's watermark"

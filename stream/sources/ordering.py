@@ -18,7 +18,7 @@ BATCH = 8192  # the events that are compressed together
 
 
 def order_keys(events: pl.DataFrame) -> Array:
-    """By time, and items before other events of their instant. Rows without a time come first."""
+    """Sort keys: by time, with item updates before the other events of their instant. Rows with no time come first."""
     ts = events["ts"].fill_null(-1).clip(-1, 2**61).to_numpy()
     keys: Array = 2 * ts + (events["type"].to_numpy() != ITEM)
     return keys
@@ -38,7 +38,7 @@ class _Run(NamedTuple):
 
 
 class Sorter:
-    """A stable sort: events of one instant keep the order in which they were added.
+    """An external merge sort by event time. It is stable: events of one instant keep the order they were added in.
 
     The runs share one temporary file. It has no name, so nothing is left of it however the process ends.
     """
@@ -62,20 +62,18 @@ class Sorter:
             self._spill()
 
     def __iter__(self) -> Iterator[pl.DataFrame]:
-        if self._held and self._file:
-            self._spill()
         if not self._file:
             yield from [self._release()] if self._held else []
             return
+        if self._held:
+            self._spill()
         mapped = np.memmap(self._file, np.uint8, "r")
         keys = [np.frombuffer(mapped, np.int64, run.rows, run.offsets[-1]) for run in self._runs]
         done = [0] * len(keys)
         for cuts in [*self._cuts(keys), [run.rows for run in self._runs]]:
-            spans = [
-                (run, start, stop) for run, start, stop in zip(self._runs, done, cuts, strict=True) if stop > start
-            ]
-            if spans:
-                events = stack([_read(self._file, *span) for span in spans])
+            spans = zip(self._runs, done, cuts, strict=True)
+            if pieces := [_read(self._file, run, start, stop) for run, start, stop in spans if stop > start]:
+                events = stack(pieces)
                 yield in_order(events, order_keys(events))
             done = cuts
 

@@ -4,7 +4,7 @@ import pytest
 
 from harness.helpers import SMALL, START, clean, configured, event, shown, simulated, time_passes, watch
 from nextwatch import Trainer
-from nextwatch.stream.formats.frames import to_raw
+from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.requests import RequestReader
 from nextwatch.stream.pipeline import Pipeline
 
@@ -110,7 +110,7 @@ def test_serving_computes_the_features_that_training_does():
         user, item, at = f"u{n}", items[n], now + 20 * n
         pipeline.process(clean([event("user", at - tick, "clock", None) for tick in (4, 3, 2, 1, 0)], config))
         pair = {"user_id": user, "item_id": item, "scene": "home", "slot": n}
-        served = features.pairs(requests.pairs(to_raw([pair])))
+        served = features.pairs(requests.pairs(decode_frame([pair])))
         asked = [features.queries(requests.users([user], context)[1]) for context in ({"scene": "home", "slot": n}, {})]
         samples = pipeline.process(clean([shown(at) | pair, watch(at + 1) | pair], config))
         np.testing.assert_array_equal(served.keys, samples.shown.keys)

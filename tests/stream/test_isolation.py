@@ -12,11 +12,14 @@ import pytest
 
 from harness.helpers import START, configured, shown, watch
 from nextwatch.core.errors import ConfigError, InputError
+from nextwatch.stream.formats.batch import Payloads
+from nextwatch.stream.formats.decoder import Decoder
 from nextwatch.stream.formats.delimited import read_delimited
-from nextwatch.stream.formats.frames import FrameReader, to_raw
-from nextwatch.stream.formats.raw import Lines
+from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.encode import Encoder
-from nextwatch.stream.normalise.normaliser import Normaliser, as_json
+from nextwatch.stream.normalise.frames import FrameReader
+from nextwatch.stream.normalise.normaliser import Normaliser
+from nextwatch.stream.normalise.serialise import as_json
 from nextwatch.stream.schema import ACCEPTED, FILTERED, REJECTED, USER, Schema
 from nextwatch.stream.screening.counts import dead_letters
 from nextwatch.stream.settings import SourceSettings
@@ -30,8 +33,10 @@ def reader(live=True, only=None, **source):
 
 def fetched(normaliser, messages):
     """The clean events of one fetch, which must also be fit to encode and to print."""
-    lines = Lines.of([one if isinstance(one, bytes) else json.dumps(one).encode() for one in messages])
-    events = normaliser.normalise(normaliser.parse_json(lines, np.arange(len(lines))))
+    lines = Payloads.of([one if isinstance(one, bytes) else json.dumps(one).encode() for one in messages])
+    events = normaliser.normalise(
+        Decoder(CONFIG.input, normaliser.projection).decode_messages(lines, np.arange(len(lines)))
+    )
     Encoder(Schema(CONFIG), CONFIG.sampling).encode(events)
     assert len(as_json(events)) == len(dead_letters(events))
     return events
@@ -50,7 +55,7 @@ def table(text, delimiter=",", block=10**6, **rules):
     normaliser, lines = reader(live=False, **rules), text.replace("|", delimiter).encode().split(b"\n")
     numbers = np.arange(1, len(lines) + 1)
     blocks = ((lines[at : at + block], numbers[at : at + block]) for at in range(0, len(lines), block))
-    raws = [raw for raw in read_delimited(blocks, normaliser.knows, 2**20) if len(raw.frame)]
+    raws = [raw for raw in read_delimited(blocks, normaliser.projection.includes, 2**20) if len(raw.frame)]
     normaliser.check_columns(raws[0].frame.columns)
     return pl.concat([normaliser.normalise(raw) for raw in raws], how="diagonal")
 
@@ -130,7 +135,7 @@ def test_a_date_on_a_topic_is_read_by_itself(ts, expected):
 def test_sql_that_fails_on_one_row_rejects_that_row():
     rows = [watch(0, a=a) for a in ["5"] * 40 + ["five", 300] + [6] * 40]
     rules = {"map": {"age": "CAST(a AS TINYINT)"}}
-    for events in (fetched(reader(**rules), rows), reader(live=False, **rules).normalise(to_raw(rows))):
+    for events in (fetched(reader(**rules), rows), reader(live=False, **rules).normalise(decode_frame(rows))):
         assert events["age"].to_list() == [5] * 40 + [None, None] + [6] * 40
         assert events.filter(_fate=REJECTED)["_problem"].str.starts_with("--map age: cannot").to_list() == [True] * 2
 
@@ -226,6 +231,11 @@ def test_quotes_in_an_unquoted_tsv_swallow_nothing(titles, block):
 def test_a_quoted_cell_may_span_lines_and_blocks_beside_a_stray_quote(delimiter, block):
     events = table(f'ts|user_id|item_id|channel\n{START}|u|a|5" x\n{START}|u|b|"two\nlines"', delimiter, block)
     assert events["channel"].to_list() == ['5" x', "two\nlines"]
+
+
+def test_the_dead_letter_of_a_row_that_spans_lines_has_all_of_them():
+    row = f'{START},u,a,"two\nlines",old'
+    assert dead_letters(table(f"ts,user_id,item_id,channel,age\n{row}"))["event"].to_list() == [row]
 
 
 FORGET = {"type": "user", "ts": START, "user_id": "ann", "forget": True}

@@ -22,7 +22,8 @@ from harness.threads import on_ranks
 from nextwatch import NextwatchError
 from nextwatch.core.team import ALONE
 from nextwatch.stream.sources.kafka.batches import in_whole_fetches
-from nextwatch.stream.sources.kafka.source import KafkaSource, TopicProgress
+from nextwatch.stream.sources.kafka.source import KafkaSource
+from nextwatch.stream.sources.kafka.start_offsets import TopicProgress
 from tests.conftest import or_skip
 
 
@@ -241,9 +242,19 @@ def test_whole_fetches_hold_what_the_stock_consumer_reads(broker, new_topic, cod
             while consumer.position(partition) < 400:
                 yield from consumer.poll(1000).get(partition, [])
 
-    stock = [(record.offset, (record.value or b"").replace(b"\n", b" ")) for record in read(lambda consumer: consumer)]
+    stock = [(record.offset, record.value or b"") for record in read(lambda consumer: consumer)]
     ours = [(offset, part.values[row]) for part in read(in_whole_fetches) for row, offset in enumerate(part.offsets)]
     assert ours == stock and len(stock) == 393
+
+
+def test_pretty_printed_messages_are_read_and_their_dead_letters_keep_their_newlines(broker, new_topic):
+    topic, events = new_topic(1), [watch(0), watch(1) | {"age": "old"}, watch(2)]
+    messages = [json.dumps(event, indent=2) + "\n" for event in events] + ['{\n"ts":\n']
+    send(broker, topic, [message.encode() for message in messages])
+    counts = nextwatch("samples", "--brokers", broker.address, "--topic", topic, "-o", "out.parquet", "--json").json
+    assert (counts["accepted"], counts["rejected"]) == (2, 2)
+    letters = pl.read_ndjson("out.parquet.dead-letters.jsonl").sort("position")
+    assert letters.select("position", "event").rows() == [(1, messages[1]), (3, messages[3])]
 
 
 def test_a_log_that_was_cut_back_is_noticed_also_when_it_has_grown_again():
@@ -335,7 +346,7 @@ def test_a_quota_is_no_outage_and_a_start_time_is_found_under_it(broker, new_top
             if source.caught_up:
                 break
         assert seconds == list(range(6000, 12_000))
-        assert source._surveyor.reader.metrics()["consumer-metrics"]["throttle-time-max"] > 2000
+        assert source._cluster.consumer.metrics()["consumer-metrics"]["throttle-time-max"] > 2000
 
 
 @pytest.mark.parametrize("error", [-3 * 86400, 9 * 3600])

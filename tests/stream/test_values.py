@@ -14,8 +14,9 @@ from polars.testing import assert_frame_equal
 
 from harness.helpers import KEEP_ALL, START, as_flags, configured, nextwatch, send, shown, watch
 from nextwatch.core.errors import InputError
-from nextwatch.stream.formats.frames import FrameReader, to_raw
+from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.encode import Encoder
+from nextwatch.stream.normalise.frames import FrameReader
 from nextwatch.stream.normalise.requests import RequestReader
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.sampling.sample_table import SampleTable
@@ -191,7 +192,7 @@ def test_a_value_in_a_request_gives_the_key_that_it_gives_in_an_event(in_event, 
             assert keys[start] == wanted[0] == requests.item_filter("premium", value)[1].item() != 0
             context = {"scene": value, "slots": [value]}
             pairs = [{"user_id": 1, "item_id": 1, "premium": x, "scene": x, "slots": [x]} for x in (value, "other")]
-            assert (requests.pairs(to_raw(pairs)).keys[0] == keys).all()
+            assert (requests.pairs(decode_frame(pairs)).keys[0] == keys).all()
             assert set(requests.users(["u"], context)[1].keys[0]) == set(keys) - {keys[start]}
 
 

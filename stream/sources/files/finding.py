@@ -10,11 +10,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from nextwatch.core.errors import InputError
+from nextwatch.stream.formats.decoder import SUFFIXES
 
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 OTHER_CODECS = (".xz", ".lzma", ".lz4", ".lzo", ".snappy", ".deflate", ".br", ".z", ".zip", ".7z")
-JSON, PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
-_SUFFIXES = (*JSON, *PARQUET, ".csv", ".tsv", ".txt", ".log")
 _ROTATED = re.compile(r"(\.[a-z][a-z0-9]*)[-._]\d[-\d._:tz]*$")  # .log.1, .jsonl-20260314, .log.2026-03-14_10
 _NULL_PARTITION = ("", "__HIVE_DEFAULT_PARTITION__")
 
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class UnlistedError(InputError):
-    """There may be logs that could not be seen."""
+    """A folder could not be listed, so there may be logs that were not found."""
 
 
 def expand(pattern: str | Path) -> list[Path]:
@@ -53,7 +52,7 @@ def expand(pattern: str | Path) -> list[Path]:
 
 
 def _mode(path: Path) -> int:
-    """0 if there is nothing there. `Path.exists`, `Path.is_dir` and every `glob` also hide errors of access."""
+    """The mode, or 0 if nothing is there. `Path.exists`, `Path.is_dir` and `glob` would hide errors of access."""
     try:
         return path.stat().st_mode
     except (FileNotFoundError, NotADirectoryError):
@@ -61,7 +60,7 @@ def _mode(path: Path) -> int:
 
 
 def _matches(base: Path, parts: Sequence[str]) -> Iterator[Path]:
-    """As `glob.glob` with `recursive`."""
+    """Like `glob.glob` with `recursive`, but it raises errors of access."""
     if not parts:
         yield base
     elif not stat.S_ISDIR(_mode(base)):
@@ -91,15 +90,15 @@ def _walk(folder: Path, hidden: Callable[[Path], bool], above: tuple[Path, ...] 
 def _is_bookkeeping(path: Path) -> bool:
     """Such as `.part-0.crc`, `_SUCCESS` and `_temporary/`, which Hadoop and Spark leave among their output."""
     name = path.name
-    return name.startswith(".") or (name.startswith("_") and "=" not in name and suffix(path) not in _SUFFIXES)
+    return name.startswith(".") or (name.startswith("_") and "=" not in name and suffix(path) not in SUFFIXES)
 
 
 def _is_log(file: Path) -> bool:
     """Hadoop, Hive and Firehose number their files and give them no suffix: `part-00000`, `000000_0`."""
     if file.suffix.lower() in OTHER_CODECS:  # It is refused when it is opened.
-        return suffix(file.with_suffix("")) in _SUFFIXES
+        return suffix(file.with_suffix("")) in SUFFIXES
     numbered = re.fullmatch(r"([^.]*[-_])?\d[^.]*|[^.]*\.\d[-\d._]*", _unpacked_name(file))
-    return not file.name.startswith("_") and (suffix(file) in _SUFFIXES or bool(numbered))
+    return not file.name.startswith("_") and (suffix(file) in SUFFIXES or bool(numbered))
 
 
 def _unpacked_name(path: Path) -> str:
@@ -107,12 +106,12 @@ def _unpacked_name(path: Path) -> str:
 
 
 def suffix(path: Path) -> str:
-    """The one that tells the format: `.jsonl` for `events.jsonl.2.gz`."""
+    """The suffix that tells the format: `.jsonl` for `events.jsonl.2.gz`."""
     return Path(_ROTATED.sub(r"\1", _unpacked_name(path))).suffix
 
 
 def partition(path: Path) -> dict[str, str | None]:
-    """What the `key=value` folders above a file say. All count, so it does not matter how the file was named."""
+    """The values of the Hive-style `key=value` folders above a file, whatever path the file was named by."""
     folders = [*path.resolve().parent.parts, *Path(os.path.normpath(path.absolute())).parent.parts]
     pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
     return {unquote(key): None if value in _NULL_PARTITION else unquote(value) for key, value in pairs}

@@ -1,6 +1,5 @@
-"""Which lines of a log file a model has had, also when the file has since grown, been renamed or been compressed."""
+"""Tracks which lines of a log a model has consumed, even once the file has grown, been renamed or been compressed."""
 
-import dataclasses
 import hashlib
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class FileProgress:
-    """Of one state of a file."""
+    """How far one version of a file has been consumed, as a checkpoint stores it. Appending makes a new version."""
 
     name: str
     size: int
@@ -36,8 +35,8 @@ class FileProgress:
 Progress = dict[str, FileProgress]  # by the digest of the file's content, followed by its partition
 
 
-class Part(NamedTuple):
-    """The lines of a file that came with one of its states."""
+class LineRange(NamedTuple):
+    """The lines that one version of a file added: those after `progress.start`, up to `end`."""
 
     progress: FileProgress
     end: int | None = None  # None is the end of the file.
@@ -60,8 +59,12 @@ class _Prefix(NamedTuple):
     mid_line: bool  # It stops within a line.
 
 
-class Bookmarks:
-    """For one replay. `reading` gathers the records of the parts that it has handed out."""
+class ProgressTracker:
+    """Works out, for one replay, which lines of each file are new to the model.
+
+    A file is recognised by the SHA-256 of its content, and a file that has grown by that of its beginning. `reading`
+    gathers the progress records of all the ranges that have been handed out.
+    """
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -71,17 +74,16 @@ class Bookmarks:
         self._keys |= {key: key for key in progress}
         self._sizes = sorted({size for old in progress.values() for size in (old.size, old.unpacked_size) if size})
 
-    def parts_to_read(self, role: str, file: LogFile) -> list[Part]:
-        """The last part first. None of a file that the model has finished, or that this replay has met before."""
+    def ranges_to_read(self, role: str, file: LogFile) -> list[LineRange]:
+        """The last range comes first. A file has none if the model has finished it, or this replay has met it."""
         [whole] = _prefixes(role, file.stored())
         key = self._find(whole.digest, file) or whole.digest + file.partition
         known = self._progress.get(key)
         if known and known.finished:
-            log.warning(
-                "%s is skipped: this model has had it; to read it by other rules, train in a new directory", file.path
-            )
+            advice = "to read it by other rules, train in a new directory"
+            log.warning("%s is skipped: this model has had it; %s", file.path, advice)
             return []
-        sizes = [] if file.is_parquet else self._sizes
+        sizes = [] if file.binary_format else self._sizes
         prefixes = list(_prefixes(role, file.content(), sizes)) if sizes or file.codec else [whole]
         text = prefixes[-1]
         if key in self.reading or text.digest + file.partition in self._seen:
@@ -90,16 +92,16 @@ class Bookmarks:
         self._seen.add(text.digest + file.partition)
         if file.codec and sizes:  # Older records know a compressed file only by its stored bytes.
             prefixes += [prefix._replace(mid_line=False) for prefix in _prefixes(role, file.stored(), sizes)]
-        earlier = self._earlier_parts(prefixes, file)
+        earlier = self._earlier_ranges(prefixes, file)
         earlier.pop(key, None)
         if known is None:
             start = max((part.end or 0 for part in earlier.values()), default=0)
             known = FileProgress(file.path.name, whole.size, start, start, partition=file.partition)
             if file.codec:
-                known = dataclasses.replace(known, unpacked=text.digest, unpacked_size=text.size)
-        parts, lowest = {key: Part(known, None, text.mid_line and not file.is_parquet)}, known.start
+                known.unpacked, known.unpacked_size = text.digest, text.size
+        parts, lowest = {key: LineRange(known, None, text.mid_line and not file.binary_format)}, known.start
         for old_key, part in earlier.items():
-            if (part.end or 0) <= lowest:  # Otherwise a later state has taken its lines over.
+            if (part.end or 0) <= lowest:  # Otherwise a later version has taken its lines over.
                 lowest = min(lowest, part.progress.start)
                 if not part.progress.finished and old_key not in self.reading:
                     parts[old_key] = part
@@ -113,18 +115,18 @@ class Bookmarks:
             return key
         return digest if digest in self._progress and self._progress[digest].partition is None else None
 
-    def _earlier_parts(self, prefixes: list[_Prefix], file: LogFile) -> dict[str, Part]:
-        """Of each recorded state that the file begins with, the last first."""
-        parts: dict[str, Part] = {}
+    def _earlier_ranges(self, prefixes: list[_Prefix], file: LogFile) -> dict[str, LineRange]:
+        """The range of each recorded version that the file begins with, the last first."""
+        parts: dict[str, LineRange] = {}
         for prefix in prefixes:
             if key := self._find(prefix.digest, file):
                 old = self._progress[key]
-                parts.setdefault(key, Part(old, max(old.end - prefix.mid_line, old.start)))
+                parts.setdefault(key, LineRange(old, max(old.end - prefix.mid_line, old.start)))
         return dict(sorted(parts.items(), key=lambda pair: (pair[1].end, pair[1].progress.start), reverse=True))
 
 
 def _prefixes(role: str, stream: IO[bytes], sizes: Sequence[int] = ()) -> Iterator[_Prefix]:
-    """The stream's beginnings of these ascending sizes, and last the whole of it."""
+    """Hash the stream's first bytes for each of these ascending sizes, and last the whole stream."""
     digest, done, before = hashlib.sha256(role.encode() + b"\0"), 0, b""
     cuts = iter(sizes)
     cut = next(cuts, None)

@@ -1,9 +1,8 @@
-"""Log files as one stream in time order, less what a model has had from them already."""
+"""Replays log files as one stream in time order, leaving out what a model has already consumed."""
 
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import TracebackType
 
 import numpy as np
 import polars as pl
@@ -16,7 +15,7 @@ from nextwatch.stream.settings import SourceSettings, StreamSettings
 from nextwatch.stream.sources.files.checking import Tally, check
 from nextwatch.stream.sources.files.finding import UnlistedError, expand
 from nextwatch.stream.sources.files.logs import LogFile
-from nextwatch.stream.sources.files.progress import Bookmarks, Part, Progress
+from nextwatch.stream.sources.files.progress import LineRange, Progress, ProgressTracker
 from nextwatch.stream.sources.ordering import Sorter
 
 CHUNK = 32768
@@ -64,7 +63,11 @@ def is_traffic(events: pl.DataFrame) -> pl.Series:
 
 
 class Replay:
-    """Entering reads and checks all files, so that bad input is refused before anything is learned from it."""
+    """Iterates over the clean events of some files in time order, in frames of up to `chunk` events.
+
+    Entering it reads and checks all files, so that bad input is refused before anything is learned from it. It keeps
+    `progress` up to date with what it has yielded, for the caller to checkpoint.
+    """
 
     def __init__(
         self,
@@ -74,18 +77,16 @@ class Replay:
         clock: Clock | None = None,
         chunk: int = CHUNK,
     ) -> None:
-        self._settings, self._files, self._chunk = settings, files, chunk
+        self._settings, self._files, self._clock, self._chunk = settings, files, clock, chunk
         self._progress = {} if progress is None else progress
-        self._clock = clock
-        self._reading: list[Part] = []
+        self._reading: list[LineRange] = []
         self.total = 0  # the rows that are to come
         self.traffic = 0  # the rows in the files of which `is_traffic` holds
-        schema = Schema(settings)
         has_catalogue = any(file.normaliser.catalogue for _, file in files)
-        self._optional_maps = ["published_at", *(a.name for a in schema.attributes)] if has_catalogue else []
+        self._optional_maps = ["published_at", *(a.name for a in Schema(settings).attributes)] if has_catalogue else []
 
     def __enter__(self) -> "Replay":
-        self._sorter, self._bookmarks = Sorter(), Bookmarks(self._progress)
+        self._sorter, self._tracker = Sorter(), ProgressTracker(self._progress)
         try:
             check([self._load(role, file) for role, file in self._files], self._settings.input, self._optional_maps)
         except BaseException:
@@ -93,17 +94,17 @@ class Replay:
             raise
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._sorter.close()
 
     @property
     def digests(self) -> list[str]:
-        """Of the files that there is something to read from."""
-        return list(self._bookmarks.reading)
+        """The digests of the files that have something new to read."""
+        return list(self._tracker.reading)
 
     def __iter__(self) -> Iterator[pl.DataFrame]:
         """The progress counts a frame as taken from the moment it is yielded."""
-        self._progress |= self._bookmarks.reading
+        self._progress |= self._tracker.reading
         to_skip = np.array([part.taken for part in self._reading])
         ends = np.array([part.progress.end for part in self._reading])
         for events in self._sorter:
@@ -126,7 +127,7 @@ class Replay:
         tally = Tally(file)
         with file.opened():
             with file.named_in_errors():
-                parts = self._bookmarks.parts_to_read(role, file)
+                parts = self._tracker.ranges_to_read(role, file)
             if not parts:
                 return tally
             taken, last = sum(part.taken for part in parts), parts[0].progress

@@ -1,4 +1,4 @@
-"""Has kafka-python hand over whole fetches, split by one loop, in place of an object for each record.
+"""Makes kafka-python return whole fetches, split by one compiled loop, instead of an object for each record.
 
 The library still does the protocol, checksums, codecs and transactions. The hook is private to it, which is why
 its version is bounded, and why a test compares this with the stock consumer on a real broker.
@@ -13,17 +13,17 @@ from kafka.consumer.fetcher import Fetcher
 from kafka.record.default_records import DefaultRecordBatch
 
 from nextwatch.core.jit import Array, inner, kernel
-from nextwatch.stream.formats.raw import Lines
+from nextwatch.stream.formats.batch import Payloads
 
 NO_EPOCH = -1
-_NEWLINE, _SPACE = 10, 32
+_SEPARATOR = ord("\n")
 
 
-class Messages(NamedTuple):
-    """What `poll` gives in place of a record: all that one fetch brought of a partition."""
+class FetchedRecords(NamedTuple):
+    """What `poll` returns instead of a record: all the records that one fetch brought from a partition."""
 
-    values: Lines  # A tombstone is empty.
-    offsets: Array
+    values: Payloads  # exactly as they were produced; a tombstone is empty
+    offsets: Array  # [records]
 
 
 def in_whole_fetches(consumer: Any) -> Any:
@@ -37,7 +37,7 @@ def in_whole_fetches(consumer: Any) -> Any:
     return consumer
 
 
-def read_from(consumer: Any, places: dict[Any, Any]) -> None:
+def assign_at(consumer: Any, places: dict[Any, Any]) -> None:
     """Assign these partitions. The public `seek` takes no leader epoch, by which the broker validates an offset."""
     consumer.assign(list(places))
     for partition, place in places.items():
@@ -56,7 +56,7 @@ def unanswered(consumer: Any) -> list[Any]:
 
 
 class _Batch(DefaultRecordBatch):  # type: ignore[misc]
-    """The library iterates over a batch once it has found it sound and committed. This one then only unpacks."""
+    """The library iterates over a batch once it has found it valid and committed. This one then only decompresses."""
 
     __slots__ = ()
 
@@ -65,12 +65,12 @@ class _Batch(DefaultRecordBatch):  # type: ignore[misc]
         return iter(())
 
     def __next__(self) -> Any:
-        """The library reads a transaction's marker so, and does not expect that compaction may have removed it."""
+        """The library reads a transaction marker this way, and does not expect that compaction may have removed it."""
         return super().__next__() if self._num_records else None
 
 
 class _Fetch:
-    """Gives the library its batches, and collects the records of those that it has had unpacked."""
+    """Gives the library its batches, and collects the records of those that it has had decompressed."""
 
     def __init__(self, records: Any) -> None:
         self._records, self._batch = records, None
@@ -92,18 +92,18 @@ class _PartitionRecords(Fetcher.PartitionRecords):  # type: ignore[misc]
     def __init__(self, offset: int, partition: Any, records: Any, **options: Any) -> None:
         self._fetch = _Fetch(records)
         super().__init__(offset, partition, self._fetch, **options)
-        self.bytes_read = records.size_in_bytes()  # By this the library gives the other partitions their turn.
+        self.bytes_read = records.size_in_bytes()  # The library uses this to take turns among the partitions.
 
-    def take(self, count: int | None = None) -> list[Messages]:
+    def take(self, count: int | None = None) -> list[FetchedRecords]:
         legacy = list(self.record_iterator)  # Records in the formats before Kafka 0.11 come one by one.
         parts = [_split_batches(self._fetch, self.fetch_offset)] if self._fetch.bases else []
         if legacy:
-            values = Lines.of([(record.value or b"").replace(b"\n", b" ") for record in legacy])
-            parts.insert(0, Messages(values, np.array([record.offset for record in legacy])))
+            values = Payloads.of([record.value or b"" for record in legacy])
+            parts.insert(0, FetchedRecords(values, np.array([record.offset for record in legacy])))
         return [part for part in parts if len(part.offsets)]
 
 
-def _split_batches(fetch: _Fetch, first: int) -> Messages:
+def _split_batches(fetch: _Fetch, first: int) -> FetchedRecords:
     data, bases, counts, total = np.frombuffer(fetch.data, np.uint8), fetch.bases, fetch.counts, sum(fetch.counts)
     taken = -1
     if min(counts) >= 0 and total <= len(data):
@@ -111,7 +111,9 @@ def _split_batches(fetch: _Fetch, first: int) -> Messages:
         taken = _split(data, np.array(bases), np.array(counts), first, text, ends, offsets)
     if taken < 0:
         raise kafka.errors.CorruptRecordError(f"the records at offset {bases[0]} or after are malformed")
-    return Messages(Lines(text[: ends[taken - 1] + 1 if taken else 0].tobytes(), ends[:taken]), offsets[:taken])
+    return FetchedRecords(
+        Payloads(text[: ends[taken - 1] + 1 if taken else 0].tobytes(), ends[:taken]), offsets[:taken]
+    )
 
 
 @inner
@@ -128,7 +130,7 @@ def _varint(data: Array, at: int) -> tuple[int, int]:
 
 @kernel
 def _split(data: Array, bases: Array, counts: Array, first: int, text: Array, ends: Array, offsets: Array) -> int:
-    """Copy each value from offset `first` on into `text`, as one line. Returns how many, or -1.
+    """Copy each value from offset `first` on into `text`, as `Payloads`. Returns how many, or -1 if malformed.
 
     A record is: length, attributes, timestamp delta, offset delta, key, value, headers.
     """
@@ -145,9 +147,9 @@ def _split(data: Array, bases: Array, counts: Array, first: int, text: Array, en
             if bases[batch] + delta >= first:
                 source, target = data[at : at + max(size, 0)], text[written:]
                 for i in range(len(source)):
-                    target[i] = _SPACE if source[i] == _NEWLINE else source[i]
+                    target[i] = source[i]
                 written += len(source)
-                text[written], ends[taken], offsets[taken] = _NEWLINE, written, bases[batch] + delta
+                text[written], ends[taken], offsets[taken] = _SEPARATOR, written, bases[batch] + delta
                 taken, written = taken + 1, written + 1
             at = end
     return taken if at == len(data) else -1

@@ -14,8 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.stream.settings import KafkaSettings
-from nextwatch.stream.sources.kafka.login import BROKEN, PATIENCE, log_in
-from nextwatch.stream.sources.kafka.oauth import NoToken, Tokens
+from nextwatch.stream.sources.kafka.login import CONNECTION_ERRORS, TIMEOUT, log_in
+from nextwatch.stream.sources.kafka.oauth import NoToken, TokenProvider
 
 WAIT_MS = 2000
 SECOND_TRY = 1  # seconds after a refusal
@@ -23,22 +23,16 @@ SECOND_TRY = 1  # seconds after a refusal
 _KNOWN = KafkaProducer.DEFAULT_CONFIG | KafkaAdminClient.DEFAULT_CONFIG | KafkaConsumer.DEFAULT_CONFIG
 _PROTOCOLS = "PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"
 # Each event is taken exactly once only while these stay as they are.
-_RESERVED = {
-    "enable_auto_commit",
-    "auto_offset_reset",
-    "group_id",
-    "isolation_level",
-    "key_deserializer",
-    "value_deserializer",
-}
+_RESERVED = {"enable_auto_commit", "auto_offset_reset", "group_id", "isolation_level"}
+_RESERVED |= {"key_deserializer", "value_deserializer"}  # Records must reach the decoder as bytes.
 
 
-class Absent(Exception):
-    """Something is away that may come back."""
+class Unavailable(Exception):
+    """The brokers or the token endpoint cannot be reached now, but may come back."""
 
 
 class Brokers:
-    """Settings that no broker could accept are refused at once."""
+    """Connects clients to one Kafka cluster. Settings that no broker could accept are refused at once."""
 
     def __init__(self, settings: KafkaSettings) -> None:
         if not settings.brokers:
@@ -60,28 +54,28 @@ class Brokers:
             return _new(client, {"bootstrap_timeout_ms": WAIT_MS} | options)
         except kafka.errors.KafkaTimeoutError:
             self.check()
-            return _new(client, {"bootstrap_timeout_ms": 1000 * PATIENCE} | options)
+            return _new(client, {"bootstrap_timeout_ms": 1000 * TIMEOUT} | options)
 
     def check(self) -> None:
-        """Raises unless some broker lets us in: `Absent` if that is worth waiting for."""
+        """Raises unless some broker accepts a login. The error is `Unavailable` if it is worth waiting."""
         try:
             self._log_in()
         except NextwatchError:  # The credentials may just be changing, or the broker starting.
-            if isinstance(tokens := self._options.get("sasl_oauth_token_provider"), Tokens):
+            if isinstance(tokens := self._options.get("sasl_oauth_token_provider"), TokenProvider):
                 tokens.expire()
             time.sleep(SECOND_TRY)
             self._log_in()
 
     def _log_in(self) -> None:
-        failure: Exception = Absent(f"no answer from {self.name}")
+        failure: Exception = Unavailable(f"no answer from {self.name}")
         for host, port in self._hosts:
             try:
                 return log_in(host, port, _KNOWN | self._options)
             except NextwatchError as refusal:
                 failure = NextwatchError(f"Kafka at {host}:{port}: {refusal}")
-            except NoToken as absence:
-                raise Absent(*absence.args) from None
-            except BROKEN:
+            except NoToken as error:
+                raise Unavailable(*error.args) from None
+            except CONNECTION_ERRORS:
                 continue
         raise failure
 
@@ -104,7 +98,7 @@ def _new(client: Any, options: dict[str, Any]) -> Any:
 
 
 def _typed(name: str, value: Any) -> Any:
-    """The environment gives only text, and `--set` takes a password of digits for a number."""
+    """Convert an option to its type: the environment gives only text, and `--set` makes a number of digits."""
     if name in _RESERVED or name not in _KNOWN:
         why = "nextwatch must set this itself" if name in _KNOWN else "kafka-python has no such option"
         raise ConfigError(f"kafka.options.{name}: {why}")
@@ -121,7 +115,7 @@ def _typed(name: str, value: Any) -> Any:
 
 
 def _security(options: dict[str, Any], settings: KafkaSettings) -> dict[str, Any]:
-    """The options that are objects, which a settings file cannot give."""
+    """Check the security options, and build those that are objects, which a settings file cannot give."""
     protocol, mechanism, made = options["security_protocol"], options["sasl_mechanism"], {}
     if protocol not in _PROTOCOLS:
         raise ConfigError(f"kafka.options.security_protocol must be one of {', '.join(_PROTOCOLS)}")
@@ -141,7 +135,7 @@ def _security(options: dict[str, Any], settings: KafkaSettings) -> dict[str, Any
         if missing := [name for name in ("sasl_plain_username", "sasl_plain_password") if not options[name]]:
             raise ConfigError(f"{mechanism} needs kafka.options.{' and '.join(missing)}")
     elif mechanism == "OAUTHBEARER" and not hasattr(options["sasl_oauth_token_provider"], "token"):
-        made["sasl_oauth_token_provider"] = Tokens(settings.oauth, options["ssl_cafile"] if made else None)
+        made["sasl_oauth_token_provider"] = TokenProvider(settings.oauth, options["ssl_cafile"] if made else None)
     elif mechanism == "AWS_MSK_IAM" and not importlib.util.find_spec("botocore"):
         raise ConfigError("AWS_MSK_IAM needs botocore: install nextwatch[aws]")
     return made

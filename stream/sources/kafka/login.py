@@ -22,14 +22,14 @@ from kafka.protocol.sasl import SaslAuthenticateRequest, SaslHandshakeRequest
 from nextwatch.core.errors import NextwatchError
 from nextwatch.stream.sources.kafka.oauth import NoToken, TokenRefused
 
-PATIENCE = 15  # seconds. A broker that answers within these is slow, but not away.
-BROKEN = OSError, kafka.errors.KafkaError  # what a connection may end with
+TIMEOUT = 15  # seconds. A broker that answers within these is slow, but not away.
+CONNECTION_ERRORS = OSError, kafka.errors.KafkaError
 
 Ask = Callable[[Any], Any]
 
 
 def log_in(host: str, port: int, options: dict[str, Any]) -> None:
-    """Raises `NextwatchError` if the settings are at fault, else one of `BROKEN` if it fails."""
+    """Raises `NextwatchError` if the settings are at fault, and one of `CONNECTION_ERRORS` for any other failure."""
     protocol = options["security_protocol"]
     try:
         with _connection(host, port, options, options["ssl_context"] if protocol.endswith("SSL") else None) as ask:
@@ -56,21 +56,21 @@ def _authenticate(ask: Ask, host: str, options: dict[str, Any]) -> None:
         raise NextwatchError(f"it does not use SASL on this port; set kafka.options.security_protocol to {plain}")
     if offer.error_code:
         raise NextwatchError(f"kafka.options.sasl_mechanism is {name}, but it offers {', '.join(offer.mechanisms)}")
-    with _blaming(name):
+    with _naming_errors(name):
         mechanism = get_sasl_mechanism(name)(host=host, **options)
     while not mechanism.is_done():
-        with _blaming(name):
+        with _naming_errors(name):
             message = mechanism.auth_bytes()
         answer = ask(SaslAuthenticateRequest(version=0, auth_bytes=message))
         if answer.error_code:
             raise NextwatchError(f"it refuses the {name} credentials: {answer.error_message}")
-        with _blaming(name):
+        with _naming_errors(name):
             mechanism.receive(answer.auth_bytes)
 
 
 @contextlib.contextmanager
-def _blaming(mechanism: str) -> Iterator[None]:
-    """Each mechanism fails with the errors of its own library: for a missing Kerberos ticket, say."""
+def _naming_errors(mechanism: str) -> Iterator[None]:
+    """Name the mechanism in the errors of its own library, such as that for a missing Kerberos ticket."""
     try:
         yield
     except TokenRefused as refusal:
@@ -90,7 +90,7 @@ def _check_protocol(host: str, port: int, options: dict[str, Any]) -> None:
         try:
             with _connection(host, port, options, tls) as ask:
                 offered = ", ".join(ask(SaslHandshakeRequest(version=1, mechanism="PLAIN")).mechanisms)
-        except BROKEN as error:
+        except CONNECTION_ERRORS as error:
             if given.endswith("SSL") or not _is_alert(error):
                 continue
             raise NextwatchError(f"it speaks TLS, but kafka.options.security_protocol is {given}") from None
@@ -120,8 +120,8 @@ def _connection(host: str, port: int, options: dict[str, Any], tls: ssl.SSLConte
 
     parser = KafkaProtocol(client_id=options["client_id"])
     with contextlib.closing(NetworkSelector()) as net:
-        proxy, deadline = options["proxy_url"] or options["socks5_proxy"], time.monotonic() + PATIENCE
+        proxy, deadline = options["proxy_url"] or options["socks5_proxy"], time.monotonic() + TIMEOUT
         plain: socket.socket = net.run(create_connection, net, host, port, (), proxy, deadline)
-    plain.settimeout(PATIENCE)
+    plain.settimeout(TIMEOUT)
     with plain, tls.wrap_socket(plain, server_hostname=host.rstrip(".")) if tls else plain as channel:
         yield ask

@@ -24,11 +24,11 @@ class NoToken(kafka.errors.KafkaConnectionError):  # type: ignore[misc]
 
 
 class TokenRefused(NoToken):
-    """It will not help to wait."""
+    """The credentials or the settings are wrong, so waiting will not help."""
 
 
-class Tokens(AbstractTokenProvider):  # type: ignore[misc]
-    """From a file that something else renews, or from an endpoint by the client credentials grant (RFC 6749, 4.4)."""
+class TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
+    """Provides tokens from a file that something else renews, or by the client credentials grant (RFC 6749, 4.4)."""
 
     def __init__(self, settings: OAuthSettings, cafile: str | None) -> None:
         given = list(map(bool, (settings.token_url, settings.client_id, settings.client_secret)))

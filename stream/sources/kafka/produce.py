@@ -11,23 +11,18 @@ from kafka import KafkaProducer
 
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.settings import SECOND
-from nextwatch.stream.normalise.normaliser import as_json
+from nextwatch.stream.normalise.serialise import as_json
 from nextwatch.stream.schema import ACCEPTED, FILTERED, REJECTED
 from nextwatch.stream.screening.dead_letters import dead_letters
 from nextwatch.stream.settings import KafkaSettings
-from nextwatch.stream.sources.kafka.client import Absent, Brokers
+from nextwatch.stream.sources.kafka.client import Brokers, Unavailable
 
 _OPTIONS = {"compression_type": "lz4", "linger_ms": 20}
 
 log = logging.getLogger(__name__)
 
 
-def produce(
-    frames: Iterable[pl.DataFrame],
-    settings: KafkaSettings,
-    topic: str,
-    speed: float | None,
-) -> dict[str, int]:
+def produce(frames: Iterable[pl.DataFrame], settings: KafkaSettings, topic: str, speed: float | None) -> dict[str, int]:
     """`speed` is stream seconds to a real second; None is as fast as it goes. Returns what became of the events."""
     counts: Counter[str] = Counter(events_read=0, sent=0, filtered=0, rejected=0)
     failures: list[Exception] = []
@@ -48,7 +43,7 @@ def produce(
                 producer.flush()  # The producer's own buffer has no bound.
                 if failures:
                     raise failures[0]
-    except (Absent, kafka.errors.KafkaError) as error:
+    except (Unavailable, kafka.errors.KafkaError) as error:
         raise NextwatchError(f"cannot produce to {topic!r} at {', '.join(settings.brokers)}: {error}") from None
     return dict(counts)
 

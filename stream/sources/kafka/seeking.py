@@ -1,10 +1,10 @@
-"""Finds where in a partition the events of some time begin.
+"""Finds the offset at which a partition's events of a given time begin.
 
 It goes by the events' own `ts`. Kafka's timestamps say when a message was sent, which for a backfill is much later.
-Wrong clocks may make it begin too early, which costs only time, but must not make it skip sound events.
+Wrong clocks may make it begin too early, which costs only time, but must not make it skip valid events.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from itertools import pairwise
 from typing import Any
 
@@ -13,27 +13,31 @@ from kafka import TopicPartition
 
 from nextwatch.core.settings import NO_TIME
 from nextwatch.stream.schema import ACCEPTED
-from nextwatch.stream.sources.kafka.batches import positions, read_from
-from nextwatch.stream.sources.kafka.survey import Offsets
+from nextwatch.stream.sources.kafka.batches import assign_at, positions
+from nextwatch.stream.sources.kafka.decoding import TopicDecoder
+from nextwatch.stream.sources.kafka.metadata import Offsets
 
 PROBE = 32  # messages. Their median is the time at an offset.
 MARGIN = 1024  # messages. So many are read before the place that the probes point to.
 FETCH_BYTES = 16384  # Little is fetched at once, as it may count against a quota.
 
-Decode = Callable[[Any], dict[TopicPartition, pl.DataFrame]]
-Read = tuple[pl.DataFrame, int]  # the sound events of one fetch, and the offset after it
+Read = tuple[pl.DataFrame, int]  # the valid events of one fetch, and the offset after it
 Steps = Generator[int, Read, int]  # It asks for a fetch at each offset that it yields.
 
 _NOTHING = pl.DataFrame(schema={"ts": pl.Int64, "_position": pl.Int64})
 
 
-class Search:
-    """Searches all partitions of `starts` at once, a fetch at a time. It has the consumer to itself until `close`."""
+class OffsetSearch:
+    """Like Kafka's `offsets_for_times`, but by event time: it finds the first offset at or after `ts`.
 
-    def __init__(self, consumer: Any, decode: Decode, starts: Offsets, ends: Offsets, ts: int) -> None:
+    It searches all partitions of `starts` at once, one fetch for each `step`, and puts the results in `found`. It has
+    the consumer to itself until `close`.
+    """
+
+    def __init__(self, consumer: Any, decode: TopicDecoder, starts: Offsets, ends: Offsets, ts: int) -> None:
         self._consumer, self._decode, self._config = consumer, decode, consumer._fetcher.config
         consumer._fetcher.config = self._config | {"max_partition_fetch_bytes": FETCH_BYTES}
-        read_from(consumer, starts)
+        assign_at(consumer, starts)
         self._steps = {partition: offset_at(start, ends[partition], ts) for partition, start in starts.items()}
         self._asked: Offsets = {}
         self.found: Offsets = {}
@@ -41,7 +45,7 @@ class Search:
             self._answer(partition, None)
 
     def step(self) -> bool:
-        """Whether all are found."""
+        """Fetch once. Returns whether the offsets of all partitions have been found."""
         fetched = self._decode(self._consumer.poll(100))
         for partition, position in positions(self._consumer).items():
             if partition not in self.found and position.offset > self._asked[partition]:
@@ -62,7 +66,7 @@ class Search:
 
 
 def offset_at(start: int, end: int, ts: int) -> Steps:
-    """Bisects, and also probes at growing distances before the place, so that a long stale run cannot pass for it."""
+    """A binary search. It also probes further and further back, so that a run of stale events cannot mislead it."""
     times = {start: NO_TIME, end: ts}
     while True:
         probed = sorted(times)
@@ -87,7 +91,7 @@ def _time_at(offset: int, end: int) -> Steps:
 
 
 def _scan(offset: int, end: int, ts: int) -> Steps:
-    """Passes the events before `ts`. Unreadable messages after them are not passed, so that they are reported."""
+    """Skips the events before `ts`, but not the unreadable messages after them, which are to be reported."""
     begin = offset
     while offset < min(end, begin + MARGIN):
         events, offset = yield offset

@@ -19,14 +19,12 @@ from nextwatch.core.errors import NextwatchError
 from nextwatch.core.team import ALONE, Team
 from nextwatch.stream.screening.clock import Clock
 from nextwatch.stream.settings import StreamSettings
-from nextwatch.stream.sources.kafka.batches import NO_EPOCH, positions, read_from, unanswered
-from nextwatch.stream.sources.kafka.beginnings import Beginnings, TopicProgress
+from nextwatch.stream.sources.kafka.batches import NO_EPOCH, assign_at, positions, unanswered
 from nextwatch.stream.sources.kafka.client import WAIT_MS
-from nextwatch.stream.sources.kafka.decoding import Decoder
+from nextwatch.stream.sources.kafka.decoding import TopicDecoder
 from nextwatch.stream.sources.kafka.merge import Merger
-from nextwatch.stream.sources.kafka.survey import MOMENT, Offsets, Survey, Surveyor
-
-__all__ = ["KafkaSource", "TopicProgress"]
+from nextwatch.stream.sources.kafka.metadata import MOMENT, NO_METADATA, Cluster, Metadata, Offsets
+from nextwatch.stream.sources.kafka.start_offsets import StartOffsets, TopicProgress
 
 FETCHES_AT_ONCE = 16
 LONG_TRANSACTION = 60  # seconds, which is the producers' default time-out
@@ -35,7 +33,10 @@ log = logging.getLogger(__name__)
 
 
 class KafkaSource:
-    """A topic enters `progress` with all its offsets at once, which are those of `start`: see `Beginnings`.
+    """A consumer of several topics, which returns their clean events merged in order of event time.
+
+    It keeps `progress` up to date with the offsets of all that it has returned, for the caller to checkpoint. A topic
+    that has no progress yet begins at `start`: see `StartOffsets`.
 
     Each rank of a `team` fetches its share of the partitions, and knows the progress of all. The leader finds where
     new partitions begin. `clock` is that of the pipeline which gets the events.
@@ -50,39 +51,38 @@ class KafkaSource:
         team: Team = ALONE,
         clock: Clock | None = None,
     ) -> None:
-        self._settings, self._decode = settings, Decoder(settings, topics)
-        self._readers = self._decode.readers
+        self._settings, self._decode = settings, TopicDecoder(settings, topics)
         self._progress, self._team = progress, team
         self._merger = Merger(clock or Clock(settings.join), team)
-        self._surveyor = Surveyor(settings.kafka, self._readers)
-        self._survey = Survey({}, None, {}, {})
-        self._beginnings = Beginnings(progress, start, self._decode)
+        self._cluster = Cluster(settings.kafka, self._decode.topics)
+        self._metadata = NO_METADATA
+        self._start_offsets = StartOffsets(progress, start, self._decode)
         self._ready = False  # All topics exist, and each partition has an offset.
-        self._fetched: dict[TopicPartition, OffsetAndMetadata] = {}
-        self._misplaced: dict[TopicPartition, OffsetAndMetadata | None] = {}  # with where the log was cut, if known
-        self._marked: Offsets = {}  # the ends at the merger's last mark
+        self._positions: dict[TopicPartition, OffsetAndMetadata] = {}  # the next offset to fetch
+        self._out_of_range: dict[TopicPartition, OffsetAndMetadata | None] = {}  # and where the log was truncated
+        self._marked: Offsets = {}  # the end offsets at the merger's last mark
         self._proven: Offsets = {}  # and at the one before
-        self._goal: Offsets | None = None  # the ends when it was last caught up, or began
+        self._target: Offsets | None = None  # the end offsets when it was last caught up, or began
         self._open_since: dict[tuple[TopicPartition, int], float] = {}  # by the first offset of each open transaction
-        self._complained = -np.inf
+        self._warned_at = -np.inf
         self.trouble: str | None = None
         self.caught_up = False
 
     @property
     def lag(self) -> int:
         """Messages at the broker that have not been passed on, with those that an open transaction holds back."""
-        return self._short_of(self._survey.ends)
+        return self._lag_behind(self._metadata.ends)
 
     def poll(self) -> pl.DataFrame | None:
-        """The next events, if any come within a moment. The progress counts them as taken.
+        """The next events, if any come within a moment. The progress counts them as consumed.
 
-        When the broker or a topic is away, it says so and leaves the caller to try again.
+        When the broker or a topic is unavailable, it logs that, sets `trouble`, and leaves the caller to try again.
         """
         self._advance()
         trouble = self._find_trouble()
-        if trouble and (trouble != self.trouble or time.monotonic() - self._complained > 30):
+        if trouble and (trouble != self.trouble or time.monotonic() - self._warned_at > 30):
             log.warning("%s; waiting", trouble)
-            self._complained = time.monotonic()
+            self._warned_at = time.monotonic()
         elif self.trouble and not trouble:
             log.info("reading from Kafka again")
         self.trouble = trouble
@@ -90,7 +90,7 @@ class KafkaSource:
 
     def read_to_end(self, stopped: Callable[[], bool] = lambda: False) -> Iterator[pl.DataFrame]:
         """All that the topics hold now. It waits for the transactions that are open now, but not for later ones."""
-        self._survey, self._goal, self._ready, self.caught_up = Survey({}, None, {}, {}), None, False, False
+        self._metadata, self._target, self._ready, self.caught_up = NO_METADATA, None, False, False
         while not self.caught_up and not stopped():
             self._advance()
             if trouble := self._find_trouble():
@@ -98,187 +98,186 @@ class KafkaSource:
             if (events := self._release(final=True)) is not None:
                 yield events
 
-    def mirror(self, progress: dict[str, TopicProgress]) -> None:
-        """Copy a checkpoint's progress to the consumer group."""
+    def commit(self, progress: dict[str, TopicProgress]) -> None:
+        """Commit a checkpoint's offsets to the consumer group, only for the tools that watch lag."""
         offsets = {
             TopicPartition(topic, int(partition)): OffsetAndMetadata(offset, "", NO_EPOCH)
-            for topic in progress.keys() & self._readers.keys()
+            for topic in progress.keys() & self._decode.topics.keys()
             for partition, offset in progress[topic].offsets.items()
         }
-        if offsets and self._ready and not self._surveyor.absence:
+        if offsets and self._ready and not self._cluster.outage:
             try:
-                self._surveyor.asker.commit(offsets, timeout_ms=WAIT_MS)
+                self._cluster.control.commit(offsets, timeout_ms=WAIT_MS)
             except kafka.errors.KafkaError as error:
                 log.warning("lag tools will not see the latest progress: %s", error)
 
     def close(self) -> None:
         self._ready = False
-        self._surveyor.close()
+        self._cluster.close()
 
     @property
     def _is_reading(self) -> bool:
-        return self._ready and not self._misplaced and not self._surveyor.absence
+        return self._ready and not self._out_of_range and not self._cluster.outage
 
-    def _taken(self, partition: TopicPartition) -> int | None:
+    def _consumed(self, partition: TopicPartition) -> int | None:
         known = self._progress.get(partition.topic)
         return known.offsets.get(str(partition.partition)) if known else None
 
-    def _short_of(self, offsets: Offsets) -> int:
-        """How many messages before these are still to be taken. A log that was cut back may end sooner."""
-        ends = self._survey.ends
+    def _lag_behind(self, offsets: Offsets) -> int:
+        """How many messages before these offsets are still to be consumed. A truncated log may end sooner."""
+        ends = self._metadata.ends
         return sum(
             max(min(offset, ends.get(partition, 0)) - taken, 0)
             for partition, offset in offsets.items()
-            if (taken := self._taken(partition)) is not None
+            if (taken := self._consumed(partition)) is not None
         )
 
     def _find_trouble(self) -> str | None:
-        if self._surveyor.absence:
-            return self._surveyor.absence
-        for name, topic in self._survey.topics.items():
+        if self._cluster.outage:
+            return self._cluster.outage
+        for name, topic in self._metadata.topics.items():
             if not topic.partitions:
                 return f"the topic {name!r} does not exist, or may not be read with these credentials"
         for (partition, offset), since in self._open_since.items():
-            if time.monotonic() - since > LONG_TRANSACTION and offset < (self._goal or {}).get(partition, 0):
+            if time.monotonic() - since > LONG_TRANSACTION and offset < (self._target or {}).get(partition, 0):
                 where = f"{_name(partition)} from offset {offset}"
                 return f"a transaction has been open for over {LONG_TRANSACTION} s, and holds back {where}"
         return None
 
     def _advance(self) -> None:
-        if survey := self._surveyor.news(with_starts=not self._ready or bool(self._misplaced)):
-            self._take_in(survey)
+        if metadata := self._cluster.poll(with_starts=not self._ready or bool(self._out_of_range)):
+            self._update(metadata)
         try:
-            if self._beginnings.searching:
-                self._beginnings.search_on()
-            elif self._is_reading and self._fetched:
+            if self._start_offsets.searching:
+                self._start_offsets.continue_search()
+            elif self._is_reading and self._positions:
                 self._fetch()
-            elif not survey and self._merger.is_waiting:
+            elif not metadata and self._merger.is_waiting:
                 time.sleep(MOMENT)
         except kafka.errors.KafkaError as error:
-            self._surveyor.raise_if_lasting(error)
+            self._cluster.raise_if_lasting(error)
 
-    def _take_in(self, survey: Survey) -> None:
-        earlier, self._survey = self._survey, survey
-        for name, topic in survey.topics.items():
+    def _update(self, metadata: Metadata) -> None:
+        earlier, self._metadata = self._metadata, metadata
+        for name, topic in metadata.topics.items():
             if name in self._progress and not self._progress[name].is_of(topic.id):
                 self._lost(f"the topic {name!r} has been deleted and made again, so its stored offsets mean nothing")
         if self._team.leads:
-            self._beginnings.find(survey, self._surveyor.reader)
+            self._start_offsets.find(metadata, self._cluster.consumer)
         self._assign()
-        if survey.starts is not None and self._ready and self._misplaced:
-            self._recover(survey.starts)
-        opened = [(partition, offset) for partition, offset in survey.stable.items() if offset < survey.ends[partition]]
+        if metadata.starts is not None and self._ready and self._out_of_range:
+            self._recover(metadata.starts)
+        opened = [(p, offset) for p, offset in metadata.stable.items() if offset < metadata.ends[p]]
         self._open_since = {first: self._open_since.get(first, time.monotonic()) for first in opened}
         # A mark lets the others run ahead of a quiet partition. One that waits for a commit only seems quiet.
         if not any(
-            earlier.stable.get(partition, 0) <= self._fetched[partition].offset
+            earlier.stable.get(partition, 0) <= self._positions[partition].offset
             and offset < self._marked.get(partition, 0)
             for partition, offset in opened
-            if partition in self._fetched
+            if partition in self._positions
         ):
             self._merger.mark()
-            self._proven, self._marked = self._marked, survey.ends
+            self._proven, self._marked = self._marked, metadata.ends
 
     def _adopt(self, topic: str, identity: str | None, offsets: dict[str, int]) -> None:
         if topic not in self._progress or not self._progress[topic].is_of(identity):
             self._progress[topic] = TopicProgress()
-            for partition in [partition for partition in self._fetched if partition.topic == topic]:
-                del self._fetched[partition], self._merger.lanes[partition]
-                self._misplaced.pop(partition, None)
+            for partition in [partition for partition in self._positions if partition.topic == topic]:
+                del self._positions[partition], self._merger.lanes[partition]
+                self._out_of_range.pop(partition, None)
         known = self._progress[topic]
         known.id, known.offsets = known.id or identity, offsets | known.offsets
-        self._ready, self._goal = False, None
+        self._ready, self._target = False, None
         self._assign()
 
     def _assign(self) -> None:
-        """Take on this rank's share of the partitions, once all of them have an offset."""
-        was_ready, topics = self._ready, self._survey.topics
+        """Assign this rank's share of the partitions to the consumer, once all of them have an offset."""
+        was_ready, topics = self._ready, self._metadata.topics
         self._ready = (
             bool(topics)
-            and not self._beginnings.searching
-            and all(self._taken(partition) is not None for partition in self._survey.ends)
+            and not self._start_offsets.searching
+            and all(self._consumed(partition) is not None for partition in self._metadata.ends)
             and all(topic.partitions and self._progress[name].is_of(topic.id) for name, topic in topics.items())
         )
         if not self._ready:
             return
         new = [
             partition
-            for partition in self._survey.ends
+            for partition in self._metadata.ends
             if (zlib.crc32(partition.topic.encode()) + partition.partition) % self._team.size == self._team.rank
-            and partition not in self._fetched
+            and partition not in self._positions
         ]
         for partition in new:
             epoch = self._progress[partition.topic].epochs.get(str(partition.partition), NO_EPOCH)
-            self._fetched[partition] = OffsetAndMetadata(self._taken(partition), "", epoch)
+            self._positions[partition] = OffsetAndMetadata(self._consumed(partition), "", epoch)
             self._merger.lanes[partition] = self._merger.new_lane()
         if new or not was_ready:
-            read_from(self._surveyor.reader, self._fetched)
+            assign_at(self._cluster.consumer, self._positions)
 
     def _fetch(self) -> None:
-        consumer = self._surveyor.reader
+        consumer = self._cluster.consumer
         for partition, lane in self._merger.lanes.items():
             (consumer.pause if len(lane.keys) >= self._merger.capacity else consumer.resume)(partition)
         try:
             batches = consumer.poll(100 if self._merger.is_waiting else 0, FETCHES_AT_ONCE)
         except kafka.errors.OffsetOutOfRangeError as error:
-            self._misplaced = dict.fromkeys(error.args[0])
+            self._out_of_range = dict.fromkeys(error.args[0])
         except kafka.errors.LogTruncationError as error:
-            self._misplaced = dict(error.divergent_offsets)
+            self._out_of_range = dict(error.divergent_offsets)
         else:
             for partition, events in self._decode(batches).items():
                 self._merger.lanes[partition].add(events)
-            self._fetched |= positions(consumer)  # These also pass transaction markers and compacted gaps.
+            self._positions |= positions(consumer)  # These also pass transaction markers and compacted gaps.
 
     def _release(self, final: bool) -> pl.DataFrame | None:
-        survey, complete = self._survey, None
+        metadata, complete = self._metadata, None
         if reading := self._is_reading:
-            self._goal = survey.ends if self._goal is None or self.caught_up else self._goal
-            complete = {partition: at.offset >= self._due(partition, final) for partition, at in self._fetched.items()}
+            self._target = metadata.ends if self._target is None or self.caught_up else self._target
+            complete = {p: at.offset >= self._due(p, final) for p, at in self._positions.items()}
         events, taken = self._merger.release(complete, final), []
-        for partition, fetched in self._fetched.items():
+        for partition, fetched in self._positions.items():
             waiting = self._merger.lanes[partition].events
             offset = int(waiting["_position"][0]) if len(waiting) else fetched.offset
             taken.append((partition.topic, str(partition.partition), offset, fetched.leader_epoch))
-        everyones, beginnings = zip(*self._team.all_gather((taken, self._beginnings.take())), strict=True)
+        everyones, starts = zip(*self._team.all_gather((taken, self._start_offsets.take())), strict=True)
         for topic, number, offset, epoch in itertools.chain(*everyones):
             self._progress[topic].offsets[number], self._progress[topic].epochs[number] = offset, epoch
-        for beginning in beginnings[0]:
-            self._adopt(*beginning)
-        # A busy producer always has a transaction open. So for one poll it is enough to have reached the goal.
+        for start in starts[0]:
+            self._adopt(*start)
+        # A busy producer always has a transaction open. So for one poll it is enough to have reached the target.
         self.caught_up = self._team.everyone(
             reading
-            and self._goal is not None
-            and not self._short_of(self._goal if final or self._open_since else survey.ends)
-            and (final or not self._surveyor.overdue)
+            and self._target is not None
+            and not self._lag_behind(self._target if final or self._open_since else metadata.ends)
+            and (final or not self._cluster.is_stale)
             # A stored offset past the end is no reason to stop, but a loss that the first fetch will show.
-            and all(self._fetched[p].offset <= survey.ends.get(p, 0) for p in unanswered(self._surveyor.reader))
+            and all(self._positions[p].offset <= metadata.ends.get(p, 0) for p in unanswered(self._cluster.consumer))
         )
         return events
 
     def _due(self, partition: TopicPartition, final: bool) -> int:
-        """The offset from which the merger may take a partition to have nothing more."""
-        stable, end = self._survey.stable.get(partition, 0), self._survey.ends.get(partition, 0)
+        """Once a partition is fetched up to this offset, the merger may treat it as having nothing more."""
+        stable, end = self._metadata.stable.get(partition, 0), self._metadata.ends.get(partition, 0)
         if final:
-            return min((self._goal or {}).get(partition, 0), end)
+            return min((self._target or {}).get(partition, 0), end)
         return max(stable, min(self._proven.get(partition, 0), end))
 
     def _recover(self, starts: Offsets) -> None:
-        """The broker does not know some positions: their messages have expired, or the log was cut back."""
-        gone = {p: starts[p] - at.offset for p, at in self._fetched.items() if at.offset < starts.get(p, 0)}
+        """Reset the positions that are out of range, because their messages have expired or the log was truncated."""
+        gone = {p: starts[p] - at.offset for p, at in self._positions.items() if at.offset < starts.get(p, 0)}
         if gone:
             self._lost(f"{sum(gone.values())} messages were deleted from the broker before this model read them")
-        self._fetched |= {partition: OffsetAndMetadata(starts[partition], "", NO_EPOCH) for partition in gone}
-        for partition, cut in self._misplaced.items():
+        self._positions |= {partition: OffsetAndMetadata(starts[partition], "", NO_EPOCH) for partition in gone}
+        for partition, cut in self._out_of_range.items():
             if partition not in gone:  # Other messages may stand at the offsets past the cut now.
-                taken, back_to = self._taken(partition) or 0, cut.offset if cut else starts.get(partition, 0)
+                taken, back_to = self._consumed(partition) or 0, cut.offset if cut else starts.get(partition, 0)
                 if back_to < taken:
-                    self._lost(
-                        f"the broker has cut back {_name(partition)}, and lost messages that this model has read"
-                    )
-                self._fetched[partition] = OffsetAndMetadata(min(back_to, taken), "", NO_EPOCH)
+                    name = _name(partition)
+                    self._lost(f"the broker has cut back {name}, and lost messages that this model has read")
+                self._positions[partition] = OffsetAndMetadata(min(back_to, taken), "", NO_EPOCH)
                 self._merger.lanes[partition] = self._merger.new_lane()
-        self._misplaced = {}
-        read_from(self._surveyor.reader, self._fetched)
+        self._out_of_range = {}
+        assign_at(self._cluster.consumer, self._positions)
 
     def _lost(self, what: str) -> None:
         if not self._settings.kafka.skip_lost:

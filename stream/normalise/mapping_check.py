@@ -1,11 +1,10 @@
-"""JSON has no header to check a source's rules against, so they are checked against its first messages."""
+"""Checks the rules of a source that has no header against its first messages."""
 
 import logging
 from collections.abc import Iterable
 
 from nextwatch.core.jit import Array
 from nextwatch.stream.normalise.columns import Columns
-from nextwatch.stream.normalise.mapping import Formula
 from nextwatch.stream.schema import FILTERED
 
 ENOUGH = 200  # messages
@@ -13,12 +12,13 @@ ENOUGH = 200  # messages
 log = logging.getLogger(__name__)
 
 
-class Doubts:
-    def __init__(self, source: str, formulas: Iterable[Formula], lists: Iterable[str]) -> None:
-        self._source, self._unseen = source, {*(path for formula in formulas for path in formula.paths), *lists}
-        self._events, self._all_filtered = 0, True
+class MappingCheck:
+    """Warns if one of `paths` is in none of a source's first messages, or if `where` leaves out all of those."""
 
-    def note(self, columns: Columns, fates: Array) -> None:
+    def __init__(self, source: str, paths: Iterable[str]) -> None:
+        self._source, self._unseen, self._events, self._all_filtered = source, set(paths), 0, True
+
+    def observe(self, columns: Columns, fates: Array) -> None:
         if self._events >= ENOUGH:
             return
         self._events += len(fates)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nextwatch.core.jit import Array, inner, kernel
-from nextwatch.stream.formats.raw import Lines
+from nextwatch.stream.formats.batch import Payloads
 
 MAX_DEPTH = 200
 REGULAR, IRREGULAR, TOO_DEEP = range(3)
@@ -17,36 +17,48 @@ _QUOTE, _BACKSLASH, _COMMA, _SPACE, _BRACE, _END_BRACE, _U, _TWO = b'"\\, {}u2'
 
 
 @dataclass
-class Outline:
-    """A regular line is one object whose keys are all different, and are all in `keys`."""
+class KeyScan:
+    """The top-level keys of a batch of JSON lines.
 
-    shapes: Array
-    keys: dict[int, str]
-    rows: Array  # For each key of each line: its line,
-    slots: Array  # and its place in `keys`.
+    `flags` has flag [lines]. A line is REGULAR if it is one object whose keys are all different, and all in `keys`.
+    `members` has flag [keys of all lines, 2], and holds the line and the slot of each key that was found.
+    """
+
+    flags: Array
+    keys: dict[int, str]  # by slot of the hash table, in order of first appearance
+    members: Array
+
+    def rows_with(self, keys: list[str]) -> Array:
+        """Which lines have any of these keys."""
+        has = np.zeros(len(self.flags), bool)
+        for slot in (slot for slot, key in self.keys.items() if key in keys):
+            has[self.members[self.members[:, 1] == slot, 0]] = True
+        return has
 
 
-def outline(lines: Lines) -> Outline:
+def scan_keys(lines: Payloads) -> KeyScan:
     data, table = np.frombuffer(lines.block, np.uint8), np.zeros((_SLOTS, 4), np.int64)
-    shapes, members = np.zeros(len(lines), np.uint8), np.empty((len(data) // 2, 2), np.int32)
-    members = members[: _scan(data, lines.ends, table, shapes, members)]
-    keys = {}
-    for slot in np.flatnonzero(table[:, _STOP]).tolist():
+    flags, members = np.zeros(len(lines), np.uint8), np.empty((len(data) // 2, 2), np.int32)
+    members, keys = members[: _scan(data, lines.ends, table, flags, members)], {}
+    for slot in sorted(np.flatnonzero(table[:, _STOP]).tolist(), key=lambda slot: table[slot, _START]):
         try:
             keys[slot] = json.loads(lines.block[table[slot, _START] - 1 : table[slot, _STOP] + 1].decode())
         except ValueError:
-            shapes[members[members[:, 1] == slot, 0]] |= IRREGULAR
+            flags[members[members[:, 1] == slot, 0]] |= IRREGULAR
     if len(set(keys.values())) < len(keys):  # Escapes can hide that a line has one key twice.
-        shapes |= IRREGULAR
-    return Outline(shapes, keys, members[:, 0], members[:, 1])
+        flags |= IRREGULAR
+    return KeyScan(flags, keys, members)
 
 
 @kernel
-def _scan(data: Array, ends: Array, table: Array, shapes: Array, members: Array) -> int:
-    """Indices into `data` are made unsigned, which spares numba a test for a negative one at every byte."""
+def _scan(data: Array, ends: Array, table: Array, flags: Array, members: Array) -> int:
+    """Fill `table`, `flags` and `members`, and return the number of members.
+
+    Indices into `data` are made unsigned, which spares numba a test for a negative one at every byte.
+    """
     at = count = 0
     for row in range(len(ends)):
-        end, depth, objects, shape, is_key = ends[row], 0, 0, REGULAR, False
+        end, depth, objects, flag, is_key = ends[row], 0, 0, REGULAR, False
         while at < end:
             byte = data[np.uint64(at)]
             at += 1
@@ -58,12 +70,12 @@ def _scan(data: Array, ends: Array, table: Array, shapes: Array, members: Array)
                     if data[np.uint64(at)] == _BACKSLASH:
                         at += 1
                         if depth > 1 and _escapes_quote(data, at, end):  # Polars prints a nested key unescaped.
-                            shape |= IRREGULAR
+                            flag |= IRREGULAR
                     at += 1
                 if is_key and at < end:
                     slot = _slot(data, start, at, table)
                     if slot < 0 or table[slot, _LINE] == row + 1:
-                        shape |= IRREGULAR
+                        flag |= IRREGULAR
                     else:
                         table[slot, _LINE], members[count, 0], members[count, 1] = row + 1, row, slot
                         count += 1
@@ -74,10 +86,10 @@ def _scan(data: Array, ends: Array, table: Array, shapes: Array, members: Array)
                 depth += 1
                 is_key = depth == 1
                 if depth > MAX_DEPTH:
-                    shape |= TOO_DEEP
+                    flag |= TOO_DEEP
             elif byte | _SPACE == _END_BRACE:
                 depth -= 1
-        shapes[row] = shape if depth == 0 and objects == 1 else shape | IRREGULAR
+        flags[row] = flag if depth == 0 and objects == 1 else flag | IRREGULAR
         at = end + 1
     return count
 
