@@ -10,7 +10,7 @@ from nextwatch.core.state import FeatureAxis, Resharding, State, Stateful, joine
 
 
 class Rows(NamedTuple):
-    """Parallel arrays. Only the widths depend on the settings, so no setting makes a kernel compile again."""
+    """A batch of events or samples, as parallel arrays. Settings change only the widths, so kernels compile once."""
 
     head: Array  # structured: the fields that every such row has
     keys: Array  # int64[n, width]: hashed ids and categories, 0 where absent

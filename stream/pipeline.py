@@ -31,14 +31,21 @@ log = logging.getLogger(__name__)
 
 
 class Samples(NamedTuple):
+    """What some events gave. `features/layout.py` has the columns of the two kinds of sample."""
+
     watches: Rows  # for retrieval
     impressions: Rows  # for the ranker, with late corrections
-    now: int
+    now: int  # the clock after the last event
     shown: Rows  # the features of all new impressions, whose outcomes are not yet known
-    outputs: Array
+    outputs: Array  # the join's
 
 
 class Pipeline(Stateful):
+    """The stream processor: it turns normalised events into training samples, and keeps the live features.
+
+    `screen` and then `_run` are its steps, in order. The result does not depend on how the events are cut into frames.
+    """
+
     features: FeatureStore = stored("features")
     event_counts: EventCounts = stored("counts", Scope.SHARED)
     tombstones: Tombstones = stored("tombstones", Scope.SHARED)
@@ -90,7 +97,7 @@ class Pipeline(Stateful):
         return self._join.oldest
 
     def process(self, frame: pl.DataFrame) -> Samples:
-        """Take in a non-empty frame from `ingest.Normaliser`, or from a `Shuffle`, which has run the clock."""
+        """Take in a non-empty frame from a `Normaliser`, or from a `Shuffle`, which has screened it."""
         return self._take(frame, self.encoder.encode(frame))
 
     def in_strides(self, frame: pl.DataFrame, stride: int) -> Iterator[Samples]:
@@ -107,12 +114,12 @@ class Pipeline(Stateful):
         self.event_counts.note_recent(events)
 
     def _take(self, frame: pl.DataFrame, events: Rows) -> Samples:
-        if not (dealt := "_now" in frame.columns):
+        if not (shuffled := "_now" in frame.columns):
             self.screen(events.head)
         samples = self._run(events)
         if "item_id" in frame.columns:
             self.features.catalogue.name(events.head["item"], frame["item_id"])
-        self.event_counts.enter(frame, events.head["fate"], ~frame["_copy"].to_numpy() if dealt else slice(None))
+        self.event_counts.enter(frame, events.head["fate"], ~frame["_copy"].to_numpy() if shuffled else slice(None))
         if not self._warned and self.full:
             self._warned = True
             log.warning(FULL)

@@ -1,8 +1,4 @@
-"""Deals the events that the ranks have read among them, by user, and cuts them into rounds.
-
-So it does not matter how topics are keyed or partitioned. The clock is run over the times of all events, on every
-rank, so each event gets the time and the fate that a single trainer would give it.
-"""
+"""Among several ranks, sends each event to the rank that holds its user."""
 
 import io
 import itertools
@@ -14,20 +10,25 @@ import polars as pl
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME
+from nextwatch.core.state import joined
 from nextwatch.core.team import Team, rank_of
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.schema import ACCEPTED, EVENT, ITEM, TICK
 from nextwatch.stream.screening.clock import TIMING, timing_of
 from nextwatch.stream.sources.ordering import in_order, stack
 
-_VERDICTS = ("now", "watermark", "steady")
+_STAMPS = ("now", "watermark", "steady")
 _NOTHING = pl.DataFrame(
     schema={"ts": pl.Int64, "type": pl.UInt8, "_fate": pl.UInt8, "_catalogue": pl.Boolean, "_order": pl.Int64}
 )
 
 
 class Shuffle:
-    """A round has `size` events for each rank, on average."""
+    """A hash shuffle by user, so that it does not matter how topics are keyed or partitioned.
+
+    Every rank screens the times of all events, so each gets the time and the fate that a single trainer would give it.
+    The events are then cut into rounds, of `size` for each rank on average, after each of which the ranks synchronise.
+    """
 
     def __init__(self, team: Team, pipeline: Pipeline, size: int) -> None:
         self._team, self._pipeline, self._round = team, pipeline, size * team.size
@@ -40,41 +41,40 @@ class Shuffle:
         """
         if len(events) and "_order" not in events.columns:
             events = events.with_columns(_order=pl.int_range(pl.len())).gather_every(self._team.size, self._team.rank)
-        events, timeline = self._stamped(stack([_NOTHING, events]))
-        mine = self._dealt(events)
+        events, timeline = self._screened(stack([_NOTHING, events]))
+        mine = self._exchanged(events)
         count = -(-len(timeline) // self._round)
         for start, stop in itertools.pairwise(len(timeline) * n // count for n in range(count + 1)):
             first, last = np.searchsorted(mine["_order"].to_numpy(), [start, stop]).tolist()
-            tick = {f"_{name}": timeline[name][stop - 1].item() for name in _VERDICTS}
+            tick = {f"_{name}": timeline[name][stop - 1].item() for name in _STAMPS}
             tick |= {"type": TICK, "_fate": ACCEPTED, "_copy": True}
             yield stack([mine[first:last], pl.DataFrame([tick], {name: mine.schema[name] for name in tick})])
 
-    def _stamped(self, events: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
-        """The events with the clock's verdict and their place among all; and the heads of all, in order."""
+    def _screened(self, events: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
+        """The events with their time, their fate and their place among all ranks' events; and the times of those."""
         heads = timing_of(events)
-        everyones = self._team.all_gather_arrays(
-            {name: heads[name] for name in TIMING} | {"order": events["_order"].to_numpy()}
-        )
-        order = np.argsort(np.concatenate([one["order"] for one in everyones]), kind="stable")
+        own = {name: heads[name] for name in TIMING} | {"order": events["_order"].to_numpy()}
+        everyones = self._team.all_gather_arrays(own)
+        order = np.argsort(joined(everyones, "order"), kind="stable")
         timeline, places = np.zeros(len(order), EVENT), np.empty_like(order)
         for name in TIMING:
-            timeline[name] = np.concatenate([one[name] for one in everyones])[order]
+            timeline[name] = joined(everyones, name)[order]
         self._pipeline.screen(timeline)
         places[order] = np.arange(len(order))
         places = places[sum(len(one["order"]) for one in everyones[: self._team.rank]) :][: len(events)]
-        verdicts = {f"_{name}": timeline[name][places] for name in (*_VERDICTS, "fate")}
+        stamps = {f"_{name}": timeline[name][places] for name in (*_STAMPS, "fate")}
         ts = pl.Series(timeline["ts"][places]).replace(NO_TIME, None)
-        return events.with_columns(**verdicts, ts=ts, _order=places, _copy=False), timeline
+        return events.with_columns(**stamps, ts=ts, _order=places, _copy=False), timeline
 
-    def _dealt(self, events: pl.DataFrame) -> pl.DataFrame:
+    def _exchanged(self, events: pl.DataFrame) -> pl.DataFrame:
         """Bad events go to the leader, which keeps the dead letters. Every other rank gets a copy of an item event."""
         good = events["_fate"].to_numpy() == ACCEPTED
         users = hash_text(events["user_id"]) if "user_id" in events.columns else np.zeros(len(events), np.int64)
-        homes, items = rank_of(users * good, self._team.size), good & (events["type"].to_numpy() == ITEM)
+        ranks, items = rank_of(users * good, self._team.size), good & (events["type"].to_numpy() == ITEM)
         messages = []
         for rank in range(self._team.size):
-            copies = events.filter(items & (homes != rank)).drop("user_id", strict=False).with_columns(_copy=True)
-            stack([events.filter(homes == rank), copies]).write_ipc_stream(message := io.BytesIO())
+            copies = events.filter(items & (ranks != rank)).drop("user_id", strict=False).with_columns(_copy=True)
+            stack([events.filter(ranks == rank), copies]).write_ipc_stream(message := io.BytesIO())
             messages.append(message.getvalue())
         mine = stack([pl.read_ipc_stream(message) for message in self._team.all_to_all(messages)])
         return in_order(mine, mine["_order"].to_numpy())

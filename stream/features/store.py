@@ -21,7 +21,7 @@ from nextwatch.stream.features.tower_features import featurise_query
 from nextwatch.stream.features.update import record_outputs
 from nextwatch.stream.features.users import ENTRY, HISTORIES, WATCHES, Users, recent, set_item
 from nextwatch.stream.features.watches import WatchBuffers
-from nextwatch.stream.join.join import Contexts
+from nextwatch.stream.join.matching import Contexts
 from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, PLAYED, REWEIGHTED, SHOWN
 from nextwatch.stream.schema import Schema
 from nextwatch.stream.settings import StreamSettings

@@ -13,7 +13,7 @@ from nextwatch.stream.features.catalogue import CatalogueArrays, claim_item, pop
 from nextwatch.stream.features.counters import dwell_of
 from nextwatch.stream.features.featurise import FeatureState
 from nextwatch.stream.features.tower_features import featurise_query
-from nextwatch.stream.join.join import Contexts
+from nextwatch.stream.join.matching import Contexts
 from nextwatch.stream.join.output import PLAYED, REWEIGHTED
 from nextwatch.stream.sampling.sampler import action_factor
 

@@ -1,4 +1,4 @@
-"""Finding the recent rows of a queue by key.
+"""A hash index over a queue, with separate chaining.
 
 Each row links to the previous row of its hash bucket. A chain ends where it leaves the queue, so nothing is deleted.
 """

@@ -28,6 +28,8 @@ class _Fingerprints(Queue):
 
 
 class Dedup(Stateful):
+    """Marks an event as a duplicate if its fingerprint, a hash of its fields, is among those of the horizon."""
+
     _seen: Queue = stored("seen", Scope.USER)
 
     def __init__(self, settings: JoinSettings, budget: int) -> None:

@@ -1,129 +1,49 @@
-"""Joins impressions with their watches and actions, in event time.
-
-One entry stands for an impression, or for a playback that has none yet. Entries queue in order of arrival:
-a cursor closes their windows, and they leave the queue after the horizon.
-
-Finding a user's entries takes a scan of the queue. So those of a forgotten user are only passed over at first, and
-`scrub` erases them before they are stored.
-"""
+"""The state of the join. `matching.py` has the rules by which events change it."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from nextwatch.core.hashing import mix
-from nextwatch.core.jit import Array, Record, inner, kernel
-from nextwatch.core.keyed import KeyedTable, Keys, claim, find
-from nextwatch.core.rows import BASE, FIRST, NEXT, Queue, Rows
-from nextwatch.core.settings import NO_TIME, SECOND, micros
-from nextwatch.core.state import (
-    FeatureAxis,
-    Resharding,
-    Scope,
-    State,
-    Stateful,
-    joined,
-    nest,
-    record,
-    stored,
-    unnest,
-)
+from nextwatch.core.jit import Array
+from nextwatch.core.keyed import KeyedTable
+from nextwatch.core.rows import Queue, Rows
+from nextwatch.core.settings import micros
+from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, joined, nest, stored, unnest
 from nextwatch.stream.join import output as kinds
-from nextwatch.stream.join.chains import Chains, link, newest
+from nextwatch.stream.join.chains import Chains
+from nextwatch.stream.join.matching import CURSOR, ENTRY, Contexts, JoinArrays, Rules, match
 from nextwatch.stream.schema import (
-    ACCEPTED,
-    ACTION,
-    DRAIN,
-    DUPLICATE,
-    IMPRESSION,
-    NO,
-    TICK,
-    UNSAID,
-    WATCH,
-    YES,
-    Offsets,
     Schema,
 )
-from nextwatch.stream.screening.clock import arrival, date_arrivals, waiting_since
 from nextwatch.stream.screening.tombstones import UNBOUNDED
 from nextwatch.stream.settings import StreamSettings
 
-SKEW = 5 * SECOND  # Without a request id, a watch may be dated this far before its impression.
-SEARCH_DEPTH = 64  # Without a request id, a watch looks among this many entries of its user and item.
 _OUTPUTS_PER_EVENT = 5
-
-_OPEN, _CLOSED, _UNSHOWN, _MOVED = range(4)
-_ENTRY = record(
-    identity=np.int64,
-    pair=np.int64,
-    user=np.int64,
-    item=np.int64,
-    scene=np.int64,
-    sample=np.int64,
-    ts=np.int64,
-    arrived=np.int64,
-    restarted=np.int64,  # when the current playback began, unless it is the first
-    reported=np.int64,
-    identity_link=np.uint32,
-    pair_link=np.uint32,
-    playback=np.int32,  # names the current playback in the user's history; 0 until there is one
-    scene_weight=np.float32,
-    finished=np.float32,  # the seconds of earlier playbacks
-    playing=np.float32,  # the seconds of the current one
-    action_weight=np.float32,
-    emitted_seconds=np.float32,  # the outcome that the sample has, or will have when the window closes
-    emitted_action_weight=np.float32,
-    emitted_watched=np.bool_,
-    requested=np.bool_,
-    claims=np.uint8,  # what its own rows say of `watched`: NO, YES, or both bits
-    stage=np.uint8,
-)
-_CURSOR = record(closing=np.int64, outputs=np.int64, conflicts=np.int64, unmatched=np.int64)
-
-
-class _Rules(NamedTuple):
-    window: int
-    retention: int
-    pause: int
-    limit: int
-    drop_conflicts: bool
-    offsets: Offsets
-
-
-class Contexts(NamedTuple):
-    """For each entry, the user's own context features that came with it. The scene is in the entry itself."""
-
-    keys: Array
-    values: Array
-
-
-class _Join(NamedTuple):
-    entries: Array
-    contexts: Contexts
-    forgotten: Keys
-    forgotten_before: Array
-    span: Array
-    by_identity: Array
-    by_pair: Array
-    cursor: Array
-    outputs: Array
-    rules: _Rules
 
 
 class Join(Stateful):
+    """A stream-stream join of impressions with watches and actions, in event time.
+
+    Its state is a queue with an entry for each impression, and for each playback that has none yet. A cursor closes
+    the entries' windows in order of arrival, and they leave the queue after the horizon. Beside the ENTRY records lie
+    the context features, as `keys` of int64[entries, categories] and `values` of float32[entries, numbers].
+
+    Finding a user's entries takes a scan of the queue. So those of a forgotten user are only passed over at first, and
+    `scrub` erases them before they are stored.
+    """
+
     _entries: Queue = stored("entries", Scope.USER)
     _cursor: Array = stored("cursor", Scope.USER)
 
     def __init__(self, settings: StreamSettings, schema: Schema, budget: int) -> None:
         self._schema, offsets, join = schema, schema.offsets, settings.join
         self._entries = Queue(
-            head=np.zeros(0, _ENTRY),
+            head=np.zeros(0, ENTRY),
             keys=np.zeros((0, offsets.query_keys - offsets.context_keys - 1), np.int64),
             values=np.zeros((0, offsets.values - offsets.context_values), np.float32),
         )
-        self._rules = _Rules(
+        self._rules = Rules(
             micros(join.window),
             micros(join.window + join.horizon),
             micros(join.pause),
@@ -134,7 +54,7 @@ class Join(Stateful):
         self._forgotten = _nobody()
         self._by_identity = Chains(self._entries, "identity", "identity_link")
         self._by_pair = Chains(self._entries, "pair", "pair_link")
-        self._cursor = np.array([(1, 0, 0, 0)], _CURSOR)
+        self._cursor = np.array([(1, 0, 0, 0)], CURSOR)
 
     def counts(self) -> dict[str, int]:
         return {name: int(self._cursor[name][0]) for name in ("conflicts", "unmatched")}
@@ -162,7 +82,7 @@ class Join(Stateful):
         chains = self._by_identity.heads(size), self._by_pair.heads(size)
         self._forgotten.reserve(int(np.count_nonzero(events.head["forget"])))
         entries = self._entries.columns[0], self.contexts, self._forgotten.keys, self._forgotten["before"]
-        _process(_Join(*entries, self._entries.span, *chains, self._cursor, outputs, self._rules), events)
+        match(JoinArrays(*entries, self._entries.span, *chains, self._cursor, outputs, self._rules), events)
         return outputs[: self._cursor["outputs"][0]]
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
@@ -219,309 +139,3 @@ def _renumbered(old: Array, new: Array, first: int, start: int, numbers: Array) 
 def _nobody() -> KeyedTable:
     """For each user who is forgotten but not yet scrubbed, the number below which their entries are void."""
     return KeyedTable(UNBOUNDED, before=np.zeros(0, np.int64))
-
-
-@kernel
-def _process(join: _Join, events: Rows) -> None:
-    join.cursor[0].outputs = 0
-    for i, event in enumerate(events.head):
-        _close_due(join, event, i)
-        if event.fate != ACCEPTED or event.kind in (TICK, DRAIN):
-            continue
-        if event.forget == YES and event.user:
-            join.forgotten_before[claim(join.forgotten, event.user)[0]] = join.span[NEXT]
-            _new_output(join, kinds.FORGOTTEN, i).user = event.user
-            continue
-        if event.kind == IMPRESSION:
-            _impression(join, events, i)
-        elif event.kind in (WATCH, ACTION):
-            _outcome(join, events, i)
-        if event.fate == ACCEPTED:
-            _new_output(join, kinds.NOTED, i)
-
-
-@inner
-def _close_due(join: _Join, event: Record, i: int) -> None:
-    span, cursor = join.span, join.cursor[0]
-    date_arrivals(join.entries[span[FIRST] - span[BASE] : span[NEXT] - span[BASE]], event)
-    over_budget = span[NEXT] - join.rules.limit
-    while cursor.closing < span[NEXT]:
-        entry = _entry(join, cursor.closing)
-        if entry.stage == _OPEN:
-            due = waiting_since(entry, event) + join.rules.window < event.now
-            if not (due or event.kind == DRAIN or cursor.closing < over_budget):
-                break
-            _close(join, cursor.closing, i)
-        cursor.closing += 1
-    while span[FIRST] < cursor.closing:
-        expired = waiting_since(_entry(join, span[FIRST]), event) + join.rules.retention < event.watermark
-        if not expired and span[FIRST] >= over_budget:
-            break
-        span[FIRST] += 1
-
-
-@inner
-def _close(join: _Join, number: int, i: int) -> None:
-    entry = _entry(join, number)
-    disputed = entry.claims == NO | YES
-    join.cursor[0].conflicts += disputed
-    dropped = (disputed and join.rules.drop_conflicts) or _is_void(join, number)
-    output = _emit(join, kinds.DROPPED if dropped else kinds.CLOSED, entry, i)
-    output.watched, output.seconds, output.action_weight = (
-        entry.emitted_watched,
-        entry.emitted_seconds,
-        entry.emitted_action_weight,
-    )
-    entry.stage = _CLOSED
-    if dropped:
-        entry.sample = 0
-    _correct(join, entry, i)
-
-
-@inner
-def _impression(join: _Join, events: Rows, i: int) -> None:
-    event = events.head[i]
-    number = _find_identity(join, _identity(event))
-    if number and _is_void(join, number):
-        if _entry(join, number).ts == event.ts:
-            event.fate = DUPLICATE
-            return
-        number = 0
-    if number and _entry(join, number).stage != _UNSHOWN:
-        entry = _entry(join, number)
-        event.fate = DUPLICATE
-        if entry.stage == _OPEN:
-            _emit(join, kinds.REPEATED, entry, i)
-    else:
-        early = number or _find_latest(join, event, True)
-        number = _append(join, events, i)
-        entry = _entry(join, number)
-        if early:
-            _adopt(join, entry, _entry(join, early))
-        entry.stage, entry.sample = _OPEN, number
-        _count_as_emitted(entry)
-        _emit(join, kinds.SHOWN, entry, i)
-    if event.ts <= entry.ts + join.rules.window:
-        entry.claims |= event.watched
-    _apply(join, number, event, i)
-
-
-@inner
-def _adopt(join: _Join, entry: Record, early: Record) -> None:
-    """Give an impression the outcome that arrived before it."""
-    entry.playback, entry.restarted, entry.reported = early.playback, early.restarted, early.reported
-    entry.finished, entry.playing, entry.action_weight = early.finished, early.playing, early.action_weight
-    early.stage = _MOVED
-    join.cursor[0].unmatched -= early.playback != 0
-
-
-@inner
-def _outcome(join: _Join, events: Rows, i: int) -> None:
-    event = events.head[i]
-    number = _find_identity(join, _identity(event)) if event.request else 0
-    if not number or _is_void(join, number):
-        number = _find_latest(join, event, False)
-    if not number:
-        number = _append(join, events, i)
-    else:
-        entry = _entry(join, number)
-        if entry.stage != _OPEN and event.now - waiting_since(entry, event) > join.rules.retention // 2:
-            number = _renew(join, number, event)
-    _apply(join, number, event, i)
-
-
-@inner
-def _renew(join: _Join, number: int, event: Record) -> int:
-    """Move an entry to the back of the queue, so that a playback longer than the horizon stays one playback."""
-    old, new = number - join.span[BASE], join.span[NEXT] - join.span[BASE]
-    join.entries[new] = join.entries[old]
-    _set_context(join.contexts, new, join.contexts.keys[old], join.contexts.values[old])
-    join.entries[old].stage = _MOVED
-    return _enqueue(join, event)
-
-
-@inner
-def _apply(join: _Join, number: int, event: Record, i: int) -> None:
-    """Take in what the event says of the outcome."""
-    entry, first_output = _entry(join, number), join.cursor[0].outputs
-    earlier_action_weight, had_playback = entry.action_weight, entry.playback
-    entry.action_weight = max(entry.action_weight, event.action_weight)
-    if event.watched == YES:
-        _report(join, entry, event, i)
-    if entry.action_weight != earlier_action_weight and had_playback and had_playback == entry.playback:
-        _emit(join, kinds.REWEIGHTED, entry, i).earlier_action_weight = earlier_action_weight
-    for output in join.outputs[first_output : join.cursor[0].outputs]:
-        output.context = number - join.span[BASE]
-    if entry.stage == _OPEN and event.ts <= entry.ts + join.rules.window:
-        entry.emitted_action_weight = max(entry.emitted_action_weight, event.action_weight)
-        entry.emitted_watched |= event.watched == YES
-        if (
-            event.watched == YES
-            and event.ts >= entry.restarted
-            and entry.finished + event.seconds > entry.emitted_seconds
-        ):
-            entry.emitted_seconds = entry.finished + event.seconds
-    elif entry.stage == _CLOSED and event.ts <= entry.ts + join.rules.retention:
-        _correct(join, entry, i)
-
-
-@inner
-def _report(join: _Join, entry: Record, event: Record, i: int) -> None:
-    untimed = np.isnan(event.seconds)
-    seconds = np.float32(0 if untimed else event.seconds)
-    restart = (
-        entry.playback != 0
-        and event.kind == WATCH
-        and not event.request
-        and event.ts > entry.reported + join.rules.pause
-        and (seconds < entry.playing if not untimed else entry.playing == 0)
-    )
-    if restart or not entry.playback:
-        join.cursor[0].unmatched += entry.stage == _UNSHOWN and not restart
-        entry.restarted = event.ts if restart else NO_TIME
-        entry.finished += entry.playing
-        entry.playing, entry.playback = seconds, np.int32(mix(entry.identity, event.ts) | 1)
-        _emit(join, kinds.PLAYED, entry, i).seconds = seconds
-    elif seconds > entry.playing and event.ts >= entry.restarted:
-        entry.playing = seconds
-        _emit(join, kinds.PROGRESSED, entry, i).seconds = seconds
-    entry.reported = max(entry.reported, event.ts)
-
-
-@inner
-def _correct(join: _Join, entry: Record, i: int) -> None:
-    changed = (
-        not entry.emitted_watched
-        or _seconds(entry) > entry.emitted_seconds
-        or entry.action_weight != entry.emitted_action_weight
-    )
-    if entry.sample >= join.span[FIRST] and entry.playback and changed:
-        _emit(join, kinds.CORRECTED, entry, i)
-        _count_as_emitted(entry)
-
-
-@inner
-def _count_as_emitted(entry: Record) -> None:
-    entry.emitted_watched, entry.emitted_seconds, entry.emitted_action_weight = (
-        entry.playback != 0,
-        _seconds(entry),
-        entry.action_weight,
-    )
-
-
-@inner
-def _seconds(entry: Record) -> float:
-    return entry.finished + entry.playing  # type: ignore[no-any-return]
-
-
-@inner
-def _entry(join: _Join, number: int) -> Record:
-    return join.entries[number - join.span[BASE]]
-
-
-@inner
-def _is_void(join: _Join, number: int) -> bool:
-    """Whether the entry has moved on, or its user has been forgotten."""
-    entry = _entry(join, number)
-    row = find(join.forgotten, entry.user)
-    return bool(entry.stage == _MOVED or not entry.user or (row >= 0 and number < join.forgotten_before[row]))
-
-
-@inner
-def _identity(event: Record) -> int:
-    return mix(mix(event.user, event.item), event.request or mix(np.int64(event.kind == IMPRESSION), event.ts))
-
-
-@inner
-def _find_identity(join: _Join, identity: int) -> int:
-    number = newest(join.by_identity, identity)
-    while number >= join.span[FIRST]:
-        entry = _entry(join, number)
-        if entry.identity == identity and entry.stage != _MOVED:
-            return number
-        number -= entry.identity_link
-    return 0
-
-
-@inner
-def _find_latest(join: _Join, event: Record, unshown: bool) -> int:
-    """The latest entry of this user and item that a watch belongs to, or an impression's early watch."""
-    pair = mix(event.user, event.item)
-    number, best, looked = newest(join.by_pair, pair), 0, 0
-    while number >= join.span[FIRST] and looked < SEARCH_DEPTH:
-        entry = _entry(join, number)
-        candidate = entry.pair == pair and not _is_void(join, number)
-        looked += candidate
-        if candidate and not (entry.requested and event.request):
-            if unshown:
-                fits = entry.stage == _UNSHOWN and -SKEW <= entry.ts - event.ts <= join.rules.retention
-            else:
-                began = entry.stage == _UNSHOWN or entry.ts <= event.ts + SKEW
-                fits = began and event.ts <= max(entry.ts, entry.reported) + join.rules.retention
-            if fits and (not best or _closer(entry, _entry(join, best), event.ts)):
-                best = number
-        number -= entry.pair_link
-    return best
-
-
-@inner
-def _closer(entry: Record, other: Record, ts: int) -> bool:
-    """The latest entry up to `ts` wins; failing that, the earliest after it."""
-    return (entry.ts > ts, abs(entry.ts - ts)) < (other.ts > ts, abs(other.ts - ts))
-
-
-@inner
-def _append(join: _Join, events: Rows, i: int) -> int:
-    event, at, row = events.head[i], join.rules.offsets, join.span[NEXT] - join.span[BASE]
-    entry, scene = join.entries[row], events.keys[i, at.context_keys]  # A queue's free places are zeroed.
-    _set_context(join.contexts, row, events.keys[i, at.context_keys + 1 :], events.values[i, at.context_values :])
-    entry.identity, entry.pair = _identity(event), mix(event.user, event.item)
-    entry.user, entry.item, entry.scene, entry.scene_weight = event.user, event.item, scene, event.scene_weight
-    entry.ts, entry.reported, entry.requested = event.ts, NO_TIME, event.request != 0
-    entry.action_weight = entry.emitted_action_weight = -1
-    entry.stage, entry.claims = _UNSHOWN, UNSAID
-    return _enqueue(join, event)
-
-
-@inner
-def _set_context(contexts: Contexts, row: int, keys: Array, values: Array) -> None:
-    for slot in range(contexts.keys.shape[1]):
-        contexts.keys[row, slot] = keys[slot]
-    for slot in range(contexts.values.shape[1]):
-        contexts.values[row, slot] = values[slot]
-
-
-@inner
-def _enqueue(join: _Join, event: Record) -> int:
-    number = join.span[NEXT]
-    join.span[NEXT] += 1
-    entry = _entry(join, number)
-    entry.arrived = arrival(event)
-    entry.identity_link = link(join.by_identity, entry.identity, number)
-    entry.pair_link = link(join.by_pair, entry.pair, number)
-    return number  # type: ignore[no-any-return]
-
-
-@inner
-def _new_output(join: _Join, kind: int, i: int) -> Record:
-    output = join.outputs[join.cursor[0].outputs]
-    join.cursor[0].outputs += 1
-    output.kind, output.event = kind, i
-    return output
-
-
-@inner
-def _emit(join: _Join, kind: int, entry: Record, i: int) -> Record:
-    output = _new_output(join, kind, i)
-    output.sample, output.identity, output.playback = entry.sample, entry.identity, entry.playback
-    output.user, output.item, output.scene, output.scene_weight, output.ts = (
-        entry.user,
-        entry.item,
-        entry.scene,
-        entry.scene_weight,
-        entry.ts,
-    )
-    output.watched, output.seconds, output.action_weight = entry.playback != 0, _seconds(entry), entry.action_weight
-    output.earlier_watched, output.earlier_seconds = entry.emitted_watched, entry.emitted_seconds
-    output.earlier_action_weight, output.stated = entry.emitted_action_weight, entry.claims != UNSAID
-    return output

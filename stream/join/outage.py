@@ -35,11 +35,13 @@ log = logging.getLogger(__name__)
 
 
 class Outage(Stateful):
+    """Detects a run of impressions with no watch that is far longer than usual, in both number and time."""
+
     _state: Array = stored("state", Scope.USER)
 
     def __init__(self, settings: JoinSettings) -> None:
-        self._patience = micros(settings.window) // 2
-        self._state = np.array([(NO_TIME, self._patience, 0, 100, 0, 0, 0, 0, False)], _STATE)
+        self._min_silence = micros(settings.window) // 2
+        self._state = np.array([(NO_TIME, self._min_silence, 0, 100, 0, 0, 0, 0, False)], _STATE)
 
     @property
     def active(self) -> bool:
@@ -61,7 +63,7 @@ class Outage(Stateful):
 
     def mark(self, outputs: Array, events: Array) -> None:
         was_active = self.active
-        _mark(self._state, outputs, events, self._patience)
+        _mark(self._state, outputs, events, self._min_silence)
         if self.active and not was_active:
             log.error(NO_WATCHES)
         elif was_active and not self.active:
@@ -69,19 +71,19 @@ class Outage(Stateful):
 
 
 @kernel
-def _mark(states: Array, outputs: Array, events: Array, patience: int) -> None:
+def _mark(states: Array, outputs: Array, events: Array, min_silence: int) -> None:
     state = states[0]
     for output in outputs:
         now = events[output.event].now
         passed, state.now = now - state.now, now
         # A jump of the clock may be a wrong one, and says nothing of the watches. Going back shows that it was.
-        state.silence = state.silence + min(passed, patience // 4) if 0 <= passed <= 4 * patience else 0
+        state.silence = state.silence + min(passed, min_silence // 4) if 0 <= passed <= 4 * min_silence else 0
         state.active &= passed >= 0
         if output.kind == PLAYED:
-            _hear(state)
+            _note_watch(state)
         elif output.kind == SHOWN:
             state.run, state.latest = state.run + 1, output.sample
-        elif output.kind == CLOSED and not (state.active or output.stated) and _is_silent(state, patience):
+        elif output.kind == CLOSED and not (state.active or output.stated) and _is_silent(state, min_silence):
             state.active, state.first = True, output.sample
         if state.active:
             state.last = state.latest
@@ -91,12 +93,12 @@ def _mark(states: Array, outputs: Array, events: Array, patience: int) -> None:
 
 
 @inner
-def _hear(state: Record) -> None:
+def _note_watch(state: Record) -> None:
     run = min(state.run, MISSING_WATCHES * max(state.usual_run, 1))
     state.usual_run += (run - state.usual_run) / _MEMORY
     state.silence, state.run, state.active = 0, 0, False
 
 
 @inner
-def _is_silent(state: Record, patience: int) -> bool:
-    return bool(state.silence > patience and state.run > max(MISSING_WATCHES * state.usual_run, MIN_IMPRESSIONS))
+def _is_silent(state: Record, min_silence: int) -> bool:
+    return bool(state.silence > min_silence and state.run > max(MISSING_WATCHES * state.usual_run, MIN_IMPRESSIONS))

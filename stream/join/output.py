@@ -1,4 +1,7 @@
-"""What the join finds out, in the order it does. Sampling and features read nothing else."""
+"""The join's output: a record for each thing that happens to an impression or a playback, in order.
+
+The sampler, the feature store and the pending samples each walk through these records.
+"""
 
 import numpy as np
 

@@ -70,6 +70,8 @@ class _Rules(NamedTuple):
 
 
 class Clock(Stateful):
+    """The event-time clock and the watermark of one stream, as the top of this file defines them."""
+
     _clock: Array = stored("state")
     _voters: Array = stored("voters")
 
@@ -274,7 +276,7 @@ def arrival(event: Record) -> int:
 
 @inner
 def date_arrivals(entries: Array, event: Record) -> None:
-    """Settle the arrivals that were left open, or that the clock has gone back on. They are the last of a queue.
+    """Fill in the arrivals that were left open, or that the clock has gone back on. They are the last of a queue.
 
     No entry is dated after `now`, so one with a wrong clock holds up none behind it.
     """

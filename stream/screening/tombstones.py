@@ -14,7 +14,7 @@ UNBOUNDED = 2**62  # as a table's budget: no row is ever evicted
 
 
 class Tombstones(Stateful):
-    """Every rank holds those of all users."""
+    """For each forgotten user, the time up to which their events are filtered out. Every rank holds them all."""
 
     _table: KeyedTable = stored("table")
 

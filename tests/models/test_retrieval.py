@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 import torch
 
-from benchmarks import example_age
+from harness import example_age
 from harness.helpers import SMALL, START, configured, event, shown, time_passes, watch
 from nextwatch import Trainer
 from nextwatch.models.losses import sampled_softmax

@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks import faults
+from harness import faults
 from harness.helpers import SMALL, START, as_flags, background, nextwatch, send, shown, simulated, wait_for, watch
 from nextwatch import Recommender
 from tests.conftest import broker_or_skip

@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 from polars.testing import assert_frame_equal
 
-from benchmarks import soak
+from harness import soak
 from harness.helpers import (
     SMALL,
     as_flags,

@@ -74,7 +74,7 @@ def _least_from_here(keys: Array) -> Array:
 
 
 class Merger:
-    """Each lane's clock starts as a copy of `clock`, which is that of the stream that the events are to join.
+    """A k-way merge of partitions, each of which is buffered in a `Lane`. A lane's clock starts as a copy of `clock`.
 
     A partition may run a step of the clock ahead of one that has nothing more at the broker. Each rank of a `team` has
     some of the lanes, and all release up to the same time.
