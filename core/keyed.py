@@ -186,13 +186,15 @@ def claim(keys: Keys, key: int) -> tuple[int, bool]:
 
 
 @inner
-def release(keys: Keys, row: int) -> None:
-    """Delete the row's key. The row gets a dummy key, and is the first to be reused. The caller must clear it."""
-    key = keys.owners[row].key
-    _unlink(keys.slots, key)
-    touch(keys, row)
-    _link(keys, mix(key, keys.meta[0].tick), row)
-    keys.owners[row].used = 0
+def release(keys: Keys, key: int) -> int:
+    """Delete the key. Returns its row for the caller to clear, or -1. The row gets a dummy key, and is reused first."""
+    row = find(keys, key)
+    if row >= 0:
+        _unlink(keys.slots, key)
+        touch(keys, row)
+        _link(keys, mix(key, keys.meta[0].tick), row)
+        keys.owners[row].used = 0
+    return row
 
 
 @inner

@@ -10,6 +10,7 @@ from nextwatch.core.team import Team, rank_of
 from nextwatch.model import Learner, Model
 from nextwatch.models.ranking.ranker import Ranker
 from nextwatch.models.retrieval.towers import Towers
+from nextwatch.stream.features.layout import COMPUTED, Computed
 from nextwatch.stream.pipeline import Pipeline
 
 
@@ -21,8 +22,13 @@ class TrainState(Stateful):
     _ranker: Ranker = stored("ranker")
     learner: Learner = stored("learner")
 
-    def __init__(self, config: Config, dead_letters: Callable[[pl.DataFrame], None] = lambda letters: None) -> None:
-        self.pipeline = Pipeline(config, dead_letters)
+    def __init__(
+        self,
+        config: Config,
+        dead_letters: Callable[[pl.DataFrame], None] = lambda _: None,
+        computed: Computed = COMPUTED,
+    ) -> None:
+        self.pipeline = Pipeline(config, dead_letters, computed)
         self.model = Model(config, self.pipeline.features)
         self._towers, self._ranker = self.model.towers, self.model.ranker
         self.learner = Learner(self.model, self.pipeline.features.layout, config)

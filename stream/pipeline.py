@@ -11,6 +11,7 @@ from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import micros
 from nextwatch.core.state import Scope, State, Stateful, stored
+from nextwatch.stream.features.layout import COMPUTED, Computed
 from nextwatch.stream.features.store import FeatureStore
 from nextwatch.stream.join.dedup import Dedup
 from nextwatch.stream.join.join import Join
@@ -56,8 +57,10 @@ class Pipeline(Stateful):
     _sampler: Sampler = stored("sampler")
     pending: PendingSamples = stored("pending")
 
-    def __init__(self, settings: StreamSettings, dead_letters: Callable[[pl.DataFrame], None]) -> None:
-        self.features = FeatureStore(settings)
+    def __init__(
+        self, settings: StreamSettings, dead_letters: Callable[[pl.DataFrame], None], computed: Computed = COMPUTED
+    ) -> None:
+        self.features = FeatureStore(settings, computed)
         self.encoder = Encoder(self.features.schema, settings.sampling)
         self.tombstones = Tombstones()
         self.event_counts = EventCounts(settings, dead_letters, self.tombstones)

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,8 @@ class Follower(Servable):
         super().__init__(config, features, Model(config, features))
         self.features.restore(unnest("features", snapshot.state))
         self.features.restore_elsewhere(snapshot.parts)
-        self.model.restore(unnest("model", snapshot.state))
+        self._fitted = partial(fitted, document=snapshot.document, config=config)  # Its deltas have the same features.
+        self.model.restore(self._fitted(unnest("model", snapshot.state)))
         self.model.indexer.begin()
         self.version, self._lineage = snapshot.number, snapshot.document["lineage"]
         self._told: int | None = snapshot.document["stand_in"]  # while the trainer holds its weights back
@@ -122,7 +124,7 @@ class Follower(Servable):
         for users, part in zip(self.features.elsewhere, delta.parts, strict=True):
             users.patch(part)
         if self.weights is None:
-            self.model.patch(unnest("model", delta.state))
+            self.model.patch(self._fitted(unnest("model", delta.state)))
         self.version, self._told = delta.number, delta.document["stand_in"]
         self._reflected = reflected(delta.document)
 
@@ -143,6 +145,6 @@ class Follower(Servable):
         if kept is None:
             raise NextwatchError(f"the weights of version {version} are gone; run `nextwatch rollback --release`")
         self.model = Model(self.config, self.features)
-        self.model.restore(self.model.state() | fitted(kept.state, Config.stored(kept.document["config"]), self.config))
+        self.model.restore(self.model.state() | fitted(kept.state, kept.document, self.config))
         self.model.indexer.begin()
         self.weights = version

@@ -12,7 +12,9 @@ from nextwatch.config import Config, merge
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.jit import Array
 from nextwatch.core.state import FeatureAxis, State, under
-from nextwatch.storage.snapshot import size_of
+from nextwatch.storage.migration import FORMAT_1_COMPUTED
+from nextwatch.storage.snapshot import Document, size_of
+from nextwatch.stream.features.layout import COMPUTED
 from nextwatch.train_state import TrainState
 
 MODULES = ("retrieval.module", "ranker.module")
@@ -47,8 +49,12 @@ def for_serving(stored: dict[str, Any], own: Config | None) -> Config:
     return config
 
 
-def fitted(state: State, stored: Config, config: Config) -> State:
-    """A checkpoint that was trained with `stored`, as `config` needs it."""
+def fitted(state: State, document: Document, config: Config) -> State:
+    """Adapt a snapshot's state to the features of `config`, and to those that this code computes.
+
+    A new feature gets weights of zero, so it starts with no effect.
+    """
+    stored, computed = Config.stored(document["config"]), document.get("computed", FORMAT_1_COMPUTED)
     for name in FIXED:
         _refuse_change(name, *map(attrgetter(name), (stored, config)))
     for name in stored.features.keys() & config.features.keys():
@@ -56,13 +62,12 @@ def fitted(state: State, stored: Config, config: Config) -> State:
     for name, budget in config.memory:  # A table never shrinks, so its budget cannot fall below what it holds.
         if budget < getattr(stored.memory, name) and budget < (held := _held(state, config, name)):
             raise ConfigError(f"memory.{name} is less than the {held} bytes that this model already holds")
-    if stored.features == config.features:
+    if stored.features == config.features and repr(computed) == repr(COMPUTED):  # The order counts too.
         return state
     for name in sorted(stored.features.keys() ^ config.features.keys()):
         log.warning("features.%s is %s the model", name, "added to" if name in config.features else "removed from")
-    old, new = (
-        TrainState(one).feature_axes() for one in (config.model_copy(update={"features": stored.features}), config)
-    )
+    old = TrainState(config.model_copy(update={"features": stored.features}), computed=computed).feature_axes()
+    new = TrainState(config).feature_axes()
     return state | {name: _refitted(state[name], old[name], new[name]) for name in old.keys() & state.keys()}
 
 

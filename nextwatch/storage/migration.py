@@ -54,6 +54,32 @@ _RENAMED = {
     },
     "sampler.totals": {"settled": "past", "gathering": "current", "gathered": "current_size"},
 }
+# The features that format 1 computed, which its files do not list.
+FORMAT_1_COMPUTED = {
+    "ranker_numbers": [
+        *("seconds_since_watch", "seconds_since_impression", "previous_impressions", "seconds_since_channel_watch"),
+        *("seconds_since_item_impression", "days_since_upload", "same_language", "scene_watch_rate", "scene_dwell"),
+        *("hour_of_day", "likely_watches", "likely_dwell_per_watch", "last_dwell", "unwatched_run"),
+        *(
+            f"user{subset}_{name}"
+            for subset in ("", "_scene", "_topic", "_channel", "_session", "_day", "_duration")
+            for name in ("impressions", "watch_lift", "dwell_lift", "watches", "dwell_per_watch", "completion")
+        ),
+        *(
+            f"{counter}_{name}"
+            for counter in ("item", "item_scene", "channel", "topic", "duration_scene")
+            for name in ("impressions", "watch_lift", "dwell_lift")
+        ),
+    ],
+    "tower_numbers": ["seconds_since_watch", "seconds_since_impression", "known_watches", "known_impressions"],
+    "tower_lists": {
+        "recently_shown": 16,
+        "watched_topics": 8,
+        "watched_channels": 8,
+        "search_tokens": 16,
+        "last_scene": 1,
+    },
+}
 _JOIN, _REHEARSED = "pipeline.join.entries", "learner.ranker.rehearsal.head"
 _SAMPLES = ("pipeline.pending.open.head", "pipeline.pending.kept.head", "learner.ranker.batcher.pending.head")
 

@@ -16,6 +16,7 @@ import safetensors.numpy
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.jit import Array
 from nextwatch.core.state import State
+from nextwatch.stream.features.layout import COMPUTED
 
 FORMAT = 2
 
@@ -56,7 +57,7 @@ def write(path: Path, document: Document, state: State) -> None:
         name: (np.lib.format.dtype_to_descr(array.dtype), array.shape, crc32c.crc32c(_bytes(tensors[name])))
         for name, array in state.items()
     }
-    contents = json.dumps({"document": document, "arrays": arrays})
+    contents = json.dumps({"document": document | {"computed": COMPUTED}, "arrays": arrays})
     metadata = {"format": str(FORMAT), "contents": contents, "checksum": str(crc32c.crc32c(contents.encode()))}
     try:
         safetensors.numpy.save_file(tensors, path, metadata)

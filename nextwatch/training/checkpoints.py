@@ -38,9 +38,9 @@ class Checkpoints:
         if not (snapshot := self._store.newest_by(self._read)):
             log.info("a new model begins in %s", self._store.folder.parent)
             return {}
-        document, stored = snapshot.document, Config.stored(snapshot.document["config"])
-        check_changes(stored, self._config)
-        self._state.restore(fitted(snapshot.state, stored, self._config))
+        document = snapshot.document
+        check_changes(Config.stored(document["config"]), self._config)
+        self._state.restore(fitted(snapshot.state, document, self._config))
         log.info("the model goes on from %d events", document["status"]["events_read"])
         self.files = {digest: FileProgress(**file) for digest, file in document["files"].items()}
         self.topics = {name: TopicProgress(**topic) for name, topic in document["topics"].items()}

@@ -80,7 +80,7 @@ class WeightKeeper:
         model, learner = self._state.model, self._state.learner
         learner.towers.clear_rehearsal()
         learner.ranker.clear_rehearsal()
-        state = fitted(kept.state, Config.stored(kept.document["config"]), self._config)
+        state = fitted(kept.state, kept.document, self._config)
         state |= {name: array.copy() for name, array in self._split()[1].items()}
         for name, part in (("towers", model.towers), ("ranker", model.ranker), ("learner", learner)):
             part.restore(unnest(name, state))

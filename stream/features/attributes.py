@@ -53,9 +53,7 @@ def _merge(
     """
     given_tokens = events.keys[i, key_start : key_start + len(tokens)]
     given_numbers = events.values[i, start : start + len(numbers)]
-    given = False
-    for token in given_tokens:
-        given |= token != 0
+    given = bool(given_tokens.any())
     for number in given_numbers:
         given |= not np.isnan(number)
     if given and newer:

@@ -1,5 +1,7 @@
 """The two kinds of sample, and where each feature lies in them."""
 
+from typing import Any
+
 import numpy as np
 
 from nextwatch.core.errors import ConfigError
@@ -12,6 +14,10 @@ from nextwatch.stream.features.tower_features import TOWER_LISTS, TOWER_NUMBERS
 from nextwatch.stream.schema import Schema
 
 COLUMNS = ("history", "weight", "emphasis", "late", "earlier_seconds", "earlier_emphasis")  # of the samples file
+
+# The features that this code computes. Snapshots record them, so that later code can fit a stored model to its own.
+Computed = dict[str, Any]
+COMPUTED: Computed = {"ranker_numbers": RANKER_NUMBERS, "tower_numbers": TOWER_NUMBERS, "tower_lists": TOWER_LISTS}
 
 IMPRESSION_SAMPLE = record(
     number=np.int64,  # rises in order of arrival; a correction has the number of the sample it corrects
@@ -62,26 +68,27 @@ class Layout:
         impression values:  the numbers of the item, the user and the context | RANKER_NUMBERS
         watch values:       the numbers of the user and the context | TOWER_NUMBERS
 
-    An item is its id, its categories, and a bucket for each of its numbers.
+    An item is its id, its categories, and a bucket for each of its numbers. A layout for other `computed` features
+    than the present ones only labels the arrays of a stored model: kernels cannot fill it.
     """
 
-    def __init__(self, schema: Schema, history: int) -> None:
-        offsets = schema.offsets
+    def __init__(self, schema: Schema, history: int, computed: Computed) -> None:
+        offsets, lists = schema.offsets, computed["tower_lists"]
         item = {"item_id": 1} | {a.name: a.width for a in schema.spans if a.owner == "item"}
         item |= {a.name: 1 for a in schema.numbers if a.owner == "item"}
         profile = sum(item.values())
         history_start = profile + offsets.query_keys - offsets.user_keys
         traces = history_start + history
-        self.places = Places(offsets, profile, history_start, traces, traces + sum(TOWER_LISTS.values()))
+        self.places = Places(offsets, profile, history_start, traces, traces + sum(lists.values()))
         self.item = spans(item)
         self.profile = spans({a.name: a.width for a in schema.spans if a.owner != "item"}, profile)
         self.history = (history_start, traces)
-        self.traces = spans(TOWER_LISTS, traces)
-        self.impression_values = [a.name for a in schema.numbers] + RANKER_NUMBERS
-        self.watch_values = [a.name for a in schema.numbers if a.owner != "item"] + TOWER_NUMBERS
+        self.traces = spans(lists, traces)
+        self.impression_values = [a.name for a in schema.numbers] + computed["ranker_numbers"]
+        self.watch_values = [a.name for a in schema.numbers if a.owner != "item"] + computed["tower_numbers"]
         self.impression_keys = _labels("", self.item | self.profile | {"history": self.history})
         self.watch_keys = self.impression_keys + _labels("", self.traces) + _labels("negative", self.item)
-        if taken := {*COLUMNS, *TOWER_LISTS, *TOWER_NUMBERS, *RANKER_NUMBERS} & schema.kinds.keys():
+        if taken := set(COLUMNS).union(*computed.values()) & schema.kinds.keys():
             raise ConfigError(f"features.{min(taken)}: nextwatch computes a feature of that name; rename it with --map")
 
     def blank_impressions(self, size: int) -> Rows:

@@ -15,7 +15,7 @@ from nextwatch.stream.features import popularity
 from nextwatch.stream.features.catalogue import Catalogue, popularity_of
 from nextwatch.stream.features.counters import SITE, Counters, average
 from nextwatch.stream.features.featurise import FeatureState, featurise_stored_item, load_history
-from nextwatch.stream.features.layout import Layout
+from nextwatch.stream.features.layout import COMPUTED, Computed, Layout
 from nextwatch.stream.features.ranker_features import COUNTERS, SUMS_SHAPE, featurise_pair
 from nextwatch.stream.features.tower_features import featurise_query
 from nextwatch.stream.features.update import record_outputs
@@ -42,9 +42,9 @@ class FeatureStore(Stateful):
     counters: Counters = stored("counters", Scope.SHARED)
     now: int = stored("now", Scope.SHARED)
 
-    def __init__(self, settings: StreamSettings) -> None:
+    def __init__(self, settings: StreamSettings, computed: Computed = COMPUTED) -> None:
         self.schema = Schema(settings)
-        self.layout = Layout(self.schema, settings.history)
+        self.layout = Layout(self.schema, settings.history, computed)
         self._new_users = partial(Users, self.schema, settings.history, settings.memory.users)
         self.users = self._new_users()
         self.elsewhere: list[Users] = []  # a server's copies of the users of the trainer's further ranks
@@ -97,10 +97,10 @@ class FeatureStore(Stateful):
         if not self.elsewhere:
             return featurised(self.users, requests)
         ranks, whole = [self.users, *self.elsewhere], blank(requests.size)
-        homes = rank_of(requests.head["user"], len(ranks))
-        for home in np.unique(homes).tolist():
-            rows = np.flatnonzero(homes == home)
-            _, whole.keys[rows], whole.values[rows] = featurised(ranks[home], requests.take(rows))
+        rank_of_row = rank_of(requests.head["user"], len(ranks))
+        for rank in np.unique(rank_of_row).tolist():
+            rows = np.flatnonzero(rank_of_row == rank)
+            _, whole.keys[rows], whole.values[rows] = featurised(ranks[rank], requests.take(rows))
         return whole
 
     def items(self, rows: Array) -> tuple[Array, Array]:
@@ -114,8 +114,8 @@ class FeatureStore(Stateful):
         """The items in each user's watch history, as keys int64[users, longest], newest first and padded with 0."""
         keys, ranks = np.zeros((len(users), self.users.longest), np.int64), [self.users, *self.elsewhere]
         users = self._unless_hidden(users) if len(self.hidden) else users
-        for home in set(rank_of(users, len(ranks)).tolist()):
-            _watched(self._state(ranks[home]), users.copy(), keys)
+        for rank in set(rank_of(users, len(ranks)).tolist()):
+            _watched(self._state(ranks[rank]), users.copy(), keys)
         return keys[:, : np.count_nonzero(keys.any(axis=0))]
 
     def _unless_hidden(self, users: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from nextwatch.core.changes import Changes, gather, log_change, new_log
 from nextwatch.core.jit import Array, Record, inner, prefetch
-from nextwatch.core.keyed import KeyedTable, Keys, claim, find, release, stale_row, touch
+from nextwatch.core.keyed import KeyedTable, Keys, claim, release, stale_row, touch
 from nextwatch.core.rows import regrown, scatter
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, nest, record, stored, unnest
@@ -142,10 +142,9 @@ def claim_user(users: UserArrays, key: int) -> int:
 
 @inner
 def forget(users: UserArrays, key: int) -> None:
-    row = find(users.keys, key)
+    row = release(users.keys, key)
     if row >= 0:
         _erase(users, row)
-        release(users.keys, row)
 
 
 @inner

@@ -7,7 +7,7 @@ import numpy as np
 
 from nextwatch.core.hashing import draw
 from nextwatch.core.jit import Array, Record, inner, kernel
-from nextwatch.core.keyed import KeyedTable, Keys, claim, find, release
+from nextwatch.core.keyed import KeyedTable, Keys, claim, release
 from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import Scope, Stateful, record, stored
 from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, PLAYED, REWEIGHTED, SHOWN
@@ -84,8 +84,9 @@ def action_factor(action_weight: float) -> float:
 @kernel
 def _weigh(keys: Keys, users: Array, totals: Array, outputs: Array, events: Array, rules: _Rules) -> None:
     for output in outputs:
-        if output.kind == FORGOTTEN:
-            _forget(keys, users, output.user)
+        forgotten = release(keys, output.user) if output.kind == FORGOTTEN else -1
+        if forgotten >= 0:
+            _clear(users[forgotten])
         if output.kind not in (SHOWN, PLAYED, REWEIGHTED, CLOSED, CORRECTED):
             continue
         row, new = claim(keys, output.user)
@@ -102,14 +103,6 @@ def _weigh(keys: Keys, users: Array, totals: Array, outputs: Array, events: Arra
             _weigh_impression(output, user, totals[_RANKER], rules)
         else:
             _weigh_watch(output, user, totals[_RETRIEVAL], events[output.event].ts, rules)
-
-
-@inner
-def _forget(keys: Keys, users: Array, key: int) -> None:
-    row = find(keys, key)
-    if row >= 0:
-        _clear(users[row])
-        release(keys, row)
 
 
 @inner

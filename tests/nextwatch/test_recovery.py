@@ -28,6 +28,7 @@ from harness.threads import on_ranks
 from nextwatch import Config, ConfigError, NextwatchError, Recommender, Trainer
 from nextwatch.storage import snapshot, store
 from nextwatch.storage.directory import ModelDirectory
+from nextwatch.stream.features.layout import COMPUTED
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.training import policy
 
@@ -163,7 +164,17 @@ def test_a_newer_format_is_refused(events, monkeypatch):
             opening()
 
 
-def test_a_model_of_format_1_opens_and_trains_on():
+def compute_more_features(monkeypatch):
+    """As a later version might. No kernel fills them, but a network has inputs other than 0 for an absent number."""
+    monkeypatch.setitem(COMPUTED, "ranker_numbers", [*COMPUTED["ranker_numbers"], "day_of_week"])
+    monkeypatch.setitem(COMPUTED, "tower_numbers", [*COMPUTED["tower_numbers"], "hour_of_day"])
+    monkeypatch.setitem(COMPUTED, "tower_lists", COMPUTED["tower_lists"] | {"liked": 4})
+
+
+@pytest.mark.parametrize("more_features", [False, True])
+def test_a_model_of_format_1_opens_and_trains_on(more_features, monkeypatch):
+    if more_features:
+        compute_more_features(monkeypatch)
     shutil.unpack_archive(Path(__file__).parent / "format-1.tar.xz", filter="data")
     expected, config = pl.read_csv("model/answers.csv"), ("-c", "model/settings.toml")
     assert_frame_equal(
@@ -251,6 +262,21 @@ def test_new_features_start_with_no_effect_and_removing_them_restores_everything
     with pytest.raises(ConfigError, match=r"has features\.a_first, and these settings lack it"):
         train(events[:0], *kept)
     assert_same_state(train(events[:0], *kept, DROP).train_state.state(), before.train_state.state())
+
+
+def test_new_computed_features_start_with_no_effect_in_servers_and_trainers(events, monkeypatch):
+    with Trainer(configured(*SMALL), "model") as trainer:
+        for part in events[:8000].iter_slices(4000):
+            trainer.feed(part)
+            trainer.publish()
+    assert ModelDirectory("model").deltas.numbers()
+    before = Recommender.open("model").recommend(["u1", "u2", "u3"], 20, context={"scene": "home"})
+    compute_more_features(monkeypatch)
+    served = Recommender.open("model").recommend(["u1", "u2", "u3"], 20, context={"scene": "home"})
+    assert_frame_equal(served, before, rel_tol=1e-4)
+    assert_frame_equal(answers(train(events[:0])), before, rel_tol=1e-4)
+    trainer = train(events[8000:])
+    assert trainer.status()["accepted"] > 11_500 and sum(trainer.status()["skipped_batches"].values()) == 0
 
 
 def test_training_goes_on_after_features_come_and_go(events):
