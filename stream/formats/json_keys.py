@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from nextwatch.core.jit import Array, inner, kernel
 from nextwatch.stream.formats.batch import Payloads
@@ -14,6 +15,7 @@ REGULAR, IRREGULAR, TOO_DEEP = range(3)
 _SLOTS, _MAX_PROBES = 4096, 16  # of the hash table of keys
 _START, _STOP, _HASH, _LINE = range(4)  # An entry: where the key lies, and the last line that had it, counted from 1.
 _QUOTE, _BACKSLASH, _COMMA, _SPACE, _BRACE, _END_BRACE, _U, _TWO = b'"\\, {}u2'
+_ONES = np.uint64(0x0101010101010101)  # 1 in each of eight bytes
 
 
 @dataclass
@@ -39,7 +41,8 @@ class KeyScan:
 def scan_keys(lines: Payloads) -> KeyScan:
     data, table = np.frombuffer(lines.block, np.uint8), np.zeros((_SLOTS, 4), np.int64)
     flags, members = np.zeros(len(lines), np.uint8), np.empty((len(data) // 2, 2), np.int32)
-    members, keys = members[: _scan(data, lines.ends, table, flags, members)], {}
+    words = np.ndarray(max(len(data) - 7, 0), np.uint64, lines.block, strides=1)  # the eight bytes from each place on
+    members, keys = members[: _scan(data, words, lines.ends, table, flags, members)], {}
     for slot in sorted(np.flatnonzero(table[:, _STOP]).tolist(), key=lambda slot: table[slot, _START]):
         try:
             keys[slot] = json.loads(lines.block[table[slot, _START] - 1 : table[slot, _STOP] + 1].decode())
@@ -51,7 +54,7 @@ def scan_keys(lines: Payloads) -> KeyScan:
 
 
 @kernel
-def _scan(data: Array, ends: Array, table: Array, flags: Array, members: Array) -> int:
+def _scan(data: Array, words: Array, ends: Array, table: Array, flags: Array, members: Array) -> int:
     """Fill `table`, `flags` and `members`, and return the number of members.
 
     Indices into `data` are made unsigned, which spares numba a test for a negative one at every byte.
@@ -65,7 +68,7 @@ def _scan(data: Array, ends: Array, table: Array, flags: Array, members: Array) 
             if depth == 0 and byte > _SPACE:
                 objects += 1 if byte == _BRACE else 2
             if byte == _QUOTE:
-                start = at
+                start, at = at, _skip_text(words, at, end)
                 while at < end and data[np.uint64(at)] != _QUOTE:
                     if data[np.uint64(at)] == _BACKSLASH:
                         at += 1
@@ -92,6 +95,20 @@ def _scan(data: Array, ends: Array, table: Array, flags: Array, members: Array) 
         flags[row] = flag if depth == 0 and objects == 1 else flag | IRREGULAR
         at = end + 1
     return count
+
+
+@inner
+def _skip_text(words: Array, at: int, end: int) -> int:
+    """Move on to the next quote or backslash, eight bytes at a time. It may stop short, or go past `end`."""
+    while at < min(end, len(words)):
+        word = words[np.uint64(at)]
+        quotes, backslashes = word ^ (_ONES * np.uint64(_QUOTE)), word ^ (_ONES * np.uint64(_BACKSLASH))
+        # A byte that matches is now zero. The first such byte is the first whose top bit is set by subtracting 1.
+        found = ((quotes - _ONES) & ~quotes | (backslashes - _ONES) & ~backslashes) & (_ONES << np.uint64(7))
+        if found:
+            return at + int(np.int64(trailing_zeros(found))) // 8
+        at += 8
+    return at
 
 
 @inner

@@ -280,3 +280,9 @@ def test_a_rejected_row_keeps_its_user_and_time():
     rows = table(f'ts|user_id|item_id\n{START}|u|a|b\n{START}|u|"a')
     for events in (fetched(reader(), [shown(0) | flaw for flaw in flaws]), rows):
         assert set(events.select("_fate", "user_id", "ts").rows()) == {(REJECTED, "u", START * 10**6)}
+
+
+def test_an_escape_at_any_place_in_a_text_hides_no_later_field():
+    texts = ["x" * before + odd + "x" * after for odd in '"\\' for before in range(18) for after in range(10)]
+    events = fetched(reader(), [{"channel": text, "Geo": "se"} | watch(0) for text in texts] + [b'"', b'{"a'])
+    assert events.select("channel", "geo").rows() == [(text, "se") for text in texts] + [(None, None)] * 2
