@@ -40,9 +40,8 @@ def write_frames(frames: Iterable[pl.DataFrame], path: Path) -> int:
                 text = (to_json(frame) + "\n").str.join("").item()
             else:
                 flat = frame.with_columns(pl.col(pl.List(pl.String)).list.join("|"))
-                text = flat.write_csv(
-                    include_header=number == 0, datetime_format=ISO, separator="," if kind == ".csv" else "\t"
-                )
+                separator = "," if kind == ".csv" else "\t"
+                text = flat.write_csv(include_header=number == 0, datetime_format=ISO, separator=separator)
             file.write(text.encode())
     return rows
 

@@ -71,8 +71,7 @@ class DecodedBatch:
     errors: dict[int, str] = field(default_factory=dict)  # by row: why it could not be decoded
     misaligned: list[int] = field(default_factory=list)  # the rows among those whose cells may be in the wrong columns
     has_field: Callable[[str], Array] | None = None  # If rows can omit a field: which rows have it, even as a null.
-    has_header: bool = True  # Without a header, a column that this batch lacks may well be in the next.
-    field_names: list[str] = field(default_factory=list)  # Without a header: all the names seen, for error messages.
+    keys: list[str] | None = None  # If there is no header: all the names seen. The next batch may have others.
     decimal_point: bool = False  # The format writes its own numbers with a point, whatever the locale.
 
     def text_of(self, row: int) -> bytes:
@@ -93,8 +92,14 @@ def to_python(values: pl.Series) -> list[Any]:
         return values.to_physical().to_list()
 
 
-def null_texts(size: int) -> pl.Series:
-    return pl.Series([], dtype=pl.String).extend_constant(None, size)
+def nulls(size: int, dtype: pl.DataType | type[pl.DataType] = pl.String) -> pl.Series:
+    return _null(dtype).new_from_index(0, size)
+
+
+@functools.lru_cache(256)
+def _null(dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
+    """Kept, because making a series costs more than most work on a small one."""
+    return pl.Series("", [], dtype).extend_constant(None, 1)
 
 
 def coalesce(columns: list[pl.Series]) -> pl.Series:

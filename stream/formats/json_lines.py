@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from nextwatch.core.jit import Array
-from nextwatch.stream.formats.batch import EXCERPT, DecodedBatch, Payloads, Projection, coalesce, null_texts, too_large
+from nextwatch.stream.formats.batch import EXCERPT, DecodedBatch, Payloads, Projection, coalesce, nulls, too_large
 from nextwatch.stream.formats.json_keys import MAX_DEPTH, REGULAR, TOO_DEEP, scan_keys
 from nextwatch.stream.formats.names import Spellings
 from nextwatch.stream.formats.text import as_text, is_unicode, not_unicode
@@ -32,7 +32,7 @@ def parse_json(payloads: Payloads, positions: Array, projection: Projection, lim
     rows, parser = np.flatnonzero(slow), _LineParser(projection, limit)
     records = [parser.parse(row, lines[row], scan.flags[row] >= TOO_DEEP) for row in rows.tolist()]
     for name in set().union(*records):
-        column = columns[name] if name in columns else null_texts(size)
+        column = columns[name] if name in columns else nulls(size)
         columns[name] = column.scatter(rows, pl.Series([record.get(name) for record in records], dtype=pl.String))
 
     def has_field(name: str) -> Array:
@@ -42,11 +42,9 @@ def parse_json(payloads: Payloads, positions: Array, projection: Projection, lim
 
     # An empty column would cost time at every later step.
     kept = {name: columns[name] for name in fields if name in columns and columns[name].count()}
-    frame = pl.DataFrame(kept or {fields[0]: null_texts(size)})
+    frame = pl.DataFrame(kept or {fields[0]: nulls(size)})
     texts = [payloads[n][: EXCERPT if oversized[n] else None] for n in range(size)] if oversized.any() else payloads
-    return DecodedBatch(
-        frame, positions, texts, parser.errors, [], has_field, has_header=False, field_names=names, decimal_point=True
-    )
+    return DecodedBatch(frame, positions, texts, parser.errors, has_field=has_field, keys=names, decimal_point=True)
 
 
 def nested_field(objects: pl.Series, name: str) -> pl.Series:

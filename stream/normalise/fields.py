@@ -42,14 +42,11 @@ class FieldReader:
         if field not in self._kinds:
             return None
         kind, sql = self._kinds[field], self._mapping.get(field)
-        if sql is None:
-            own = columns.get(field)
+        # A map may be meant for the events only. So a catalogue that lacks its inputs keeps its own column.
+        inputs = [columns.get(path) for path in sql.paths] if sql and self._catalogue else []
+        own = columns.get(field) if sql is None or inputs else None
+        if sql is None or (checks.batch.keys is None and any(column is None for column in inputs)):
             return None if own is None else self._read(field, kind, own, checks)
-        own, inputs = None, []
-        if self._catalogue and sql.paths:  # The map may be meant for the events, and not for this input.
-            own, inputs = columns.get(field), [columns.get(path) for path in sql.paths]
-            if checks.batch.has_header and any(column is None for column in inputs):
-                return None if own is None else self._read(field, kind, own, checks)
         parts = self._evaluate(sql, kind, columns, checks)
         if own is not None:  # A row that has none of the map's inputs keeps its own value.
             given = [column.is_not_null() for column in inputs if column is not None]
@@ -65,10 +62,10 @@ class FieldReader:
         return result.parts
 
     def _read(self, field: str, kind: str, column: pl.Series, checks: Validation) -> pl.Series:
-        column = column.alias(field)
+        column, reader = column.alias(field), self.readers.by_kind[kind]
         if field != "watch_seconds" and column.dtype.is_float():
             column = column.fill_nan(None)  # how numpy and pandas write "absent"
-        read = self.readers.by_kind[kind].read(column)
+        read = reader.read(column)
         if (lost := values.unreadable(column, read)) is not None:
             if field not in _NEVER_NESTED and (nested := lost & values.is_nested(column)).any():
                 lost &= ~nested
@@ -82,9 +79,7 @@ class FieldReader:
             wrong = ~read.is_between(0, self._limits.max_watch_time)
             checks.reject(wrong, "watch_seconds is not between 0 and input.max_watch_time", read)
             if column.dtype == pl.String:
-                checks.reject(
-                    column.is_in(["true", "false"]), f"{field} {self.readers.by_kind[kind].complaint}", column
-                )
+                checks.reject(column.is_in(["true", "false"]), f"{field} {reader.complaint}", column)
         else:
             read = read.fill_nan(None)
             wrong = read.abs() > _LARGEST

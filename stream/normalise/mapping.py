@@ -16,7 +16,7 @@ import polars as pl
 
 from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.core.jit import Array
-from nextwatch.stream.formats.batch import null_texts
+from nextwatch.stream.formats.batch import nulls
 from nextwatch.stream.normalise.columns import Columns
 from nextwatch.stream.normalise.values import is_textual, nulls_like, read_flag, read_text, unreadable, where
 
@@ -74,7 +74,7 @@ class SqlExpression:
 
     def evaluate(self, columns: Columns, textual: bool, numbers: Callable[[pl.Series], pl.Series]) -> Result:
         """If the result is to be `textual`, an input such as 1.50 or 007 stays text wherever the SQL allows."""
-        absent = null_texts(columns.height)
+        absent = nulls(columns.height)
         found = [(absent if (column := columns.get(path)) is None else column).alias(path) for path in self.paths]
         if self.is_column:
             return Result(found)

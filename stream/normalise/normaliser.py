@@ -14,7 +14,7 @@ import polars as pl
 from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import micros
-from nextwatch.stream.formats.batch import DecodedBatch, Projection, null_texts
+from nextwatch.stream.formats.batch import DecodedBatch, Projection, nulls
 from nextwatch.stream.formats.names import Spellings, canonical
 from nextwatch.stream.normalise import values
 from nextwatch.stream.normalise.columns import Columns
@@ -105,6 +105,7 @@ class Normaliser:
                 raise InputError(f"the columns {found[0]!r} and {found[1]!r} could both be {name}; choose with --map")
 
     def normalise(self, batch: DecodedBatch) -> pl.DataFrame:
+        """A frame with one row for each event, which includes those that are rejected or filtered out."""
         self._fields.readers.numbers.point_first = batch.decimal_point
         if batch.has_field is None:
             self._check_spellings(batch.frame.columns)
@@ -126,25 +127,22 @@ class Normaliser:
             others = fields.get("actions", values.nulls_like(action, single.dtype))
             fields["actions"] = single.zip_with(action.is_not_null(), others)
         fields |= {"type": pl.Series(kinds), "_position": pl.Series(batch.positions[origins])}
-        fields.setdefault("ts", values.nulls_like(fields["type"], pl.Int64))
-        frame = pl.DataFrame(fields | {"_fate": pl.Series(checks.fates)})
-        if self._live or not batch.has_header:
+        fields.setdefault("ts", nulls(len(origins), pl.Int64))
+        if self._live or batch.keys is not None:
             self._mapping_check.observe(columns, checks.fates)
-        return frame.with_columns(
-            *checks.error_columns(), _source=pl.lit(self.name, pl.Categorical), _catalogue=self.catalogue
-        )
+        frame = pl.DataFrame(fields | {"_fate": pl.Series(checks.fates)} | checks.error_columns())
+        return frame.with_columns(_source=pl.lit(self.name, pl.Categorical), _catalogue=self.catalogue)
 
     def _keep_forgets(self, fields: dict[str, pl.Series], checks: Validation) -> None:
         """Accept each `forget` that has a user, whatever else is wrong. Without a valid time, it dates from now."""
         kept = pl.Series(checks.accept_forgets(_present(fields, "user_id", len(checks.fates))))
-        ts = fields.get("ts", values.nulls_like(kept, pl.Int64))
+        ts = fields.get("ts", nulls(len(kept), pl.Int64))
         sound = ts.is_between(0, micros(time.time() + self._limits.max_clock_lead)).fill_null(False)
         fields["ts"] = ts.zip_with(sound | ~kept, pl.Series([micros(time.time())]))
 
     def _exploded(self, batch: DecodedBatch) -> tuple[Columns, Array]:
         """The columns with one row for each event, and the row of the batch that each event came from."""
-        columns, origins = Columns(batch.frame), np.arange(len(batch.frame))
-        lists = {}
+        columns, origins, lists = Columns(batch.frame), np.arange(len(batch.frame)), {}
         for name in self._explode:
             origin = self._origin(name) or name
             path = name if origin.startswith(f"{name}.") else origin
@@ -171,7 +169,7 @@ class Normaliser:
         if self._only is not None:
             fields.pop("user_id" if self._only == ITEM else "item_id", None)
             return kinds
-        named = fields.get("type", null_texts(len(kinds)))
+        named = fields.get("type", nulls(len(kinds)))
         codes = named.cast(pl.Enum(TYPES), strict=False)
         if codes.null_count() > named.null_count():
             codes = named.str.to_lowercase().cast(pl.Enum(TYPES), strict=False)

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from nextwatch.core.jit import Array
-from nextwatch.stream.formats.batch import DecodedBatch, null_texts, to_python
+from nextwatch.stream.formats.batch import DecodedBatch, nulls, to_python
 from nextwatch.stream.formats.text import escaped
 from nextwatch.stream.schema import ACCEPTED, REJECTED
 
@@ -41,12 +41,10 @@ class Validation:
         self._reasons = {row: problem for row, problem in self._reasons.items() if not kept[row]}
         return kept
 
-    def error_columns(self) -> list[pl.Series]:
+    def error_columns(self) -> dict[str, pl.Series]:
         """The columns `_problem` and `_raw`, if any event was rejected."""
         if not (rows := sorted(self._reasons)):
-            return []
-        notes = {
-            "_problem": [self._reasons[row] for row in rows],
-            "_raw": [escaped(self.batch.text_of(int(self.origins[row]))) for row in rows],
-        }
-        return [null_texts(len(self.origins)).alias(name).scatter(rows, texts) for name, texts in notes.items()]
+            return {}
+        texts = [escaped(self.batch.text_of(int(self.origins[row]))) for row in rows]
+        columns = {"_problem": [self._reasons[row] for row in rows], "_raw": texts}
+        return {name: nulls(len(self.origins)).scatter(rows, cells) for name, cells in columns.items()}

@@ -1,6 +1,5 @@
 """Reads a column as ids, categories, flags or lists. An unreadable value becomes null, for the caller to report."""
 
-import functools
 import json
 import re
 from typing import NamedTuple, cast
@@ -9,6 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from nextwatch.stream.formats.batch import nulls
 from nextwatch.stream.formats.text import as_text, escaped, is_unicode
 
 _ABSENT = ["", "null", "none", "na", "n/a", "#n/a", "nan", "nat", "-"]
@@ -44,13 +44,7 @@ def is_textual(values: pl.Series) -> bool:
 
 
 def nulls_like(values: pl.Series, dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
-    return _null(dtype).new_from_index(0, len(values)).alias(values.name)
-
-
-@functools.lru_cache(256)
-def _null(dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
-    """Kept, because making a series costs more than most work on a small one."""
-    return pl.Series("", [], dtype).extend_constant(None, 1)
+    return nulls(len(values), dtype).alias(values.name)
 
 
 def where(condition: pl.Series, values: pl.Series) -> pl.Series:

@@ -58,11 +58,11 @@ class LogFile:
             content = self._file if self.binary_format and not self.codec else self.content()  # The former can seek.
             for number, batch in enumerate(self._decoder.decode_file(content, self.binary_format or suffix(self.path))):
                 batch.frame = self._with_folders(batch.frame)
-                if number == 0 and batch.has_header:
+                if number == 0 and batch.keys is not None:  # With no header, the fields are checked row by row.
+                    self.columns = [*batch.keys, *self._from_folders] or ["none"]
+                elif number == 0:
                     self.normaliser.check_columns(batch.frame.columns, optional_maps)
                     self._mention_unused(batch.frame.columns)
-                elif number == 0:
-                    self.columns = [*batch.field_names, *self._from_folders] or ["none"]
                 if len(batch.frame):
                     yield self.normaliser.normalise(batch)
 

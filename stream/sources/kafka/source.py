@@ -119,6 +119,9 @@ class KafkaSource:
     def _is_reading(self) -> bool:
         return self._ready and not self._out_of_range and not self._cluster.outage
 
+    def _is_mine(self, partition: TopicPartition) -> bool:
+        return bool((zlib.crc32(partition.topic.encode()) + partition.partition) % self._team.size == self._team.rank)
+
     def _consumed(self, partition: TopicPartition) -> int | None:
         known = self._progress.get(partition.topic)
         return known.offsets.get(str(partition.partition)) if known else None
@@ -148,7 +151,7 @@ class KafkaSource:
         if metadata := self._cluster.poll(with_starts=not self._ready or bool(self._out_of_range)):
             self._update(metadata)
         try:
-            if self._start_offsets.searching:
+            if self._start_offsets.search:
                 self._start_offsets.continue_search()
             elif self._is_reading and self._positions:
                 self._fetch()
@@ -195,18 +198,13 @@ class KafkaSource:
         was_ready, topics = self._ready, self._metadata.topics
         self._ready = (
             bool(topics)
-            and not self._start_offsets.searching
+            and not self._start_offsets.search
             and all(self._consumed(partition) is not None for partition in self._metadata.ends)
             and all(topic.partitions and self._progress[name].is_of(topic.id) for name, topic in topics.items())
         )
         if not self._ready:
             return
-        new = [
-            partition
-            for partition in self._metadata.ends
-            if (zlib.crc32(partition.topic.encode()) + partition.partition) % self._team.size == self._team.rank
-            and partition not in self._positions
-        ]
+        new = [p for p in self._metadata.ends if p not in self._positions and self._is_mine(p)]
         for partition in new:
             epoch = self._progress[partition.topic].epochs.get(str(partition.partition), NO_EPOCH)
             self._positions[partition] = OffsetAndMetadata(self._consumed(partition), "", epoch)

@@ -39,15 +39,10 @@ class StartOffsets:
         self._progress, self._start, self._decode = progress, start, decode
         self._topics: dict[str, Topic] = {}
         self._found: list[TopicStart] = []
-        self._search: OffsetSearch | None = None
-
-    @property
-    def searching(self) -> bool:
-        """Whether a search by time is under way. The consumer cannot be used for anything else meanwhile."""
-        return self._search is not None
+        self.search: OffsetSearch | None = None  # While there is one, the consumer can do nothing else.
 
     def find(self, metadata: Metadata, consumer: Any) -> None:
-        if metadata.starts is None or self.searching:
+        if metadata.starts is None or self.search:
             return
         self._topics, sought = metadata.topics, Offsets()
         for name, topic in metadata.topics.items():
@@ -63,19 +58,19 @@ class StartOffsets:
             elif new or (start == "latest" and not topic.forbidden):
                 self._note(name, new)
         if sought and isinstance(self._start, int):
-            self._search = OffsetSearch(consumer, self._decode, sought, metadata.stable, self._start)
+            self.search = OffsetSearch(consumer, self._decode, sought, metadata.stable, self._start)
 
     def continue_search(self) -> None:
-        assert self._search
+        assert self.search
         try:
-            if not self._search.step():
+            if not self.search.step():
                 return
-            for name in {partition.topic for partition in self._search.found}:
-                self._note(name, self._search.found)
+            for name in {partition.topic for partition in self.search.found}:
+                self._note(name, self.search.found)
         except (kafka.errors.OffsetOutOfRangeError, kafka.errors.LogTruncationError):
             log.info("a topic has changed during the search for the start time, which begins again")
-        self._search.close()
-        self._search = None
+        self.search.close()
+        self.search = None
 
     def take(self) -> list[TopicStart]:
         """The start offsets that have been found since the last call."""
