@@ -19,7 +19,7 @@ TICK, DRAIN = 6, 7  # Internal. TICK advances an idle stream by `ts`, and DRAIN 
 FATES = ("accepted", "duplicate", "filtered", "too_late", "rejected")
 ACCEPTED, DUPLICATE, FILTERED, TOO_LATE, REJECTED = range(5)
 
-UNSAID, NO, YES = range(3)  # a flag that an event may leave out
+UNSET, NO, YES = range(3)  # a flag that an event may leave out
 
 LIST_WIDTH = 8
 QUERY_WIDTH = 12

@@ -53,7 +53,7 @@ class Follower(Servable):
         features = FeatureStore(config)
         super().__init__(config, features, Model(config, features))
         self.features.restore(unnest("features", snapshot.state))
-        self.features.restore_elsewhere(snapshot.parts)
+        self.features.restore_other_ranks(snapshot.parts)
         self._fitted = partial(fitted, document=snapshot.document, config=config)  # Its deltas have the same features.
         self.model.restore(self._fitted(unnest("model", snapshot.state)))
         self.model.indexer.begin()
@@ -121,7 +121,7 @@ class Follower(Servable):
 
     def _apply(self, delta: Snapshot) -> None:
         self.features.patch(unnest("features", delta.state))
-        for users, part in zip(self.features.elsewhere, delta.parts, strict=True):
+        for users, part in zip(self.features.other_ranks, delta.parts, strict=True):
             users.patch(part)
         if self.weights is None:
             self.model.patch(self._fitted(unnest("model", delta.state)))

@@ -7,7 +7,7 @@ from nextwatch.core.rows import Rows
 from nextwatch.stream.features.catalogue import claim_item
 from nextwatch.stream.features.featurise import FeatureState, overlay, overlay_numbers
 from nextwatch.stream.features.users import SEARCHES, add_entry, claim_user
-from nextwatch.stream.schema import NO, UNSAID
+from nextwatch.stream.schema import NO, UNSET
 from nextwatch.stream.screening.clock import supersedes
 
 
@@ -21,7 +21,7 @@ def update_item(state: FeatureState, events: Rows, i: int) -> None:
         if event.published and (newer or not item.published):
             item.published = event.published
         # A withdrawal stands even if it is dated in the future: to show what was withdrawn is the worse mistake.
-        if event.available != UNSAID and (
+        if event.available != UNSET and (
             event.ts >= item.decided if item.withdrawn else supersedes(event, item.decided)
         ):
             item.withdrawn, item.decided = event.available == NO, event.ts

@@ -28,7 +28,7 @@ class Places(NamedTuple):
     event: Offsets
     profile: int
     history: int
-    traces: int
+    lists: int
     negative: int
 
 
@@ -121,6 +121,6 @@ def featurise_user(state: FeatureState, user: int, events: Rows, i: int, ts: int
         numbers = values[: at.context_values - at.user_values]
         overlay_numbers(state.users.numbers[user], numbers, numbers)
     watches, impressions, out = loaded(state, WATCHES), loaded(state, IMPRESSIONS), values[at.values - at.user_values :]
-    copy(watches["key"], keys[places.history : places.traces])
+    copy(watches["key"], keys[places.history : places.lists])
     out[_RECENCY.seconds_since_watch] = seconds_between(watches[0].ts, ts) if len(watches) else np.nan
     out[_RECENCY.seconds_since_impression] = seconds_between(impressions[0].ts, ts) if len(impressions) else np.nan

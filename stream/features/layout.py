@@ -78,12 +78,12 @@ class Layout:
         item |= {a.name: 1 for a in schema.numbers if a.owner == "item"}
         profile = sum(item.values())
         history_start = profile + offsets.query_keys - offsets.user_keys
-        traces = history_start + history
-        self.places = Places(offsets, profile, history_start, traces, traces + sum(lists.values()))
+        lists_start = history_start + history
+        self.places = Places(offsets, profile, history_start, lists_start, lists_start + sum(lists.values()))
         self.item = spans(item)
         self.profile = spans({a.name: a.width for a in schema.spans if a.owner != "item"}, profile)
-        self.history = (history_start, traces)
-        self.traces = spans(lists, traces)
+        self.history = (history_start, lists_start)
+        self.traces = spans(lists, lists_start)
         self.impression_values = [a.name for a in schema.numbers] + computed["ranker_numbers"]
         self.watch_values = [a.name for a in schema.numbers if a.owner != "item"] + computed["tower_numbers"]
         self.impression_keys = _labels("", self.item | self.profile | {"history": self.history})
@@ -92,7 +92,7 @@ class Layout:
             raise ConfigError(f"features.{min(taken)}: nextwatch computes a feature of that name; rename it with --map")
 
     def blank_impressions(self, size: int) -> Rows:
-        return blank_rows(size, IMPRESSION_SAMPLE, self.places.traces, len(self.impression_values))
+        return blank_rows(size, IMPRESSION_SAMPLE, self.places.lists, len(self.impression_values))
 
     def blank_watches(self, size: int) -> Rows:
         return blank_rows(size, WATCH_SAMPLE, self.places.negative + self.places.profile, len(self.watch_values))

@@ -47,17 +47,17 @@ class FeatureStore(Stateful):
         self.layout = Layout(self.schema, settings.history, computed)
         self._new_users = partial(Users, self.schema, settings.history, settings.memory.users)
         self.users = self._new_users()
-        self.elsewhere: list[Users] = []  # a server's copies of the users of the trainer's further ranks
+        self.other_ranks: list[Users] = []  # a server's copies of the users of the trainer's further ranks
         self.hidden = np.zeros(0, np.int64)  # in a server, the users who have been forgotten since its version
         self.catalogue = Catalogue(self.schema, settings.memory.items * 3 // 4)
         self.counters = Counters(settings.memory.items // 4)
         self.now = NO_TIME
         self._seed = settings.seed
 
-    def restore_elsewhere(self, parts: Iterable[State]) -> None:
+    def restore_other_ranks(self, parts: Iterable[State]) -> None:
         for part in parts:
-            self.elsewhere.append(self._new_users())
-            self.elsewhere[-1].restore(part)
+            self.other_ranks.append(self._new_users())
+            self.other_ranks[-1].restore(part)
 
     def record(self, outputs: Array, events: Rows, contexts: Contexts) -> tuple[Rows, Rows]:
         """Apply the join's outputs. Returns the new impressions' samples, as yet unlabelled, and the watch samples."""
@@ -94,9 +94,9 @@ class FeatureStore(Stateful):
         if len(self.hidden):
             requests = requests._replace(head=requests.head.copy())
             requests.head["user"] = self._unless_hidden(requests.head["user"])
-        if not self.elsewhere:
+        if not self.other_ranks:
             return featurised(self.users, requests)
-        ranks, whole = [self.users, *self.elsewhere], blank(requests.size)
+        ranks, whole = [self.users, *self.other_ranks], blank(requests.size)
         rank_of_row = rank_of(requests.head["user"], len(ranks))
         for rank in np.unique(rank_of_row).tolist():
             rows = np.flatnonzero(rank_of_row == rank)
@@ -112,7 +112,7 @@ class FeatureStore(Stateful):
 
     def watched(self, users: Array) -> Array:
         """The items in each user's watch history, as keys int64[users, longest], newest first and padded with 0."""
-        keys, ranks = np.zeros((len(users), self.users.longest), np.int64), [self.users, *self.elsewhere]
+        keys, ranks = np.zeros((len(users), self.users.longest), np.int64), [self.users, *self.other_ranks]
         users = self._unless_hidden(users) if len(self.hidden) else users
         for rank in set(rank_of(users, len(ranks)).tolist()):
             _watched(self._state(ranks[rank]), users.copy(), keys)

@@ -22,7 +22,7 @@ def featurise_query(state: FeatureState, user: int, events: Rows, i: int, ts: in
     """Fill one blank watch sample, but for its items, for event `i` at time `ts`. Call `load_history` first."""
     featurise_user(state, user, events, i, ts, keys, values)
     at, watches, impressions = state.places.event, loaded(state, WATCHES), loaded(state, IMPRESSIONS)
-    numbers, lists = values[at.values - at.user_values :], keys[state.places.traces :]
+    numbers, lists = values[at.values - at.user_values :], keys[state.places.lists :]
 
     numbers[_LENGTHS.known_watches] = len(watches)
     numbers[_LENGTHS.known_impressions] = len(impressions)

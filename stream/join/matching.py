@@ -20,7 +20,7 @@ from nextwatch.stream.schema import (
     IMPRESSION,
     NO,
     TICK,
-    UNSAID,
+    UNSET,
     WATCH,
     YES,
     Offsets,
@@ -337,7 +337,7 @@ def _append(join: JoinArrays, events: Rows, i: int) -> int:
     entry.user, entry.item, entry.scene, entry.scene_weight = event.user, event.item, scene, event.scene_weight
     entry.ts, entry.reported, entry.requested = event.ts, NO_TIME, event.request != 0
     entry.action_weight = entry.emitted_action_weight = -1
-    entry.stage, entry.claims = _UNSHOWN, UNSAID
+    entry.stage, entry.claims = _UNSHOWN, UNSET
     return _enqueue(join, event)
 
 
@@ -376,5 +376,5 @@ def _emit(join: JoinArrays, kind: int, entry: Record, i: int) -> Record:
     output.scene, output.scene_weight = entry.scene, entry.scene_weight
     output.watched, output.seconds, output.action_weight = entry.playback != 0, _seconds(entry), entry.action_weight
     output.earlier_watched, output.earlier_seconds = entry.emitted_watched, entry.emitted_seconds
-    output.earlier_action_weight, output.stated = entry.emitted_action_weight, entry.claims != UNSAID
+    output.earlier_action_weight, output.stated = entry.emitted_action_weight, entry.claims != UNSET
     return output

@@ -10,7 +10,7 @@ from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
 from nextwatch.stream.normalise.values import read_category
-from nextwatch.stream.schema import IMPRESSION, NO, QUERY_WIDTH, UNSAID, WATCH, YES, Schema
+from nextwatch.stream.schema import IMPRESSION, NO, QUERY_WIDTH, UNSET, WATCH, YES, Schema
 from nextwatch.stream.settings import SamplingSettings
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー"
@@ -48,7 +48,7 @@ class Encoder:
                 head[field] = (column.fill_null(absent) if column.has_nulls() else column).to_numpy()
         for flag in ("watched", "available", "forget"):
             if flag in columns:
-                head[flag] = (columns[flag].cast(pl.UInt8) + NO).fill_null(UNSAID).to_numpy()
+                head[flag] = (columns[flag].cast(pl.UInt8) + NO).fill_null(UNSET).to_numpy()
         for attribute, (start, stop) in self._schema.spans.items():
             if attribute.name in columns:
                 _spread(columns[attribute.name], self._salts[attribute.name], events.keys[:, start:stop])
@@ -91,10 +91,10 @@ _PLAIN: dict[str, tuple[str, float]] = {
 def _infer_watched(head: Array) -> None:
     """`watched` false wins over `watch_seconds`; with no `watched`, seconds above 0 mean watched."""
     kind, watched, seconds = head["kind"], head["watched"], head["seconds"]
-    unsaid = watched == UNSAID
-    watched[unsaid & (kind == IMPRESSION) & (seconds == 0)] = NO
-    watched[unsaid & ((kind == WATCH) | (seconds > 0))] = YES
-    watched[kind > WATCH] = UNSAID
+    unset = watched == UNSET
+    watched[unset & (kind == IMPRESSION) & (seconds == 0)] = NO
+    watched[unset & ((kind == WATCH) | (seconds > 0))] = YES
+    watched[kind > WATCH] = UNSET
 
 
 def _spread(values: pl.Series, salt: int, out: Array) -> None:

@@ -25,7 +25,7 @@ from nextwatch.core.hashing import hash_text, mix
 from nextwatch.core.jit import Array, Record, inner, kernel
 from nextwatch.core.settings import NO_TIME, SECOND, micros
 from nextwatch.core.state import Stateful, record, stored
-from nextwatch.stream.schema import ACCEPTED, DRAIN, EVENT, NO, TICK, TOO_LATE, UNSAID, YES
+from nextwatch.stream.schema import ACCEPTED, DRAIN, EVENT, NO, TICK, TOO_LATE, UNSET, YES
 from nextwatch.stream.settings import JoinSettings
 
 STEPS_PER_WINDOW = 10
@@ -122,7 +122,7 @@ def timing_of(events: pl.DataFrame) -> Array:
     if "user_id" in events.columns:
         heads["user"] = hash_text(events["user_id"])
     for flag in {"forget", "available"}.intersection(events.columns):
-        heads[flag] = (events[flag].cast(pl.UInt8) + NO).fill_null(UNSAID)
+        heads[flag] = (events[flag].cast(pl.UInt8) + NO).fill_null(UNSET)
     return heads
 
 
