@@ -1,4 +1,4 @@
-"""Work done by a forked copy of the process: it sees memory as it was, and costs only the pages that then change."""
+"""Background work on a copy-on-write snapshot of the process's memory, as Redis does for its saves."""
 
 import gc
 import os
@@ -9,7 +9,10 @@ from collections.abc import Callable
 
 
 class Forked:
-    """`work` must need no other thread, and no file or socket that is open already."""
+    """Runs `work` in a forked child, which sees memory as it was at the fork and costs only the pages that then change.
+
+    `work` must need no other thread, and no file or socket that is open already.
+    """
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._errors, into_errors = os.pipe()
@@ -40,7 +43,7 @@ class Forked:
 
 def _work_and_exit(work: Callable[[], None], errors: int) -> None:
     try:
-        gc.disable()  # A collected object might close a number that has been reused.
+        gc.disable()  # A collected object might close a file descriptor that has been reused.
         for number in (signal.SIGINT, signal.SIGTERM):  # They reach the whole group, and the parent decides.
             signal.signal(number, signal.SIG_IGN)
         # If the parent is killed, its locks and sockets must not live on here.

@@ -1,20 +1,21 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import contextlib
+import inspect
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
+import nextwatch
 from nextwatch import console
 from nextwatch.core.errors import ConfigError, NextwatchError
 
 if TYPE_CHECKING:
-    from nextwatch.config import Config
     from nextwatch.core.team import Team
 
 app = typer.Typer(
@@ -27,10 +28,8 @@ app = typer.Typer(
 
 Logs = Annotated[list[str] | None, typer.Argument(metavar="LOG...", help="Files, folders or globs.")]
 Model = Annotated[Path, typer.Option("--model", "-m", metavar="DIR", help="The model directory.")]
-ConfigFile = Annotated[Path | None, typer.Option("--config", "-c", metavar="FILE.toml", help="Settings.")]
 Sets = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, as in TOML.")]
 Maps = Annotated[list[str] | None, typer.Option("--map", metavar="FIELD=SQL", help="Where a field comes from.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Items = Annotated[list[str] | None, typer.Option("--items", metavar="FILE", help="A table of item attributes.")]
 Users = Annotated[list[str] | None, typer.Option("--users", metavar="FILE", help="A table of user attributes.")]
 Brokers = Annotated[list[str] | None, typer.Option("--brokers", metavar="HOST:PORT", help="Kafka brokers.")]
@@ -38,29 +37,41 @@ Topics = Annotated[list[str] | None, typer.Option("--topic", metavar="TOPIC", he
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 
 
-def _configure(
-    file: Path | None, sets: list[str] | None, maps: list[str] | None = None, brokers: list[str] | None = None
-) -> "Config":
-    from nextwatch.config import Config
+class Common(NamedTuple):
+    """The options that all commands share."""
 
-    pairs = [entry.partition("=") for entry in maps or []]
-    if wrong := [field for field, _, sql in pairs if not sql.strip()]:
-        raise ConfigError(f"--map {wrong[0]}: write FIELD=EXPRESSION, such as item_id=video_id")
-    given: dict[str, Any] = {"map": {field.strip(): sql for field, _, sql in pairs}}
-    config = Config.load(file, sets or [], **given, **({"kafka": {"brokers": brokers}} if brokers else {}))
-    if config.threads:  # The libraries read these when they are imported.
-        os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "POLARS_MAX_THREADS"), str(config.threads)))
-    console.log_to_stderr(config.log.json_lines)
-    return config
+    config: Annotated[Path | None, typer.Option("--config", "-c", metavar="FILE.toml", help="Settings.")] = None
+    sets: Sets = None
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+
+    def configure(self, maps: Maps = None, brokers: Brokers = None, service: bool = False) -> "nextwatch.Config":
+        """Load the settings, and set up threads and logs. A `service` runs until stopped; `--json` covers its logs."""
+        pairs = [entry.partition("=") for entry in maps or []]
+        if wrong := [field for field, _, sql in pairs if not sql.strip()]:
+            raise ConfigError(f"--map {wrong[0]}: write FIELD=EXPRESSION, such as item_id=video_id")
+        given: dict[str, Any] = {"map": {field.strip(): sql for field, _, sql in pairs}}
+        given |= {"kafka": {"brokers": brokers}} if brokers else {}
+        sets = [*(["log.json_lines=true"] if service and self.as_json else []), *(self.sets or [])]
+        config = nextwatch.Config.load(self.config, sets, **given)
+        if config.threads:  # The libraries read these when they are imported.
+            os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "POLARS_MAX_THREADS"), str(config.threads)))
+        console.log_to_stderr(config.log.json_lines)
+        return config
 
 
-def _with_json_logs(as_json: bool, sets: list[str] | None) -> list[str]:
-    """For a command that runs until it is stopped, `--json` also means its logs."""
-    return [*(["log.json_lines=true"] if as_json else []), *(sets or [])]
+def command(function: Callable[..., None]) -> None:
+    """Register a command that has the `Common` options after its own. It gets them as its first argument."""
+
+    def call(**given: Any) -> None:
+        function(Common(*map(given.pop, Common._fields)), **given)
+
+    (_, *own), shared = (inspect.signature(one).parameters.values() for one in (function, Common))
+    vars(call)["__signature__"] = inspect.Signature([*own, *shared])  # Typer reads the options from this.
+    app.command(function.__name__, help=function.__doc__)(call)
 
 
 @contextlib.contextmanager
-def _team(config: "Config") -> Iterator["Team"]:
+def _team(config: "nextwatch.Config") -> Iterator["Team"]:
     """Of the ranks that torchrun has started, only the leader prints results and progress."""
     from nextwatch.distributed.torchrun import team_of
 
@@ -68,21 +79,22 @@ def _team(config: "Config") -> Iterator["Team"]:
         yield team
 
 
-@app.command()
-def demo(config: ConfigFile = None, sets: Sets = None, as_json: Json = False) -> None:
+@command
+def demo(common: Common) -> None:
     """Run the whole loop on a simulated stream."""
-    settings = _configure(config, sets)
+    settings = common.configure()
     from nextwatch.simulation import demo
 
-    if as_json:
+    if common.as_json:
         console.print_rows([{"step": caption, "items": rows.to_dicts()} for caption, rows in demo.run(settings)], True)
     else:
         for caption, rows in demo.run(settings):
             demo.show(caption, rows)
 
 
-@app.command()
+@command
 def run(
+    common: Common,
     model: Model,
     more_topics: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     brokers: Brokers = None,
@@ -91,52 +103,41 @@ def run(
         str | None, typer.Option("--from", metavar="earliest|latest|TIME", help="Where a new topic begins.")
     ] = None,
     until_caught_up: Annotated[bool, typer.Option("--until-caught-up", help="Stop when nothing is left.")] = False,
-    config: ConfigFile = None,
-    sets: Sets = None,
     maps: Maps = None,
-    as_json: Json = False,
 ) -> None:
     """Train from Kafka until stopped."""
     stop = console.stop_on_signal()
-    settings = _configure(config, _with_json_logs(as_json, sets), maps, brokers)
+    settings = common.configure(maps, brokers, service=True)
     from nextwatch.training.daemon import Daemon, parse_start
-    from nextwatch.training.trainer import Trainer
 
     begin = parse_start(start, settings)
     with _team(settings) as team:
-        with Trainer(settings, model, team) as trainer:
+        with nextwatch.Trainer(settings, model, team) as trainer:
             Daemon(trainer, [*(topics or []), *(more_topics or [])], begin).run(stop, until_caught_up)
-        console.print_facts(trainer.status() if as_json else trainer.counts(), as_json)
+        console.print_facts(trainer.status() if common.as_json else trainer.counts(), common.as_json)
 
 
-@app.command()
+@command
 def replay(
-    model: Model,
-    logs: Logs = None,
-    items: Items = None,
-    users: Users = None,
-    config: ConfigFile = None,
-    sets: Sets = None,
-    maps: Maps = None,
-    as_json: Json = False,
+    common: Common, model: Model, logs: Logs = None, items: Items = None, users: Users = None, maps: Maps = None
 ) -> None:
     """Train from log files, going on from the model in DIR if there is one."""
-    settings = _configure(config, sets, maps)
-    from nextwatch.training.trainer import Trainer
+    settings = common.configure(maps)
 
     with _team(settings) as team:
-        with Trainer(settings, model, team) as trainer, console.progress_bar("Training", team.leads) as advance:
+        trainer = nextwatch.Trainer(settings, model, team)
+        with trainer, console.progress_bar("Training", team.leads) as advance:
             before, stop = trainer.pipeline.event_counts.counts(), None
 
-            def go_on(done: int, total: int) -> bool:
+            def on_progress(done: int, total: int) -> bool:
                 nonlocal stop
                 stop = stop or console.stop_on_signal()  # Until training begins there is nothing to save.
                 advance(done, total)
                 return not stop.is_set()
 
-            finished = trainer.replay(logs or [], items or [], users or [], go_on)
-        status = trainer.status() if as_json else trainer.counts()
-        console.print_facts(status | {name: status[name] - count for name, count in before.items()}, as_json)
+            finished = trainer.replay(logs or [], items or [], users or [], on_progress)
+        status = trainer.status() if common.as_json else trainer.counts()
+        console.print_facts(status | {name: status[name] - count for name, count in before.items()}, common.as_json)
     if not finished:
         raise NextwatchError("stopped before the end; the same command goes on from here")
 
@@ -149,55 +150,47 @@ def launch(words: Annotated[list[str], typer.Argument(metavar="[TORCHRUN OPTIONS
     raise typer.Exit(launch(words))
 
 
-@app.command()
+@command
 def recommend(
+    common: Common,
     users: Annotated[list[str], typer.Argument(metavar="USER...")],
     model: Model,
     k: Annotated[int, typer.Option("-k", min=1, help="Items for each user.")] = 10,
     include_watched: Annotated[bool, typer.Option("--include-watched", help="Allow what was just watched.")] = False,
-    config: ConfigFile = None,
-    sets: Sets = None,
-    as_json: Json = False,
 ) -> None:
     """Print recommendations from the newest published model."""
-    settings = _configure(config, sets)
-    from nextwatch.serving.recommender import Recommender
-
-    rows = Recommender.open(model, settings).recommend(users, k, include_watched=include_watched)
-    console.print_rows(rows.to_dicts(), as_json)
+    settings = common.configure()
+    rows = nextwatch.Recommender.open(model, settings).recommend(users, k, include_watched=include_watched)
+    console.print_rows(rows.to_dicts(), common.as_json)
 
 
-@app.command()
+@command
 def serve(
+    common: Common,
     model: Model,
     host: Annotated[str, typer.Option(help="Any but loopback needs serving.token, or --no-token.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
     no_token: Annotated[bool, typer.Option("--no-token", help="Answer anyone who can reach the port.")] = False,
-    config: ConfigFile = None,
-    sets: Sets = None,
-    as_json: Json = False,
 ) -> None:
     """Answer over HTTP, following the trainer."""
     stop = console.stop_on_signal()
-    settings = _configure(config, _with_json_logs(as_json, sets))
+    settings = common.configure(service=True)
     from nextwatch.serving.http.main import serve
 
     serve(model, settings, host, port, no_token, stop)
 
 
-@app.command()
+@command
 def rollback(
+    common: Common,
     model: Model,
     to: Annotated[int | None, typer.Option(metavar="VERSION", help="Default: one step back.")] = None,
     trainer: Annotated[bool, typer.Option("--trainer", help="Take the trainer back to those weights too.")] = False,
     release: Annotated[bool, typer.Option("--release", help="Let servers follow the trainer again.")] = False,
     listing: Annotated[bool, typer.Option("--list", help="Only show the weights that are kept.")] = False,
-    config: ConfigFile = None,
-    sets: Sets = None,
-    as_json: Json = False,
 ) -> None:
     """Pin servers to earlier weights. Histories and withdrawals stay live."""
-    _configure(config, sets)
+    common.configure()
     from nextwatch.storage.directory import ModelDirectory
     from nextwatch.storage.kept import kept_weights, roll_back
     from nextwatch.storage.status import read_status
@@ -206,41 +199,40 @@ def rollback(
     if not directory.checkpoints.folder.is_dir() and not directory.weights.folder.is_dir():
         raise NextwatchError(f"{directory.path} holds no model")
     if listing:
-        console.print_rows([kept.facts() for kept in kept_weights(directory)], as_json)
+        console.print_rows([kept.facts() for kept in kept_weights(directory)], common.as_json)
         return
     facts = roll_back(directory, to, trainer).facts() if trainer or to is not None or not release else {}
     if release:
         directory.pin.clear()
+    facts["pinned"] = directory.pin.get()
     held = read_status(directory)["alerts"].get("held_back") if release and not trainer else None
-    console.print_facts(facts | {"pinned": directory.pin.get()} | ({"held_back": held} if held else {}), as_json)
+    console.print_facts(facts | ({"held_back": held} if held else {}), common.as_json)
 
 
-@app.command()
-def status(model: Model, config: ConfigFile = None, sets: Sets = None, as_json: Json = False) -> None:
+@command
+def status(common: Common, model: Model) -> None:
     """Show how the trainer of a model is doing, or what it left."""
-    _configure(config, sets)
+    common.configure()
     from nextwatch.storage.directory import ModelDirectory
     from nextwatch.storage.status import read_status
 
-    console.print_status(read_status(ModelDirectory(model)), as_json)
+    console.print_status(read_status(ModelDirectory(model)), common.as_json)
 
 
-@app.command()
+@command
 def evaluate(
+    common: Common,
     logs: Logs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE.html", help="Write a report.")] = None,
     items: Items = None,
     users: Users = None,
-    config: ConfigFile = None,
-    sets: Sets = None,
     maps: Maps = None,
-    as_json: Json = False,
 ) -> None:
     """Test, then train, on log files: the online model against slower ones and against trending."""
-    settings = _configure(config, sets, maps)
+    settings = common.configure(maps)
     if output and not (output.suffix.lower() in (".html", ".htm") and output.parent.is_dir()):
         raise ConfigError(f"{output}: the report's name must end in .html, and its folder must exist")
-    from nextwatch.evaluation.evaluation import evaluate
+    from nextwatch.evaluation.backtest import evaluate
     from nextwatch.stream.sources.files.replay import Replay, find_logs
 
     files = find_logs(settings, logs or [], items or [], users or [])
@@ -250,7 +242,7 @@ def evaluate(
         from nextwatch.evaluation.report import write_report
 
         write_report(results, output)
-    if as_json:
+    if common.as_json:
         console.print_facts(results, True)
     else:
         console.print_rows([{"model": name} | figures for name, figures in results["models"].items()], False)
@@ -260,69 +252,63 @@ def evaluate(
                 console.print_rows([{name: row.pop("group")} | row for row in rows], False)
 
 
-@app.command()
+@command
 def samples(
+    common: Common,
     output: Output,
     logs: Logs = None,
     items: Items = None,
     users: Users = None,
     brokers: Brokers = None,
     topics: Topics = None,
-    config: ConfigFile = None,
-    sets: Sets = None,
     maps: Maps = None,
-    as_json: Json = False,
 ) -> None:
     """Write the ranker's samples, from log files or from all that topics hold. Trains nothing."""
-    settings = _configure(config, sets, maps, brokers)
+    settings = common.configure(maps, brokers)
     from nextwatch.export import write_samples
 
     if (brokers or topics) and (logs or items or users):
         raise ConfigError("give either files or topics, not both")
     topics = (topics or []) if brokers or topics else None
-    console.print_facts(write_samples(settings, output, logs or [], items or [], users or [], topics), as_json)
+    console.print_facts(write_samples(settings, output, logs or [], items or [], users or [], topics), common.as_json)
 
 
-@app.command()
+@command
 def produce(
+    common: Common,
     topic: Annotated[str, typer.Option("--topic", help="The topic to send to.")],
     logs: Logs = None,
     brokers: Brokers = None,
     speed: Annotated[float | None, typer.Option(min=1e-6, help="Times real time. Default: at full speed.")] = None,
     items: Items = None,
     users: Users = None,
-    config: ConfigFile = None,
-    sets: Sets = None,
     maps: Maps = None,
-    as_json: Json = False,
 ) -> None:
     """Send log files to Kafka in time order, keyed by user."""
-    settings = _configure(config, sets, maps, brokers)
+    settings = common.configure(maps, brokers)
     from nextwatch.stream.sources.files.replay import Replay, find_logs
     from nextwatch.stream.sources.kafka.produce import produce
 
     with Replay(settings, find_logs(settings, logs or [], items or [], users or [])) as events:
-        console.print_facts(produce(events, settings.kafka, topic, speed), as_json)
+        console.print_facts(produce(events, settings.kafka, topic, speed), common.as_json)
 
 
-@app.command()
+@command
 def simulate(
+    common: Common,
     output: Output,
     events: Annotated[int, typer.Option(min=1)] = 100_000,
     users: Annotated[int | None, typer.Option(min=1, help="Default: one for 50 events.")] = None,
     items: Annotated[int | None, typer.Option(min=1, help="Default: one for 100 events.")] = None,
     seed: Annotated[int | None, typer.Option(min=0)] = None,
-    config: ConfigFile = None,
-    sets: Sets = None,
-    as_json: Json = False,
 ) -> None:
     """Write a day of a made-up video site."""
-    settings = _configure(config, sets)
+    settings = common.configure()
     from nextwatch.export import write_frames
     from nextwatch.simulation.site import Site
 
     site = Site(users or max(events // 50, 5), items or max(events // 100, 8), settings.seed if seed is None else seed)
-    console.print_facts({"events": write_frames(site.events(events), output), "file": str(output)}, as_json)
+    console.print_facts({"events": write_frames(site.events(events), output), "file": str(output)}, common.as_json)
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ def print_facts(facts: Mapping[str, Any], as_json: bool) -> None:
 
 
 def print_status(status: Mapping[str, Any], as_json: bool) -> None:
-    """Each table of figures takes one line, and each alert."""
+    """As text, each table of figures takes one line, and the alerts take one."""
     if not as_json:
         tables = {name: table for name, table in status.items() if isinstance(table, Mapping)}
         lines = {name: ", ".join(f"{key} {printable(x)}" for key, x in table.items()) for name, table in tables.items()}
@@ -62,42 +62,35 @@ def progress_bar(title: str, shown: bool = True) -> Iterator[Callable[[int, int]
     """Gives a function to call with the work done and the total."""
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     output = Console(stderr=True, quiet=not shown)
-    with Progress(
-        *columns, console=output, redirect_stderr=shown, refresh_per_second=4, redirect_stdout=False
-    ) as progress:
-        task = progress.add_task(title, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
+    with Progress(*columns, console=output, redirect_stderr=shown, refresh_per_second=4, redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-class _Formatter(logging.Formatter):
+class _StderrHandler(logging.Handler):
+    """Looks up standard error anew for each line, as a progress bar replaces it."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
 
-    def format(self, record: logging.LogRecord) -> str:
-        when, level, message = self.formatTime(record, "%Y-%m-%dT%H:%M:%S%z"), record.levelname, record.getMessage()
-        if self._as_json:
-            return json.dumps({"time": when, "level": level.lower(), "message": message})
-        return f"{when} {level} {printable(message)}"
-
-
-class _Stderr(logging.Handler):
-    """Looks up standard error anew for each line, as a progress bar replaces it."""
-
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        when = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(record.created))
+        fields = {"time": when, "level": record.levelname.lower(), "message": record.getMessage()}
+        line = json.dumps(fields) if self._as_json else f"{when} {record.levelname} {printable(fields['message'])}"
+        print(line, file=sys.stderr, flush=True)
 
 
 def log_to_stderr(as_json: bool) -> None:
-    handler = _Stderr()
-    handler.setFormatter(_Formatter(as_json))
     logger = logging.getLogger("nextwatch")
-    logger.handlers = [handler]
+    logger.handlers = [_StderrHandler(as_json)]
     logger.setLevel(logging.INFO)
 
 
 @contextlib.contextmanager
 def only_warnings(rank: int) -> Iterator[None]:
+    """For the ranks other than the leader: print no results, and log only warnings, each with the rank."""
+
     def name_rank(record: logging.LogRecord) -> bool:
         record.msg = f"rank {rank}: {record.msg}"
         return record.levelno >= logging.WARNING
@@ -125,14 +118,14 @@ def on_signals(first: Callable[[], None], second: Callable[[], None] = lambda: N
 
     One stop may arrive twice, as systemd and `timeout` signal a whole group, and a launcher passes its own signal on.
     """
-    echo, began = 2 if "TORCHELASTIC_RUN_ID" in os.environ else 0.05, None  # seconds
+    repeat_within, began = 2 if "TORCHELASTIC_RUN_ID" in os.environ else 0.05, None  # seconds
 
     def handle(number: int, frame: object) -> None:
         nonlocal began
         if began is None:
             began = time.monotonic()
             first()
-        elif time.monotonic() - began > echo:
+        elif time.monotonic() - began > repeat_within:
             second()
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

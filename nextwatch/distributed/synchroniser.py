@@ -1,4 +1,4 @@
-"""All that the ranks share, and the round in which they merge it."""
+"""Keeps the state that all ranks share in step."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ from nextwatch.train_state import TrainState
 
 
 class Synchroniser:
-    """Make it when every rank holds the same weights, catalogue and counters. After each `merge` they do again."""
+    """Local SGD: each rank learns from its own users for a round, and then all ranks merge their updates.
+
+    Make it while every rank holds the same weights, catalogue and counters. After each `merge` they do so again.
+    """
 
     def __init__(self, team: Team, state: TrainState) -> None:
         pipeline, model, learner = state.pipeline, state.model, state.learner
@@ -31,6 +34,7 @@ class Synchroniser:
         ]
 
     def note_changes(self) -> None:
+        """Note the rows that have changed. Call it often, before the tables' change logs overflow."""
         for table in self._tables:
             table.note_changes()
 
@@ -38,6 +42,6 @@ class Synchroniser:
         updates: State = {}
         for number, part in enumerate(self._parts):
             updates |= nest(str(number), part.local_update())
-        everyones = self._team.all_gather_arrays(updates)
+        all_updates = self._team.all_gather_arrays(updates)
         for number, part in enumerate(self._parts):
-            part.merge([unnest(str(number), one) for one in everyones])
+            part.merge([unnest(str(number), one) for one in all_updates])

@@ -38,21 +38,22 @@ def team_of(config: Config) -> Iterator[Team]:
     timeout, device = timedelta(seconds=config.ranks.timeout), device_of(config.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    with _together():
+    with _explaining_errors():
         store, rank, size = next(rendezvous("env://", timeout=timeout))
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, None, timeout, size, rank, _afresh(store, rank, size, config.ranks.timeout))
-    yield _Ranks(rank, size)
+        store = _new_namespace(store, rank, size, config.ranks.timeout)
+        dist.init_process_group(backend, None, timeout, size, rank, store)
+    yield _ProcessGroup(rank, size)
     dist.destroy_process_group()
 
 
-def _afresh(store: Store, rank: int, size: int, patience: float) -> Store:
-    """A part of the store that no earlier start has used.
+def _new_namespace(store: Store, rank: int, size: int, timeout: float) -> Store:
+    """A prefix of the rendezvous store that no earlier start has used. The leader picks it, and tells the others.
 
-    torchrun keeps its store over restarts, so gloo would dial the addresses of the dead. The count of restarts is
-    no name for it, as each node keeps its own.
+    torchrun keeps its store over restarts, so gloo would dial the addresses of ranks that have died. The count of
+    restarts cannot serve as the prefix, as each node keeps its own.
     """
-    name, deadline = secrets.token_hex(8), time.monotonic() + patience
+    name, deadline = secrets.token_hex(8), time.monotonic() + timeout
     if rank:
         store.set(f"hello/{rank}", name)
         name = store.get(f"reply/{name}").decode()
@@ -67,7 +68,7 @@ def _afresh(store: Store, rank: int, size: int, patience: float) -> Store:
 
 
 @contextlib.contextmanager
-def _together() -> Iterator[None]:
+def _explaining_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -75,7 +76,9 @@ def _together() -> Iterator[None]:
         raise NextwatchError(f"lost touch with another rank; the last checkpoint stands ({cause})") from None
 
 
-class _Ranks(Team):
+class _ProcessGroup(Team):
+    """The collectives of `Team`, over torch.distributed's default process group."""
+
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
 
@@ -99,19 +102,19 @@ class _Ranks(Team):
         return [unpacked(block, rank) for rank, block in enumerate(self._all_gather(own))]
 
     def _all_gather(self, own: Any) -> Any:
-        everyones = np.empty((self.size, len(own)), own.dtype)
-        with _together():
-            dist.all_gather(list(torch.from_numpy(everyones)), torch.from_numpy(own))
-        return everyones
+        gathered = np.empty((self.size, len(own)), own.dtype)
+        with _explaining_errors():
+            dist.all_gather(list(torch.from_numpy(gathered)), torch.from_numpy(own))
+        return gathered
 
     def all_to_all(self, messages: Sequence[bytes]) -> list[bytes]:
         outgoing = [len(message) for message in messages]
         incoming = self._all_gather(np.array(outgoing))[:, self.rank]
         received, sent = np.empty(incoming.sum(), np.uint8), np.frombuffer(bytearray().join(messages), np.uint8)
-        with _together():
+        with _explaining_errors():
             dist.all_to_all_single(torch.from_numpy(received), torch.from_numpy(sent), incoming.tolist(), outgoing)
         return [part.tobytes() for part in np.split(received, incoming.cumsum()[:-1])]
 
     def all_reduce(self, tensor: Any) -> None:
-        with _together():
+        with _explaining_errors():
             dist.all_reduce(tensor)

@@ -1,4 +1,4 @@
-"""The measures, each a function of a table of predictions and what came true. One that has no data is None."""
+"""The quality metrics, each a function of a table of predictions and outcomes. One that has no data is None."""
 
 import numpy as np
 import polars as pl
@@ -13,22 +13,21 @@ Figures = dict[str, float | None]
 
 
 def retrieval(watches: pl.DataFrame) -> Figures:
-    """From `rank`, which is infinite past the top K, and `item_age`."""
+    """Recall@K and MRR, from `rank`, which is infinite past the top K, and `item_age`."""
     hit = pl.col("rank") <= K
     new = hit.filter(pl.col("item_age") < NEW_FOR)
-    return watches.select(recall=hit.mean(), mrr=(1 / pl.col("rank")).mean(), new_item_recall=new.mean()).row(
-        0, named=True
-    )
+    figures = watches.select(recall=hit.mean(), mrr=(1 / pl.col("rank")).mean(), new_item_recall=new.mean())
+    return figures.row(0, named=True)
 
 
 def ranking(impressions: pl.DataFrame) -> Figures:
-    """From the predictions `chance` and `expected`, and the outcomes `watched` and `seconds`."""
+    """AUC, XAUC and calibration, from the predicted `probability` and `expected`, and `watched` and `seconds`."""
     return {
-        "auc": concordance(impressions["watched"].to_numpy(), impressions["chance"].to_numpy()),
+        "auc": concordance(impressions["watched"].to_numpy(), impressions["probability"].to_numpy()),
         "xauc": concordance(impressions["seconds"].to_numpy(), impressions["expected"].to_numpy()),
         "per_user_loss": per_user_loss(impressions),
         "pcoc": ratio(impressions["expected"], impressions["seconds"]),
-        "watch_pcoc": ratio(impressions["chance"], impressions["watched"]),
+        "watch_pcoc": ratio(impressions["probability"], impressions["watched"]),
     }
 
 
@@ -42,10 +41,10 @@ def concordance(actual: Array, predicted: Array) -> float | None:
 
     For a yes or no, that is the AUC. It follows from Kendall's tau-b, which takes O(n log n).
     """
-    differing, emitted_apart = _unequal_pairs(actual), _unequal_pairs(predicted)
+    differing, distinguished = _unequal_pairs(actual), _unequal_pairs(predicted)
     if not differing:
         return None
-    surplus = kendalltau(actual, predicted).statistic * np.sqrt(differing * emitted_apart) if emitted_apart else 0
+    surplus = kendalltau(actual, predicted).statistic * np.sqrt(differing * distinguished) if distinguished else 0
     return float(0.5 + surplus / differing / 2)
 
 
@@ -61,9 +60,9 @@ def per_user_loss(impressions: pl.DataFrame) -> float | None:
     """
     page, rank = [pl.col("user"), pl.col("ts") // 3_600_000_000], pl.col("expected").rank(descending=True)
     pairs = impressions.with_columns(
-        lost=rank.over(page) - rank.over(*page, "watched"), rivals=(~pl.col("watched")).sum().over(page)
+        lost=rank.over(page) - rank.over(*page, "watched"), negatives=(~pl.col("watched")).sum().over(page)
     ).filter("watched")
-    return ratio(pairs["seconds"] * pairs["lost"], pairs["seconds"] * pairs["rivals"])
+    return ratio(pairs["seconds"] * pairs["lost"], pairs["seconds"] * pairs["negatives"])
 
 
 def calibration(impressions: pl.DataFrame, group: pl.Expr) -> list[dict[str, object]]:

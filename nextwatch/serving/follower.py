@@ -1,4 +1,4 @@
-"""A server's end: holds one version whole, and moves on to the next."""
+"""Loads the versions that a trainer publishes. training/publisher.py is the other end."""
 
 import itertools
 import logging
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Servable:
-    """What a recommender answers from."""
+    """One version of all that a recommender answers from: the settings, the feature store and the model."""
 
     def __init__(self, config: Config, features: FeatureStore, model: Model) -> None:
         self.config, self.features, self.model = config, features, model
@@ -37,13 +37,17 @@ class Servable:
 
 
 class Follower(Servable):
-    """Opens at the newest version. `own` are the server's own settings."""
+    """A read replica of a trainer: it loads the newest snapshot, and then applies the deltas that follow it.
+
+    While a rollback or the quality gate names earlier weights, it uses those, and applies only the features' deltas.
+    `own` are the server's own settings.
+    """
 
     def __init__(self, directory: ModelDirectory, own: Config | None) -> None:
         self._directory, self._own = directory, own
-        self._seen = directory.published.written_at()
+        self._seen_at = directory.published.written_at()
         # The log is read before the snapshot, as it is shortened once older snapshots are gone.
-        self._logged, self._forgets = directory.forgets.numbers(), Forgets.read(directory.forgets)
+        self._forget_files, self._forgets = directory.forgets.numbers(), Forgets.read(directory.forgets)
         snapshot = directory.published.newest()
         if snapshot is None:
             raise NextwatchError(
@@ -58,25 +62,26 @@ class Follower(Servable):
         self.model.restore(self._fitted(unnest("model", snapshot.state)))
         self.model.indexer.begin()
         self.version, self._lineage = snapshot.number, snapshot.document["lineage"]
-        self._told: int | None = snapshot.document["stand_in"]  # while the trainer holds its weights back
+        self._stand_in: int | None = snapshot.document["stand_in"]  # while the trainer holds its weights back
         self._broken_at: int | None = None
         self._reflected = reflected(snapshot.document)
         del snapshot
         for delta in self._deltas():
             self._apply(delta)
         self._hide_forgotten()
-        if weights := self._directory.pin.get() or self._told:
-            self._use(weights)
+        if weights := self._directory.pin.get() or self._stand_in:
+            self._load_weights(weights)
         self.model.indexer.fill()
 
     def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> "Follower":
-        """This one, changed only while it has the lock, or a new one if no chain of deltas leads on from it."""
+        """Apply new deltas under `lock`, and return this follower; or load a new one, if deltas cannot lead there."""
         with lock:  # First, as it holds even if no newer version can be loaded.
             self._hide_forgotten()
         while True:
             deltas = list(itertools.islice(self._deltas(), DELTAS_AT_ONCE))
-            pinned, told = self._directory.pin.get(), {delta.document["stand_in"] for delta in deltas} or {self._told}
-            if {pinned or version for version in told} != {self.weights} or (not deltas and self._left_behind()):
+            pinned, stand_ins = self._directory.pin.get(), [delta.document["stand_in"] for delta in deltas]
+            wanted = {pinned or version for version in stand_ins or [self._stand_in]}
+            if wanted != {self.weights} or (not deltas and self._missed_snapshot()):
                 return Follower(self._directory, self._own)
             with lock:
                 for delta in deltas:
@@ -89,10 +94,10 @@ class Follower(Servable):
                 return self
 
     def _hide_forgotten(self) -> None:
-        """Treat as strangers the users whose forget is logged, but who are still in this version."""
-        if (logged := self._directory.forgets.numbers()) != self._logged:
+        """Treat as unknown the users whose forget is logged, but who are still in this version."""
+        if (files := self._directory.forgets.numbers()) != self._forget_files:
             new = Forgets.read(self._directory.forgets).after(self._forgets.total)
-            self._logged, self._forgets = logged, self._forgets.plus(new.records)._replace(total=new.total)
+            self._forget_files, self._forgets = files, self._forgets.plus(new.records)._replace(total=new.total)
         self._forgets = self._forgets.after(self._reflected)
         self.features.hidden = np.sort(self._forgets.records["user"])
 
@@ -100,10 +105,8 @@ class Follower(Servable):
         indexer = self.model.indexer
         if self.weights is None:
             indexer.index.finish_rebuild()
-        elif not (
-            indexer.tuner.finish_rebuild() or indexer.index.lists
-        ):  # The trainer's centroids are not for these weights.
-            indexer.tuner.tune()
+        elif not (indexer.tuner.finish_rebuild() or indexer.index.lists):
+            indexer.tuner.tune()  # The trainer's centroids are not for these weights.
 
     def _deltas(self) -> Iterator[Snapshot]:
         number = self.version + 1
@@ -125,22 +128,22 @@ class Follower(Servable):
             users.patch(part)
         if self.weights is None:
             self.model.patch(self._fitted(unnest("model", delta.state)))
-        self.version, self._told = delta.number, delta.document["stand_in"]
+        self.version, self._stand_in = delta.number, delta.document["stand_in"]
         self._reflected = reflected(delta.document)
 
-    def _left_behind(self) -> bool:
+    def _missed_snapshot(self) -> bool:
         """Whether there is a snapshot that the deltas do not lead to."""
         newest = self._directory.published.written_at()
-        if newest in (None, self._seen) or not (snapshot := self._directory.published.newest(with_state=False)):
+        if newest in (None, self._seen_at) or not (snapshot := self._directory.published.newest(with_state=False)):
             return False
         same = snapshot.document["lineage"] == self._lineage
         if same and self._broken_at is None and self._directory.deltas.has(self.version + 1):
-            return False  # It has come since we looked.
+            return False  # The next delta has come since we looked.
         if same and snapshot.number <= self.version:
-            self._seen = newest
-        return self._seen != newest
+            self._seen_at = newest
+        return self._seen_at != newest
 
-    def _use(self, version: int) -> None:
+    def _load_weights(self, version: int) -> None:
         kept = self._directory.weights.read(version)
         if kept is None:
             raise NextwatchError(f"the weights of version {version} are gone; run `nextwatch rollback --release`")

@@ -37,16 +37,17 @@ class _RequestOptions(NamedTuple):
 
 
 class _Candidates(NamedTuple):
-    """Parallel arrays, best first for each request."""
+    """Retrieved items, best first for each request. Each array has the shape (candidates,)."""
 
-    asked: Array  # the request
-    rows: Array  # of the catalogue
+    request: Array  # which of the requests it is for
+    rows: Array  # its row in the catalogue
     scores: Array
 
 
 class Recommender:
-    """Get one from `Recommender.open` or `Trainer.recommender`. It never changes the model.
+    """Two-stage recommendation: the towers and the index retrieve candidates, and the ranker orders them.
 
+    Get one from `Recommender.open` or `Trainer.recommender`. It never changes the model.
     Threads may share an opened one. Each call answers from one version, and so do all calls in `with its.lock`.
     """
 
@@ -124,10 +125,10 @@ class Recommender:
             ids, requests = self._requests.users(users, context)
             options, parts = self._options(only, exclude, history, include_watched), []
             for found in self._search(requests, max(_checked(k), self._served.config.serving.candidates), options):
-                pairs = requests.take(found.asked)
+                pairs = requests.take(found.request)
                 pairs.head["item"] = self._served.features.catalogue.table.owners[found.rows]
                 predictions = self._rank(pairs, options.history)
-                best = np.lexsort((-np.nan_to_num(predictions[1]), found.asked))[_places(found.asked) < k]
+                best = np.lexsort((-np.nan_to_num(predictions[1]), found.request))[_positions(found.request) < k]
                 chosen = _Candidates(*(column[best] for column in found))
                 parts.append(self._table(ids, chosen, *_columns(predictions[:, best])))
             return pl.concat(parts)
@@ -140,10 +141,10 @@ class Recommender:
             own = catalogue.table.find(hash_text(self._requests.ids("item_id", [item])))
             query = indexer.vectors(own[own >= 0])
             query = query[query[:, :-1].any(axis=1)]
-            query[:, :-1], query[:, -1] = 100 * _directions(query), 1  # so long that popularity has little say
+            query[:, :-1], query[:, -1] = 100 * _unit_vectors(query), 1  # so long that popularity has little say
             rows = indexer.index.search(query, _checked(k) + _SIMILAR_CANDIDATES).rows.ravel()
             rows = rows[(rows >= 0) & (rows != own[0])]
-            cosines = (_directions(indexer.vectors(rows)) @ _directions(query).T).ravel()
+            cosines = (_unit_vectors(indexer.vectors(rows)) @ _unit_vectors(query).T).ravel()
             best = np.argsort(-cosines, kind="stable")[:k]
             return pl.DataFrame([catalogue.ids(rows[best]), pl.Series("similarity", cosines[best])])
 
@@ -176,7 +177,7 @@ class Recommender:
         return _RequestOptions(allowed, excluded[:0], keys, include_watched)
 
     def _search(self, requests: Rows, k: int, options: _RequestOptions) -> Iterator[_Candidates]:
-        """For a few requests at a time."""
+        """Retrieve the best `k` eligible items for each request, a batch of requests at a time."""
         self._prepare()
         features, model, step = self._served.features, self._served.model, max(_PAIRS_AT_ONCE // k, 1)
         for start in range(0, max(requests.size, 1), step):
@@ -187,24 +188,23 @@ class Recommender:
             seen = features.catalogue.table.find(watched)
             # One number for each pair of request and row, so that all requests are looked up at once.
             offsets = np.arange(some.size)[:, None] * len(features.catalogue)
-            eligible = (
-                (rows >= 0) & ~_among(rows + offsets, (seen + offsets)[seen >= 0]) & ~_among(rows, options.excluded)
-            )
+            unwanted = _isin(rows + offsets, (seen + offsets)[seen >= 0]) | _isin(rows, options.excluded)
+            eligible = (rows >= 0) & ~unwanted
             kept = eligible & (eligible.cumsum(axis=1) <= k)
             yield _Candidates(start + kept.nonzero()[0], rows[kept], scores[kept])
 
     def _rank(self, pairs: Rows, history: Array | None = None) -> Array:
+        """The shape is (2, pairs): the watch probability, and the expected seconds. NaN if the ranker is untrained."""
         ranker, predictions = self._served.model.ranker, np.full((2, pairs.size), np.nan, np.float32)
         for start in range(0, pairs.size if ranker.samples else 0, _PAIRS_AT_ONCE):
             stop = start + _PAIRS_AT_ONCE
-            predictions[:, start:stop] = ranker.predict(
-                self._served.features.pairs(pairs.between(start, stop), history)
-            )
+            inputs = self._served.features.pairs(pairs.between(start, stop), history)
+            predictions[:, start:stop] = ranker.predict(inputs)
         return predictions
 
     def _table(self, users: pl.Series, found: _Candidates, *more: pl.Series) -> pl.DataFrame:
         items = self._served.features.catalogue.ids(found.rows)
-        return pl.DataFrame([users.gather(found.asked), items, pl.Series("score", found.scores), *more])
+        return pl.DataFrame([users.gather(found.request), items, pl.Series("score", found.scores), *more])
 
 
 def _columns(predictions: Array) -> list[pl.Series]:
@@ -218,20 +218,20 @@ def _checked(k: int) -> int:
     return k
 
 
-def _places(groups: Array) -> Array:
+def _positions(groups: Array) -> Array:
     """Each element's place within its run of a sorted array."""
     places: Array = np.arange(len(groups)) - np.searchsorted(groups, groups)
     return places
 
 
-def _among(numbers: Array, others: Array) -> Array:
-    """`np.isin`, which would make a table as large as the catalogue."""
+def _isin(numbers: Array, others: Array) -> Array:
+    """Like `np.isin`, which would make a table as large as the catalogue."""
     ordered = np.append(np.sort(others), np.iinfo(np.int64).max)
     found: Array = ordered[np.searchsorted(ordered, numbers)] == numbers
     return found
 
 
-def _directions(vectors: Array) -> Array:
-    """Of item vectors, without their bias."""
+def _unit_vectors(vectors: Array) -> Array:
+    """Item vectors without their bias, scaled to length 1."""
     directions: Array = vectors[:, :-1] / np.linalg.norm(vectors[:, :-1], axis=1, keepdims=True).clip(min=1e-12)
     return directions

@@ -18,6 +18,7 @@ PAGE = 4  # impressions shown at once
 FADE = DAY / 8  # An upload's spike falls to 1/e in this time.
 DUPLICATES, DELAYED, LIKES, SEARCHES = 0.01, 0.01, 0.1, 0.05
 _EVENTS_PER_PAGE = 6
+_TIME = pl.Datetime("us", "UTC")
 
 _COLUMNS: dict[str, pl.DataType | type[pl.DataType]] = {
     "ts": pl.Int64,
@@ -32,7 +33,11 @@ _COLUMNS: dict[str, pl.DataType | type[pl.DataType]] = {
 
 
 class Site:
-    """Each user has a taste, a language and an activity. Each item has its channel's topic and language."""
+    """Generates a site's events: uploads, impressions, watches, likes and searches.
+
+    `taste`, `user_language` and `activity` have the shape (users,). `channel`, `topic`, `language`, `appeal`,
+    `duration` and `uploaded` have the shape (items,); an item has its channel's topic and language.
+    """
 
     def __init__(self, users: int, items: int, seed: int = 0) -> None:
         random = self._random = np.random.default_rng(seed)
@@ -50,17 +55,16 @@ class Site:
         self.user_ids = pl.select(pl.format("u{}", pl.int_range(users))).to_series()
         self._clusters = self.topic * 3 + self.language
         self._by_cluster = np.argsort(self._clusters, kind="stable")
-        self._activity_ladder = self.activity.cumsum()
+        self._cumulative_activity = self.activity.cumsum()
 
     def popularity(self, ts: int) -> Array:
         """In proportion to how often each item is shown at that time."""
         age = ts - self.uploaded
         return np.where(age >= 0, np.exp(2 * self.appeal) * (1 + 20 * np.exp(-np.maximum(age, 0) / FADE)), 0)
 
-    def watch_chance(self, users: Array, items: Array) -> Array:
+    def watch_probability(self, users: Array, items: Array) -> Array:
         liked, understood = self.taste[users] == self.topic[items], self.user_language[users] == self.language[items]
-        chances: Array = 1 / (1 + np.exp(3.5 - 2 * liked - 1.2 * understood - self.appeal[items]))
-        return chances
+        return np.asarray(1 / (1 + np.exp(3.5 - 2 * liked - 1.2 * understood - self.appeal[items])))
 
     def events(self, count: int) -> Iterator[pl.DataFrame]:
         """So many events over about a day, in order of arrival: some come twice, and some up to 20 minutes late."""
@@ -75,11 +79,7 @@ class Site:
             events = pl.concat([waiting, *new]).sort("arrival", maintain_order=True)
             arrived = events["arrival"].search_sorted(stop)
             waiting, start = events[arrived:], stop
-            yield (
-                events[: min(arrived, count)]
-                .drop("arrival")
-                .cast(dict.fromkeys(("ts", "published_at"), pl.Datetime("us", "UTC")))
-            )
+            yield events[: min(arrived, count)].drop("arrival").cast({"ts": _TIME, "published_at": _TIME})
             count -= arrived
 
     def _uploads(self, items: Array) -> pl.DataFrame:
@@ -96,7 +96,7 @@ class Site:
 
     def _traffic(self, start: int, stop: int, pages: int) -> pl.DataFrame:
         random = self._random
-        viewers = np.searchsorted(self._activity_ladder, random.random(pages) * self._activity_ladder[-1])
+        viewers = np.searchsorted(self._cumulative_activity, random.random(pages) * self._cumulative_activity[-1])
         users, ts = viewers.repeat(PAGE), random.integers(start // 1000, stop // 1000, pages).repeat(PAGE) * 1000
         items = self._recommended(users, start)
         shown = _events(
@@ -111,7 +111,7 @@ class Site:
             device=pl.Series(["phone", "tv"])[users % 2],
         )
         distinct = shown.select(pl.struct("request_id", "item_id").is_first_distinct()).to_series().to_numpy()
-        watched = distinct & (random.random(len(users)) < self.watch_chance(users, items))
+        watched = distinct & (random.random(len(users)) < self.watch_probability(users, items))
         share = random.beta(np.where(self.taste[users] == self.topic[items], 3, 1), 2)
         seconds = (1 + self.duration[items] * share).round(1)
 
@@ -120,24 +120,19 @@ class Site:
             return _events(kind, ts=ts[which] + (after[which] * 1000).astype(int) * 1000, **keys, **fields)
 
         long, liked = watched & (seconds > 120), watched & (random.random(len(users)) < LIKES * 2 * share)
-        return pl.concat(
-            [
-                shown.filter(distinct),
-                follow_up("watch", long, np.full(len(users), 60), watch_seconds=60),
-                follow_up("watch", watched, seconds, watch_seconds=seconds[watched]),
-                follow_up("action", liked, seconds + 1, action=pl.lit("like")),
-                self._searches(viewers, ts[::PAGE]),
-            ]
-        )
+        heartbeats = follow_up("watch", long, np.full(len(users), 60), watch_seconds=60)
+        watches = follow_up("watch", watched, seconds, watch_seconds=seconds[watched])
+        likes = follow_up("action", liked, seconds + 1, action=pl.lit("like"))
+        return pl.concat([shown.filter(distinct), heartbeats, watches, likes, self._searches(viewers, ts[::PAGE])])
 
     def _recommended(self, users: Array, ts: int) -> Array:
         """What the site shows: by popularity, and half the time within the user's taste and language."""
-        ladder = np.concatenate([[0], self.popularity(ts)[self._by_cluster].cumsum()])
-        edges = ladder[np.searchsorted(self._clusters[self._by_cluster], np.arange(3 * len(TOPICS) + 1))]
+        cumulative = np.concatenate([[0], self.popularity(ts)[self._by_cluster].cumsum()])
+        edges = cumulative[np.searchsorted(self._clusters[self._by_cluster], np.arange(3 * len(TOPICS) + 1))]
         cluster = self.taste[users] * 3 + self.user_language[users]
         personal = (self._random.random(len(users)) < 0.5) & (edges[cluster + 1] > edges[cluster])
-        low, high = np.where(personal, edges[cluster], 0), np.where(personal, edges[cluster + 1], ladder[-1])
-        return self._by_cluster[np.searchsorted(ladder, self._random.uniform(low, high), "right") - 1]
+        low, high = np.where(personal, edges[cluster], 0), np.where(personal, edges[cluster + 1], cumulative[-1])
+        return self._by_cluster[np.searchsorted(cumulative, self._random.uniform(low, high), "right") - 1]
 
     def _searches(self, viewers: Array, ts: Array) -> pl.DataFrame:
         asks = self._random.random(len(viewers)) < SEARCHES

@@ -9,10 +9,13 @@ from nextwatch.storage.store import SnapshotStore
 
 
 class ModelDirectory:
-    """The paths and snapshot stores of one model. Making one touches no file. `keep` is the number of checkpoints."""
+    """The paths and snapshot stores of one model. Making this object touches no file.
+
+    `keep` is the number of checkpoints that stay, and `team` is the ranks that write here together.
+    """
 
     def __init__(self, path: str | Path, keep: int = 2, team: Team = ALONE) -> None:
-        self.path = Path(path).absolute()
+        self.path, self.team = Path(path).absolute(), team
         self.checkpoints = SnapshotStore(self.path / "checkpoints", keep, team=team)  # for a trainer to resume from
         self.published = SnapshotStore(self.path / "published", 2, team=team)  # full versions, for servers
         self.deltas = SnapshotStore(self.path / "published" / "deltas", durable=False, team=team)

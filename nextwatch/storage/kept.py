@@ -17,7 +17,9 @@ AGES = (1200, 3600, 3 * 3600, 8 * 3600, 24 * 3600)  # Besides the newest, the ol
 log = logging.getLogger(__name__)
 
 
-class Kept(NamedTuple):
+class KeptWeights(NamedTuple):
+    """One copy of the weights: its version, when it was made, and how many events had been read by then."""
+
     version: int
     at: float
     events: int
@@ -27,19 +29,20 @@ class Kept(NamedTuple):
         return {"version": self.version, "kept_at": kept_at, "events_read": self.events}
 
 
-def kept_weights(directory: ModelDirectory) -> list[Kept]:
+def kept_weights(directory: ModelDirectory) -> list[KeptWeights]:
     """Newest first."""
     kept = []
     for number in directory.weights.numbers():
         try:
             if found := directory.weights.read(number, with_state=False):
-                kept.append(Kept(number, found.document["at"], found.document["events"]))
+                kept.append(KeptWeights(number, found.document["at"], found.document["events"]))
         except Damaged as error:
             log.error("%s, and is passed over", error)
     return kept
 
 
 def thin_out(directory: ModelDirectory, also: Iterable[int] = ()) -> None:
+    """Remove copies, so that a few span the last day. Those that are pinned, or named in `also`, stay."""
     store, now = directory.weights, time.time()
     numbers = store.numbers()
     oldest = {bisect.bisect(AGES, now - store.path(number).stat().st_mtime): number for number in numbers}
@@ -48,8 +51,8 @@ def thin_out(directory: ModelDirectory, also: Iterable[int] = ()) -> None:
     store.remove([number for number in numbers if number not in staying])
 
 
-def roll_back(directory: ModelDirectory, version: int | None, trainer: bool) -> Kept:
-    """With no `version`, go one step back from what is served."""
+def roll_back(directory: ModelDirectory, version: int | None, trainer: bool) -> KeptWeights:
+    """Pin servers to kept weights, and ask the `trainer` to go back too. With no `version`, go one step back."""
     kept = kept_weights(directory)
     if version is None:
         checkpoint = directory.checkpoints.newest(with_state=False)

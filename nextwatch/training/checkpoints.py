@@ -7,10 +7,9 @@ from collections.abc import Callable
 
 from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
-from nextwatch.core.team import Team
 from nextwatch.storage.compatibility import check_changes, fitted
+from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.snapshot import Damaged, Document, Snapshot
-from nextwatch.storage.store import SnapshotStore
 from nextwatch.stream.sources.files.progress import FileProgress, Progress
 from nextwatch.stream.sources.kafka.start_offsets import TopicProgress
 from nextwatch.train_state import TrainState
@@ -21,10 +20,14 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """The sources keep `files` and `topics` up to date. Whoever changes the state counts that in `changes`."""
+    """Saves and restores the training state, together with the read positions in files and the offsets in topics.
 
-    def __init__(self, config: Config, state: TrainState, store: SnapshotStore, team: Team) -> None:
-        self._config, self._state, self._store, self._team = config, state, store, team
+    The sources keep `files` and `topics` up to date. Whoever changes the state adds one to `changes`, so that a
+    checkpoint of an unchanged state can be skipped.
+    """
+
+    def __init__(self, config: Config, directory: ModelDirectory, state: TrainState) -> None:
+        self._config, self._state, self._store, self._team = config, state, directory.checkpoints, directory.team
         self.files: Progress = {}
         self.topics: Topics = {}
         self.changes = 0
@@ -32,7 +35,7 @@ class Checkpoints:
         self._saved: tuple[int, Topics] | None = None
 
     def resume(self) -> Document:
-        """Restore the newest checkpoint that is whole. Returns its document, which is empty if there is none."""
+        """Restore the newest checkpoint that is not damaged. Returns its document, which is empty if there is none."""
         if not self._team.alike(self._store.numbers()):
             raise NextwatchError(f"the nodes see different files in {self._store.folder}; start again in a moment")
         if not (snapshot := self._store.newest_by(self._read)):
@@ -47,7 +50,7 @@ class Checkpoints:
         return document
 
     def _read(self, number: int) -> Snapshot | None:
-        """With this rank's state. If any rank finds its own damaged, all fall back."""
+        """A checkpoint with this rank's state, resharded if need be. If any rank finds damage, all raise `Damaged`."""
         found, damage = None, None
         try:
             if found := self._store.read(number, with_state=False):
@@ -63,7 +66,7 @@ class Checkpoints:
         return found
 
     def save(self, more: Callable[[], Document]) -> None:
-        """Begin to write one, unless nothing has changed. `more` is for its document."""
+        """Begin to write a checkpoint, unless nothing has changed. `more` gives further entries for its document."""
         # Offsets also move without events: past aborted transactions, and when `--from` is first applied.
         moment = self.changes, copy.deepcopy(self.topics)
 

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator
 
 from nextwatch.core.errors import NextwatchError
-from nextwatch.core.team import Team
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.lock import lock
 
@@ -17,9 +16,9 @@ class Guard:
     never checkpointed or published.
     """
 
-    def __init__(self, directory: ModelDirectory, team: Team, mutex: threading.RLock) -> None:
+    def __init__(self, directory: ModelDirectory, mutex: threading.RLock) -> None:
         self.mutex, self.failed, self.closed = mutex, False, False
-        self._lock_file = lock(directory) if team.leads else None
+        self._lock_file = lock(directory) if directory.team.leads else None
 
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:

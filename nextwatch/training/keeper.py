@@ -9,7 +9,6 @@ from functools import partial
 
 from nextwatch.config import Config
 from nextwatch.core.state import Role, State, nest, under, unnest
-from nextwatch.core.team import Team
 from nextwatch.storage.compatibility import fitted
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.kept import thin_out
@@ -28,10 +27,8 @@ class WeightKeeper:
     A copy holds the models and their optimisers' state, but no samples, no users and no place in the stream.
     """
 
-    def __init__(
-        self, config: Config, directory: ModelDirectory, state: TrainState, team: Team, gate: QualityGate
-    ) -> None:
-        self._config, self._directory, self._state, self._team, self._gate = config, directory, state, team, gate
+    def __init__(self, config: Config, directory: ModelDirectory, state: TrainState, gate: QualityGate) -> None:
+        self._config, self._directory, self._state, self._gate = config, directory, state, gate
         self._inherited = directory.weights.numbers()[:1]  # The last copy of the previous run outlasts this run.
         self._every, self._due_at = FIRST_KEEP, 0.0
         self._outdated = False  # The weights have changed since the last copy.
@@ -43,7 +40,7 @@ class WeightKeeper:
             self.keep(version)
 
     def keep(self, version: int) -> None:
-        if self._outdated and self._team.leads and not self._gate.held:
+        if self._outdated and self._directory.team.leads and not self._gate.held:
             events = self._state.pipeline.event_counts.events_read
             document = {"config": self._config.model_dump(mode="json"), "at": time.time(), "events": events}
             prune = partial(thin_out, self._directory, self._inherited)
@@ -62,7 +59,7 @@ class WeightKeeper:
 
     def requested(self) -> Snapshot | None:
         """The weights that `rollback --trainer` has asked for. A request that cannot be met is dropped."""
-        if (version := self._team.broadcast(self._directory.rewind.get())) is None:
+        if (version := self._directory.team.broadcast(self._directory.rewind.get())) is None:
             return None
         try:
             if not (kept := self._directory.weights.read(version)):
@@ -70,7 +67,7 @@ class WeightKeeper:
         except Damaged as error:
             kept = None
             log.error("%s, so the trainer does not go back", error)
-        if self._team.everyone(kept is not None):
+        if self._directory.team.everyone(kept is not None):
             return kept
         self._directory.rewind.clear()
         return None

@@ -39,6 +39,8 @@ _TABLES = {
     "occupancy": (GaugeMetricFamily, "table", "Share of the memory budget in use. At 1, stale rows are evicted."),
     "index": (GaugeMetricFamily, "measure", "Sampled recall@100 of the index, and the share of it that a query reads."),
     "quality": (GaugeMetricFamily, "measure", "Rolling test-then-train quality."),
+    "events": (CounterMetricFamily, "fate", "What became of the events."),
+    "alert": (GaugeMetricFamily, "name", "1 while the alert stands."),
 }
 
 log = logging.getLogger(__name__)
@@ -54,11 +56,7 @@ class _StatusCollector(Collector):
             if status[key] is not None:
                 yield GaugeMetricFamily(f"nextwatch_{name}", meaning, status[key])
         fates, alerts = {fate: status[fate] for fate in FATES}, {name: name in status["alerts"] for name in ALERTS}
-        tables = _TABLES | {
-            "events": (CounterMetricFamily, "fate", "What became of the events."),
-            "alert": (GaugeMetricFamily, "name", "1 while the alert stands."),
-        }
-        for name, (kind, label, meaning) in tables.items():
+        for name, (kind, label, meaning) in _TABLES.items():
             family = kind(f"nextwatch_{name}", meaning, labels=[label])
             for key, value in (status | {"events": fates, "alert": alerts})[name].items():
                 family.add_metric([key], value)
@@ -67,7 +65,7 @@ class _StatusCollector(Collector):
 
 @contextlib.contextmanager
 def serving_metrics(settings: MetricsSettings, status: Callable[[], Status]) -> Iterator[str]:
-    """Gives the address."""
+    """Serve from a background thread, and yield the server's address."""
     registry = CollectorRegistry()
     registry.register(_StatusCollector(status))
     ProcessCollector(registry=registry)
@@ -94,9 +92,7 @@ def serving_metrics(settings: MetricsSettings, status: Callable[[], Status]) -> 
             self.wfile.write(body)
 
         def log_message(self, format: str, *args: object) -> None:
-            pass
-
-    host = bracketed(settings.host)
+            """Scrapes are not logged."""
 
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
@@ -105,12 +101,14 @@ def serving_metrics(settings: MetricsSettings, status: Callable[[], Status]) -> 
         server = Server((settings.host, settings.port), Handler)
     except OSError as error:
         if settings.model_fields_set:
-            raise ConfigError(f"metrics: cannot listen on {host}:{settings.port}: {error}") from None
+            raise ConfigError(
+                f"metrics: cannot listen on {bracketed(settings.host)}:{settings.port}: {error}"
+            ) from None
         log.warning("port %d is taken, so the metrics get another; set metrics.port", settings.port)
         server = Server((settings.host, 0), Handler)
     with server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            yield f"http://{host}:{server.server_port}"
+            yield f"http://{bracketed(settings.host)}:{server.server_port}"
         finally:
             server.shutdown()

@@ -5,7 +5,6 @@ import time
 
 from nextwatch.config import Config
 from nextwatch.core.state import State, nest, unnest
-from nextwatch.core.team import Team
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.snapshot import Document, size_of
 from nextwatch.train_state import TrainState
@@ -27,20 +26,14 @@ class Publisher:
     """
 
     def __init__(
-        self,
-        config: Config,
-        directory: ModelDirectory,
-        state: TrainState,
-        team: Team,
-        gate: QualityGate,
-        eraser: Eraser,
+        self, config: Config, directory: ModelDirectory, state: TrainState, gate: QualityGate, eraser: Eraser
     ) -> None:
-        self._config, self._directory, self._team = config.model_dump(mode="json"), directory, team
+        self._config, self._directory, self._team = config.model_dump(mode="json"), directory, directory.team
         self._features, self._event_counts = state.pipeline.features, state.pipeline.event_counts
         self._model, self._learner, self._gate, self._eraser = state.model, state.learner, gate, eraser
-        self.keeper = WeightKeeper(config, directory, state, team, gate)
+        self.keeper = WeightKeeper(config, directory, state, gate)
         stores = directory.published, directory.deltas, directory.weights
-        self.version = team.broadcast(max((number for store in stores for number in store.numbers()), default=0))
+        self.version = self._team.broadcast(max((number for store in stores for number in store.numbers()), default=0))
         self.published_at = directory.published.written_at()
         self.outdated = True  # Something has changed since the last version.
         self.lineage: str | None = None  # None makes the next version begin a new one.

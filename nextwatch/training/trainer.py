@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 import polars as pl
@@ -57,9 +56,9 @@ class Trainer:
         self.on_rewind: Callable[[], None] = lambda: None
         self._frames, self._shuffle = FrameReader(config), Shuffle(team, self.pipeline, config.ranks.merge_every)
         self._recommender = Recommender(Servable(config, self.pipeline.features, self.model), self.refresh_index)
-        self.checkpoints = Checkpoints(config, state, self.directory.checkpoints, team)
+        self.checkpoints = Checkpoints(config, self.directory, state)
         self.jobs, self.policy = Jobs(self), BatchPolicy(self)
-        self.guard = Guard(self.directory, team, self._recommender.lock)
+        self.guard = Guard(self.directory, self._recommender.lock)
         try:
             self._resume(letters)
         except BaseException:
@@ -70,19 +69,16 @@ class Trainer:
         """Load the newest checkpoint, and apply what has come since: the logged forgets, and a request to rewind."""
         config, directory, state, team = self.config, self.directory, self.train_state, self.team
         if team.size > 1:
-            check_agreement(team, config, directory)
+            check_agreement(config, directory)
         document = self.checkpoints.resume()
         self.eraser = Eraser(directory, letters, team)
         self.gate = QualityGate(directory, document.get("held") if team.leads else None)
-        self.publisher = Publisher(config, directory, state, team, self.gate, self.eraser)
-        self._start_synchroniser()
+        self.publisher = Publisher(config, directory, state, self.gate, self.eraser)
+        self._synchroniser = Synchroniser(team, state) if team.size > 1 else None
         if len(forgets := self.eraser.since(document)):
             with self._step():
                 self._train(iter([self.pipeline.forget(forgets)]))
         self.rewind_if_asked()
-
-    def _start_synchroniser(self) -> None:
-        self._synchroniser = Synchroniser(self.team, self.train_state) if self.team.size > 1 else None
 
     def feed(self, events: Any, source: str | None = None) -> None:
         """Learn from a Polars, pandas or Arrow frame of events, in time order. `source` names a `[sources.NAME]`."""
@@ -155,7 +151,7 @@ class Trainer:
             return
         with self._step():
             self.publisher.keeper.rewind(kept)
-            self._start_synchroniser()
+            self._synchroniser = self._synchroniser and Synchroniser(self.team, self.train_state)
         self.gate.clear()
         self.publisher.lineage = None  # No delta can lead from the last version to these weights.
         self.on_rewind()
@@ -204,7 +200,7 @@ class Trainer:
     def __enter__(self) -> "Trainer":
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # After an error, ranks are out of step. And a trainer that never began is to leave no empty model behind.
         if error and (self.team.size > 1 or not self.checkpoints.changes):
             self.guard.close()

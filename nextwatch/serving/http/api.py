@@ -9,8 +9,8 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from pydantic_core import to_json
 
 from nextwatch.serving.http import bodies
-from nextwatch.serving.http.follow import Following
-from nextwatch.serving.http.turns import Turns
+from nextwatch.serving.http.loader import ModelLoader
+from nextwatch.serving.http.request_queue import RequestQueue
 from nextwatch.serving.recommender import Recommender
 
 USERS_AT_ONCE, PAIRS_AT_ONCE = 32, 2000  # A step of a large request, for which other requests may have to wait.
@@ -28,20 +28,20 @@ def _in_parts(values: list[Any], size: int) -> list[list[Any]]:
     return [values[start : start + size] for start in range(0, max(len(values), 1), size)]
 
 
-def routes(following: Following) -> APIRouter:
-    router, turns = APIRouter(dependencies=[Depends(_refuse_unknown_parameters)]), Turns()
+def routes(loader: ModelLoader) -> APIRouter:
+    router, queue = APIRouter(dependencies=[Depends(_refuse_unknown_parameters)]), RequestQueue()
 
     async def answer(field: str, parts: Sequence[Any], work: Callable[[Recommender, Any], list[Any]]) -> Response:
         """`field` lists what `work` gives for each part. Each step writes its own JSON, which spares the event loop."""
-        if (recommender := following.recommender) is None:
-            raise HTTPException(503, following.trouble, {"Retry-After": "1"})
+        if (recommender := loader.recommender) is None:
+            raise HTTPException(503, loader.trouble, {"Retry-After": "1"})
 
         def step(part: Any) -> tuple[bytes, bytes]:
             head = to_json({"version": recommender.version, "pinned": recommender.pinned, field: []})
             return head.removesuffix(b"]}"), to_json(work(recommender, part), inf_nan_mode="null")[1:-1]
 
         steps = [functools.partial(step, part) for part in parts]
-        heads, entries = zip(*await turns.take(recommender.lock, steps), strict=True)
+        heads, entries = zip(*await queue.run(recommender.lock, steps), strict=True)
         return Response(heads[0] + b",".join(entries) + b"]}", media_type="application/json")
 
     @router.get("/recommend", response_model=bodies.Items)
@@ -55,10 +55,10 @@ def routes(following: Following) -> APIRouter:
 
         return await answer("items", [user_id], work)
 
-    @router.post("/recommend", response_model=bodies.Results, openapi_extra=bodies.Ask.described())
+    @router.post("/recommend", response_model=bodies.Results, openapi_extra=bodies.Ask.openapi())
     async def recommend_many(request: Request) -> Response:
         """One result for each user, in their order."""
-        ask = await bodies.Ask.of(request)
+        ask = await bodies.Ask.parse(request)
         if len(ask.user_ids) * ask.k > bodies.MAX_RESULTS:
             raise HTTPException(422, f"users times k may be at most {bodies.MAX_RESULTS}")
         if any(len(str(user)) > bodies.MAX_USER_ID for user in ask.user_ids):  # Each result holds a copy.
@@ -72,7 +72,7 @@ def routes(following: Following) -> APIRouter:
 
         return await answer("results", _in_parts(ask.user_ids, USERS_AT_ONCE), work)
 
-    @router.post("/score", response_model=bodies.Scores, openapi_extra=bodies.Pairs.described())
+    @router.post("/score", response_model=bodies.Scores, openapi_extra=bodies.Pairs.openapi())
     async def score(request: Request) -> Response:
         """The ranker's predictions, in the order of the pairs."""
 
@@ -80,7 +80,7 @@ def routes(following: Following) -> APIRouter:
             found = recommender.score([dict(iter(pair)) for pair in pairs], keep_unused=False)
             return found.select(pl.col(bodies.Prediction.model_fields)).to_dicts()
 
-        return await answer("scores", _in_parts((await bodies.Pairs.of(request)).pairs, PAIRS_AT_ONCE), work)
+        return await answer("scores", _in_parts((await bodies.Pairs.parse(request)).pairs, PAIRS_AT_ONCE), work)
 
     @router.get("/similar", response_model=bodies.Neighbours)
     async def similar(item_id: str, k: K = 10) -> Response:

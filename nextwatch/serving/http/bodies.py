@@ -30,11 +30,12 @@ class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     @classmethod
-    def described(cls) -> dict[str, Any]:
+    def openapi(cls) -> dict[str, Any]:
+        """The body's part of the OpenAPI document."""
         return {"requestBody": {"required": True, "content": {"application/json": {"schema": cls.model_json_schema()}}}}
 
     @classmethod
-    async def of(cls, request: Request) -> Self:
+    async def parse(cls, request: Request) -> Self:
         text = await request.body()
         if len(text) <= _SMALL_BODY:
             return cls._read(text)
@@ -81,7 +82,7 @@ class Pair(BaseModel):
 
 
 class Pairs(_Body):
-    # The schema is in place, as `described` has nowhere to put one that is referred to.
+    # The schema is in place, as `openapi` has nowhere to put one that is referred to.
     pairs: Many[Annotated[Pair, WithJsonSchema(Pair.model_json_schema())]] = Field(min_length=1, max_length=MAX_LIST)
 
 

@@ -14,19 +14,12 @@ from collections.abc import AsyncIterator, Generator
 from pathlib import Path
 from typing import Annotated, Any
 
+import prometheus_client as prom
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -35,10 +28,11 @@ from nextwatch.console import bracketed
 from nextwatch.core.errors import ConfigError, InputError, NextwatchError
 from nextwatch.serving.http.api import routes
 from nextwatch.serving.http.bodies import MAX_BODY, reasons
-from nextwatch.serving.http.follow import Following
+from nextwatch.serving.http.loader import ModelLoader
 
 _HERE = Path(__file__).parent
 _POLICY = {"Content-Security-Policy": "default-src 'self'; style-src 'unsafe-inline'; frame-ancestors 'none'"}
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)  # seconds
 _TOO_LARGE = f"the body may be at most {MAX_BODY} bytes"
 
 log = logging.getLogger(__name__)
@@ -57,14 +51,13 @@ def serve(path: Path, config: Config, host: str, port: int, no_token: bool, stop
     except OSError as error:
         raise NextwatchError(f"cannot listen on {bracketed(host)}:{port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    name = bracketed(host)
-    registry = CollectorRegistry()
-    app = _build_app(Following(path, config), config, registry)
+    name, registry = bracketed(host), prom.CollectorRegistry()
+    app = _build_app(ModelLoader(path, config), config, registry)
     if not guarded:  # Else a web page could reach this port under a name of its own.
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=[name, "localhost", "127.0.0.1", "[::1]"])
     log.info("listening on http://%s:%d", name, listener.getsockname()[1])
     options = uvicorn.Config(
-        _Measured(app, registry),
+        _TimingMiddleware(app, registry),
         log_level="warning",
         access_log=False,
         timeout_keep_alive=75,
@@ -77,19 +70,17 @@ def serve(path: Path, config: Config, host: str, port: int, no_token: bool, stop
     server.run([listener])
 
 
-def _build_app(following: Following, config: Config, registry: CollectorRegistry) -> FastAPI:
+def _build_app(loader: ModelLoader, config: Config, registry: prom.CollectorRegistry) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with following.running():
+        with loader.running():
             yield
 
     async def authorise(
         given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
     ) -> None:
-        wanted = config.serving.token
-        if wanted and not (
-            given and secrets.compare_digest(given.credentials.encode(), wanted.get_secret_value().encode())
-        ):
+        wanted, token = config.serving.token, given.credentials if given else ""
+        if wanted and not secrets.compare_digest(token.encode(), wanted.get_secret_value().encode()):
             raise HTTPException(401, "give the header `Authorization: Bearer TOKEN`", {"WWW-Authenticate": "Bearer"})
 
     app = FastAPI(
@@ -101,14 +92,14 @@ def _build_app(following: Following, config: Config, registry: CollectorRegistry
         max_body_size=MAX_BODY,
         exception_handlers=dict.fromkeys((RequestValidationError, InputError, UnicodeError), _explain),
     )
-    for router in (routes(following), _operator_routes(following, registry)):
+    for router in (routes(loader), _operator_routes(loader, registry)):
         app.include_router(router, dependencies=[Depends(authorise)])
 
     @app.get("/healthz")
     async def health(response: Response) -> dict[str, Any]:
         """200 once there is a version to answer from."""
-        response.status_code = 200 if following.recommender else 503
-        return {"healthy": following.recommender is not None, "following": following.trouble is None}
+        response.status_code = 200 if loader.recommender else 503
+        return {"healthy": loader.recommender is not None, "following": loader.trouble is None}
 
     @app.get("/", include_in_schema=False)
     def page() -> Response:
@@ -121,46 +112,40 @@ def _build_app(following: Following, config: Config, registry: CollectorRegistry
     return app
 
 
-def _operator_routes(following: Following, registry: CollectorRegistry) -> APIRouter:
+def _operator_routes(loader: ModelLoader, registry: prom.CollectorRegistry) -> APIRouter:
     router = APIRouter()
-    ProcessCollector(registry=registry)
-    for name, meaning, value in (
-        (
-            "version",
-            "The version that is served.",
-            lambda: following.recommender.version if following.recommender else 0,
-        ),
-        ("following", "0 while newer versions cannot be loaded.", lambda: following.trouble is None),
-    ):
-        Gauge(f"nextwatch_serving_{name}", meaning, registry=registry).set_function(value)
+    prom.ProcessCollector(registry=registry)
+    version = prom.Gauge("nextwatch_serving_version", "The version that is served.", registry=registry)
+    version.set_function(lambda: loader.recommender.version if loader.recommender else 0)
+    following = prom.Gauge("nextwatch_serving_following", "0 while newer versions cannot be loaded.", registry=registry)
+    following.set_function(lambda: loader.trouble is None)
 
     @router.get("/metrics", response_class=Response)
     def metrics() -> Response:
         """This server's figures, for Prometheus."""
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(prom.generate_latest(registry), media_type=prom.CONTENT_TYPE_LATEST)
 
     @router.get("/status")
     def status() -> dict[str, Any]:
         """What the page shows."""
-        served, notes = following.recommender, list(following.timeline)
+        served, timeline = loader.recommender, list(loader.timeline)
         return {
             "version": served and served.version,
             "pinned": served and served.pinned,
-            "trouble": following.trouble,
-            "trainer": following.trainer(),
-            "timeline": notes[:: -(len(notes) // 300 + 1)][::-1],
+            "trouble": loader.trouble,
+            "trainer": loader.trainer_status(),
+            "timeline": timeline[:: -(len(timeline) // 300 + 1)][::-1],
         }
 
     return router
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    detail = str(error)
     if isinstance(error, RequestValidationError):
         detail = reasons([one | {"loc": one["loc"][1:]} for one in error.errors()])
-    else:
-        detail = (
-            f"the request holds text that is not Unicode: {error}" if isinstance(error, UnicodeError) else str(error)
-        )
+    elif isinstance(error, UnicodeError):
+        detail = f"the request holds text that is not Unicode: {error}"
     if len(detail) > 1000:  # It quotes the input.
         detail = f"{detail[:500]}...{detail[-500:]}"
     return JSONResponse({"detail": detail.encode(errors="replace").decode()}, 422)
@@ -179,15 +164,13 @@ class _Server(uvicorn.Server):
         return self.stop.is_set() or await super().on_tick(counter)
 
 
-class _Measured:
+class _TimingMiddleware:
     """Times each request, and makes the refusal of a large body name the limit."""
 
-    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+    def __init__(self, app: ASGIApp, registry: prom.CollectorRegistry) -> None:
         self._app = app
-        labels, bounds = ("route", "status"), (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
-        self._seconds = Histogram(
-            "nextwatch_request_seconds", "Time to answer.", labels, registry=registry, buckets=bounds
-        )
+        name, labels = "nextwatch_request_seconds", ("route", "status")
+        self._seconds = prom.Histogram(name, "Time to answer.", labels, registry=registry, buckets=_BUCKETS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, status = time.perf_counter(), 0

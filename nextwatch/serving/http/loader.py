@@ -16,20 +16,26 @@ from nextwatch.serving.recommender import Recommender
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.status import Status, read_status
 
-POLL_EVERY, RETRY_EVERY, NOTE_EVERY = 0.05, 1, 2  # seconds
-NOTES = 1800
+POLL_EVERY, RETRY_EVERY, SAMPLE_EVERY = 0.05, 1, 2  # seconds
+TIMELINE_LENGTH = 1800
 
 log = logging.getLogger(__name__)
 
 
-class Following:
+class ModelLoader:
+    """Loads the newest published version in a background thread, and hot-reloads each later one.
+
+    `recommender` is None until a first version is loaded. `trouble` says why the last attempt failed, and `timeline`
+    samples the trainer's status for the plots on the operator's page.
+    """
+
     def __init__(self, path: Path, config: Config) -> None:
         self._directory, self._config = ModelDirectory(path), config
         self.recommender: Recommender | None = None
         self.trouble: str | None = "the model is being loaded"
-        self.timeline: deque[dict[str, Any]] = deque(maxlen=NOTES)
+        self.timeline: deque[dict[str, Any]] = deque(maxlen=TIMELINE_LENGTH)
 
-    def trainer(self) -> Status | None:
+    def trainer_status(self) -> Status | None:
         try:
             return read_status(self._directory)
         except (NextwatchError, OSError):
@@ -47,9 +53,9 @@ class Following:
             thread.join()
 
     def _run(self, stop: threading.Event) -> None:
-        notes = Schedule(NOTE_EVERY)
+        sampling = Schedule(SAMPLE_EVERY)
         while not stop.wait(RETRY_EVERY if self._catch_up() else POLL_EVERY):
-            notes.run_if_due(self._note)
+            sampling.run_if_due(self._sample_status)
 
     def _catch_up(self) -> str | None:
         try:
@@ -66,7 +72,7 @@ class Following:
             self.trouble = str(error)
         return self.trouble
 
-    def _note(self) -> None:
-        if (status := self.trainer()) and status["running"]:
+    def _sample_status(self) -> None:
+        if (status := self.trainer_status()) and status["running"]:
             figures = {name: status.get(name) for name in ("events_per_second", "lag", "publish_age")}
             self.timeline.append({"at": time.time()} | figures | status.get("quality", {}))

@@ -1,4 +1,4 @@
-"""Puts a model to the test on samples that it has not yet learned."""
+"""A model's predictions on samples that it has not yet learned, and their outcomes."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ _IMPRESSION = record(
     user=np.int64,
     scene=np.int64,
     duration=np.float32,
-    counted=np.float32,  # the chance of a watch by the live counters alone
+    baseline=np.float32,  # the probability of a watch by the live counters alone
     seconds=np.float32,
     watched=np.bool_,
     closed=np.bool_,
@@ -29,6 +29,7 @@ _IMPRESSION = record(
 
 
 def distinct_watches(samples: Samples, at_most: int) -> Rows:
+    """An even sample of the watches, without repeats."""
     rows = np.flatnonzero(~(samples.watches.head["repeat"] | samples.watches.head["forget"]))
     return samples.watches.take(rows[:: max(-(-len(rows) // at_most), 1)])
 
@@ -36,7 +37,10 @@ def distinct_watches(samples: Samples, at_most: int) -> Rows:
 def rank_watches(
     model: Model, features: FeatureStore, watches: Rows, allowed: Array | None = None
 ) -> tuple[pl.DataFrame, Array]:
-    """Where each watched item stood among all items, less the user's history. Also the keys that made a top K."""
+    """The rank of each watched item among all items but the user's history, which is infinite past the top K.
+
+    Also returns the keys of all items that were in some user's top K, for coverage.
+    """
     head, items, indexer = watches.head, watches.keys[:, 0], model.indexer
     users = model.towers.user_vectors(watches)
     history = watches.keys[:, slice(*features.layout.history)]
@@ -48,9 +52,8 @@ def rank_watches(
     if model.towers.settings.popularity_prior and len(indexer.index):
         # The index may know of this watch's own impression, which gives the answer away.
         indexed = indexer.popularity[np.where(is_target, rows, 0).max(axis=1, initial=0)]
-        own_score += np.where(
-            head["chosen"] <= indexer.refreshed_at, np.minimum(np.log(head["popularity"] / indexed), 0), 0
-        )
+        leak = np.minimum(np.log(head["popularity"] / indexed), 0)
+        own_score += np.where(head["chosen"] <= indexer.refreshed_at, leak, 0)
     ranks = 1 + (eligible & ~is_target & (scores >= own_score[:, None])).sum(axis=1)
     ranks = np.where(is_target.any(axis=1) & (ranks <= K), ranks, np.inf)
     table = pl.DataFrame({"ts": head["ts"].copy(), "item_age": head["item_age"].copy(), "rank": ranks})
@@ -58,7 +61,10 @@ def rank_watches(
 
 
 class PendingPredictions:
-    """What some models predicted of impressions as they were shown, and how those have turned out so far."""
+    """Predictions that wait for delayed labels: what some models said of each impression when it was shown.
+
+    In the queue, `predictions` has the shape (impressions, models, 2): the watch probability, and the expected seconds.
+    """
 
     def __init__(self, models: int, features: FeatureStore) -> None:
         self.queue = SampleQueue(
@@ -67,19 +73,20 @@ class PendingPredictions:
         self._inputs = [features.layout.impression_values.index(x) for x in ("duration_seconds", "likely_watches")]
 
     def predict(self, samples: Samples, rows: Array, models: Sequence[Model]) -> None:
-        """On these rows of `samples.shown`, before the models learn from `samples`."""
+        """Predict these rows of `samples.shown`. Call it before the models learn from `samples`."""
         shown, outputs = samples.shown.take(rows), samples.outputs[samples.outputs["kind"] == SHOWN][rows]
         impressions, predictions = np.zeros(len(rows), _IMPRESSION), np.full((len(rows), len(models), 2), np.nan)
         for name in ("ts", "user", "scene"):
             impressions[name] = outputs[name]
         impressions["number"], impressions["event"] = outputs["sample"], shown.head["event"]
-        impressions["duration"], impressions["counted"] = shown.values[:, self._inputs].T
+        impressions["duration"], impressions["baseline"] = shown.values[:, self._inputs].T
         for column, model in enumerate(models):
             if model.ranker.samples and len(rows):
                 predictions[:, column] = np.transpose(model.ranker.predict(shown))
         self.queue.push(impressions, predictions)
 
     def label(self, outputs: Array) -> None:
+        """Take the labels from the join's output, late corrections included."""
         impressions, _ = self.queue.live()
         if len(impressions):
             outputs = outputs[np.isin(outputs["kind"], (CLOSED, CORRECTED)) & ~outputs["unheard"]]
@@ -93,5 +100,5 @@ class PendingPredictions:
         """Of these rows of the queue, those that have both a prediction and an outcome."""
         impressions, predictions = (column[start:stop] for column in self.queue.live())
         columns = {name: impressions[name].copy() for name in _IMPRESSION.names or ()}
-        columns |= {"chance": predictions[:, model, 0].copy(), "expected": predictions[:, model, 1].copy()}
-        return pl.DataFrame(columns, nan_to_null=True).filter("closed", pl.col("chance").is_not_null())
+        columns |= {"probability": predictions[:, model, 0].copy(), "expected": predictions[:, model, 1].copy()}
+        return pl.DataFrame(columns, nan_to_null=True).filter("closed", pl.col("probability").is_not_null())

@@ -14,16 +14,16 @@ from nextwatch.core.errors import InputError
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME, SECOND, micros
 from nextwatch.evaluation import measures
-from nextwatch.evaluation.judging import PendingPredictions, distinct_watches, rank_watches
+from nextwatch.evaluation.predictions import PendingPredictions, distinct_watches, rank_watches
 from nextwatch.model import Learner, Model
 from nextwatch.stream.pipeline import Pipeline, Samples
 from nextwatch.stream.sources.files.replay import CHUNK, Replay, is_traffic
 from nextwatch.stream.sources.ordering import stack
 
-HELD_BACK = {"hourly": 3600 * SECOND, "daily": 86400 * SECOND, "frozen": -NO_TIME}
+STALE_MODELS = {"hourly": 3600 * SECOND, "daily": 86400 * SECOND, "frozen": -NO_TIME}  # how often each is refreshed
 MAX_STEPS = 4000
-MAX_WATCHES, MAX_IMPRESSIONS = 200_000, 1_000_000  # about so many are judged
-MAX_PAIRS = 20_000_000_000  # Each watch is set against every item, so a large catalogue has fewer judged.
+MAX_WATCHES, MAX_IMPRESSIONS = 200_000, 1_000_000  # about so many are tested on
+MAX_PAIRS = 20_000_000_000  # Each watch is set against every item, so fewer are tested in a large catalogue.
 PERIODS = 24  # points in a plot over time
 _DURATIONS = (15, 30, 60, 120, 300, 600, 1800)
 
@@ -31,11 +31,11 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(config: Config, replay: Replay, on_progress: Callable[[int, int], None]) -> dict[str, Any]:
-    trial = _Trial(config, replay.traffic)
+    backtest = _Backtest(config, replay.traffic)
     for events in _steps(replay, micros(config.evaluate.step), replay.traffic // MAX_STEPS):
-        trial.take(events)
-        on_progress(trial.pipeline.event_counts.events_read, replay.total)
-    return trial.results()
+        backtest.step(events)
+        on_progress(backtest.pipeline.event_counts.events_read, replay.total)
+    return backtest.results()
 
 
 def _steps(frames: Iterable[pl.DataFrame], step: int, at_least: int) -> Iterator[pl.DataFrame]:
@@ -57,41 +57,44 @@ def _steps(frames: Iterable[pl.DataFrame], step: int, at_least: int) -> Iterator
         yield rest
 
 
-class _Trial:
+class _Backtest:
+    """Prequential evaluation: after a warm-up, each step of the log is first tested on and then learned from.
+
+    The online model is compared with copies of it that are refreshed hourly, daily and never, and with popularity.
+    """
+
     def __init__(self, config: Config, traffic: int) -> None:
         self._config, self._warm_up = config, int(config.evaluate.warm_up * traffic)
         self._taken, self._judged_events = 0, max(traffic - self._warm_up, 1)
-        self.pipeline = Pipeline(config, self._mention)
+        self.pipeline = Pipeline(config, self._warn_once)
         features = self._features = self.pipeline.features
         self._online = Model(config, features)
         self._learner = Learner(self._online, features.layout, config)
         # A model that never learns scores by popularity alone.
-        untrained = config.model_copy(
-            update={"retrieval": config.retrieval.model_copy(update={"popularity_prior": True})}
-        )
-        self._models = dict.fromkeys(["online", *HELD_BACK], self._online) | {"trending": Model(untrained, features)}
+        with_prior = config.retrieval.model_copy(update={"popularity_prior": True})
+        untrained = config.model_copy(update={"retrieval": with_prior})
+        self._models = dict.fromkeys(["online", *STALE_MODELS], self._online) | {"trending": Model(untrained, features)}
         self._periods: dict[str, int] = {}
         self._predictions = PendingPredictions(len(self._models), features)
         self._ranks: dict[str, list[pl.DataFrame]] = {name: [] for name in self._models}
         self._covered = {name: set[int]() for name in self._models}
         self._scenes: dict[int, str] = {}
-        self._mentioned = False
+        self._warned = False
 
-    def _mention(self, letters: pl.DataFrame) -> None:
-        if not self._mentioned:
-            self._mentioned = True
-            log.warning(
-                "some events cannot be used, such as %(source)s:%(position)d: %(reason)s", letters.row(0, named=True)
-            )
+    def _warn_once(self, letters: pl.DataFrame) -> None:
+        if not self._warned:
+            self._warned = True
+            first = letters.row(0, named=True)
+            log.warning("some events cannot be used, such as %(source)s:%(position)d: %(reason)s", first)
 
-    def take(self, events: pl.DataFrame) -> None:
+    def step(self, events: pl.DataFrame) -> None:
         times, judged = events["ts"].filter(is_traffic(events)), self._taken >= self._warm_up
         self._taken += len(times)
         if judged and len(times):
             self._refresh(times[0])
         samples = self.pipeline.process(events)
         if judged and self._periods:
-            self._judge(samples, len(times) / self._judged_events)
+            self._test(samples, len(times) / self._judged_events)
             if "scene" in events.columns and len(self._scenes) < 1000:
                 scenes = events["scene"].drop_nulls().unique()
                 self._scenes |= zip(self.pipeline.encoder.keys("scene", scenes).tolist(), scenes, strict=True)
@@ -101,7 +104,7 @@ class _Trial:
         for name in ("online", "trending"):
             self._models[name].indexer.refresh()
         copy = None
-        for name, every in HELD_BACK.items():
+        for name, every in STALE_MODELS.items():
             if self._periods.get(name) != ts // every:
                 copy = copy or self._copy()
                 self._models[name], self._periods[name] = copy, ts // every
@@ -112,7 +115,7 @@ class _Trial:
         copy.indexer.refresh()
         return copy
 
-    def _judge(self, samples: Samples, share: float) -> None:
+    def _test(self, samples: Samples, share: float) -> None:
         affordable = min(MAX_WATCHES, MAX_PAIRS // max(len(self._features.catalogue), 1))
         watches = distinct_watches(samples, int(affordable * share) + 1)
         for name, model in self._models.items() if watches.size else ():
