@@ -1,22 +1,18 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
-import contextlib
 import inspect
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 import nextwatch
 from nextwatch import console
 from nextwatch.core.errors import ConfigError, NextwatchError
-
-if TYPE_CHECKING:
-    from nextwatch.core.team import Team
 
 app = typer.Typer(
     help="A streaming trainer for YouTube-style recommenders.",
@@ -34,6 +30,7 @@ Items = Annotated[list[str] | None, typer.Option("--items", metavar="FILE", help
 Users = Annotated[list[str] | None, typer.Option("--users", metavar="FILE", help="A table of user attributes.")]
 Brokers = Annotated[list[str] | None, typer.Option("--brokers", metavar="HOST:PORT", help="Kafka brokers.")]
 Topics = Annotated[list[str] | None, typer.Option("--topic", metavar="TOPIC", help="A topic; may be repeated.")]
+Start = Annotated[str | None, typer.Option("--from", metavar="earliest|latest|TIME", help="Where a new topic begins.")]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 
 
@@ -70,15 +67,6 @@ def command(function: Callable[..., None]) -> None:
     app.command(function.__name__, help=function.__doc__)(call)
 
 
-@contextlib.contextmanager
-def _team(config: "nextwatch.Config") -> Iterator["Team"]:
-    """Of the ranks that torchrun has started, only the leader prints results and progress."""
-    from nextwatch.distributed.torchrun import team_of
-
-    with team_of(config) as team, contextlib.nullcontext() if team.leads else console.only_warnings(team.rank):
-        yield team
-
-
 @command
 def demo(common: Common) -> None:
     """Run the whole loop on a simulated stream."""
@@ -99,19 +87,18 @@ def run(
     more_topics: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     brokers: Brokers = None,
     topics: Topics = None,
-    start: Annotated[
-        str | None, typer.Option("--from", metavar="earliest|latest|TIME", help="Where a new topic begins.")
-    ] = None,
+    start: Start = None,
     until_caught_up: Annotated[bool, typer.Option("--until-caught-up", help="Stop when nothing is left.")] = False,
     maps: Maps = None,
 ) -> None:
     """Train from Kafka until stopped."""
     stop = console.stop_on_signal()
     settings = common.configure(maps, brokers, service=True)
+    from nextwatch.distributed.torchrun import team_of
     from nextwatch.training.daemon import Daemon, parse_start
 
     begin = parse_start(start, settings)
-    with _team(settings) as team:
+    with team_of(settings) as team:
         with nextwatch.Trainer(settings, model, team) as trainer:
             Daemon(trainer, [*(topics or []), *(more_topics or [])], begin).run(stop, until_caught_up)
         console.print_facts(trainer.status() if common.as_json else trainer.counts(), common.as_json)
@@ -123,8 +110,9 @@ def replay(
 ) -> None:
     """Train from log files, going on from the model in DIR if there is one."""
     settings = common.configure(maps)
+    from nextwatch.distributed.torchrun import team_of
 
-    with _team(settings) as team:
+    with team_of(settings) as team:
         trainer = nextwatch.Trainer(settings, model, team)
         with trainer, console.progress_bar("Training", team.leads) as advance:
             before, stop = trainer.pipeline.event_counts.counts(), None

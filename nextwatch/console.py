@@ -24,6 +24,10 @@ def printable(value: Any) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in ("-" if value is None else str(value)))
 
 
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
 def print_facts(facts: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(facts))
@@ -38,7 +42,7 @@ def print_status(status: Mapping[str, Any], as_json: bool) -> None:
         lines = {name: ", ".join(f"{key} {printable(x)}" for key, x in table.items()) for name, table in tables.items()}
         lines["alerts"] = "; ".join(status["alerts"].values()) or "none"
         if status["stream_time"] is not None:
-            lines["stream_time"] = datetime.fromtimestamp(status["stream_time"], UTC).isoformat(timespec="seconds")
+            lines["stream_time"] = iso_time(status["stream_time"])
         status = {**status, **lines}
     print_facts(status, as_json)
 

@@ -16,6 +16,7 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from nextwatch.config import Config
+from nextwatch.console import only_warnings
 from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.core.state import State
 from nextwatch.core.team import ALONE, Team
@@ -27,7 +28,7 @@ _ALIGNMENT = 8
 
 @contextlib.contextmanager
 def team_of(config: Config) -> Iterator[Team]:
-    """A team of one, unless torchrun has started more."""
+    """A team of one, unless torchrun has started more. Then only the leader prints results and progress."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield ALONE
         return
@@ -43,7 +44,8 @@ def team_of(config: Config) -> Iterator[Team]:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         store = _new_namespace(store, rank, size, config.ranks.timeout)
         dist.init_process_group(backend, None, timeout, size, rank, store)
-    yield _ProcessGroup(rank, size)
+    with only_warnings(rank) if rank else contextlib.nullcontext():
+        yield _ProcessGroup(rank, size)
     dist.destroy_process_group()
 
 

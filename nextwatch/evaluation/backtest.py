@@ -3,13 +3,13 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from nextwatch.config import Config
+from nextwatch.console import iso_time
 from nextwatch.core.errors import InputError
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME, SECOND, micros
@@ -144,13 +144,13 @@ class _Backtest:
 
         edges = np.unique([*times[np.arange(PERIODS) * len(times) // PERIODS], times[-1] + 1]).tolist()
         over_time = [
-            {"model": name, "from": _iso(start)} | figures(name, start, stop)
+            {"model": name, "from": iso_time(start / SECOND)} | figures(name, start, stop)
             for name in self._models
             for start, stop in itertools.pairwise(edges)
         ]
         judged = {"watches": len(watches["online"]), "impressions": len(impressions["online"])}
         return self.pipeline.event_counts.counts() | {
-            "judged": judged | {"from": _iso(edges[0]), "to": _iso(edges[-1])},
+            "judged": judged | {"from": iso_time(edges[0] / SECOND), "to": iso_time(edges[-1] / SECOND)},
             "models": {name: figures(name) | {"coverage": coverage(name)} for name in self._models},
             "calibration": self._calibration(impressions["online"]),
             "over_time": over_time,
@@ -170,7 +170,3 @@ class _Backtest:
             "scene": pl.col("scene").replace_strict(scenes, default=None, return_dtype=pl.String),
         }
         return {name: measures.calibration(impressions, group) for name, group in groups.items()}
-
-
-def _iso(ts: int) -> str:
-    return datetime.fromtimestamp(ts / SECOND, UTC).isoformat(timespec="seconds")

@@ -44,9 +44,7 @@ def _plot(results: dict[str, Any], measure: str) -> str:
         if rows:
             times: Any = [datetime.fromisoformat(row["from"]) for row in rows]
             style: Any = {"linewidth": 2.4, "zorder": 3} if model == "online" else {"linewidth": 1.1}
-            axes.plot(
-                times, [row[measure] for row in rows], ".-", label=model, color=f"C{number}", markersize=3, **style
-            )
+            axes.plot(times, [row[measure] for row in rows], f"C{number}.-", label=model, markersize=3, **style)
     axes.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))  # type: ignore[no-untyped-call]
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)

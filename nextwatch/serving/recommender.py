@@ -220,18 +220,15 @@ def _checked(k: int) -> int:
 
 def _positions(groups: Array) -> Array:
     """Each element's place within its run of a sorted array."""
-    places: Array = np.arange(len(groups)) - np.searchsorted(groups, groups)
-    return places
+    return np.asarray(np.arange(len(groups)) - np.searchsorted(groups, groups))
 
 
 def _isin(numbers: Array, others: Array) -> Array:
     """Like `np.isin`, which would make a table as large as the catalogue."""
     ordered = np.append(np.sort(others), np.iinfo(np.int64).max)
-    found: Array = ordered[np.searchsorted(ordered, numbers)] == numbers
-    return found
+    return np.asarray(ordered[np.searchsorted(ordered, numbers)] == numbers)
 
 
 def _unit_vectors(vectors: Array) -> Array:
     """Item vectors without their bias, scaled to length 1."""
-    directions: Array = vectors[:, :-1] / np.linalg.norm(vectors[:, :-1], axis=1, keepdims=True).clip(min=1e-12)
-    return directions
+    return np.asarray(vectors[:, :-1] / np.linalg.norm(vectors[:, :-1], axis=1, keepdims=True).clip(min=1e-12))

@@ -4,9 +4,9 @@ import bisect
 import logging
 import time
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from typing import NamedTuple
 
+from nextwatch.console import iso_time
 from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.snapshot import Damaged
@@ -25,8 +25,7 @@ class KeptWeights(NamedTuple):
     events: int
 
     def facts(self) -> dict[str, object]:
-        kept_at = datetime.fromtimestamp(self.at, UTC).isoformat(timespec="seconds")
-        return {"version": self.version, "kept_at": kept_at, "events_read": self.events}
+        return {"version": self.version, "kept_at": iso_time(self.at), "events_read": self.events}
 
 
 def kept_weights(directory: ModelDirectory) -> list[KeptWeights]:
@@ -54,19 +53,16 @@ def thin_out(directory: ModelDirectory, also: Iterable[int] = ()) -> None:
 def roll_back(directory: ModelDirectory, version: int | None, trainer: bool) -> KeptWeights:
     """Pin servers to kept weights, and ask the `trainer` to go back too. With no `version`, go one step back."""
     kept = kept_weights(directory)
-    if version is None:
+    if version is not None:
+        fitting = [one for one in kept if one.version == version]
+    elif pinned := directory.pin.get():
+        fitting = [one for one in kept if (one.version == pinned if trainer else one.version < pinned)]
+    else:
         checkpoint = directory.checkpoints.newest(with_state=False)
-        learned = checkpoint.document["status"]["events_read"] if checkpoint else None
-        pinned = directory.pin.get()
-        if trainer and pinned:
-            fitting = [one for one in kept if one.version == pinned]
-        elif pinned:
-            fitting = [one for one in kept if one.version < pinned]
-        else:
-            fitting = [one for one in kept if one.events != learned]
-        if not fitting:
-            raise NextwatchError(f"{directory.path} holds no earlier weights")
-    elif not (fitting := [one for one in kept if one.version == version]):
+        fitting = [one for one in kept if not checkpoint or one.events != checkpoint.document["status"]["events_read"]]
+    if not fitting and version is None:
+        raise NextwatchError(f"{directory.path} holds no earlier weights")
+    if not fitting:
         versions = ", ".join(str(one.version) for one in kept) or "none"
         raise ConfigError(f"--to {version}: those weights were not kept. The kept versions are: {versions}.")
     directory.weights.read(fitting[0].version)  # raises if they are damaged

@@ -76,16 +76,13 @@ def serving_metrics(settings: MetricsSettings, status: Callable[[], Status]) -> 
         def do_GET(self) -> None:
             path = self.path.partition("?")[0]
             if path == "/metrics":
-                self._answer(200, CONTENT_TYPE_LATEST, generate_latest(registry))
+                code, kind, body = 200, CONTENT_TYPE_LATEST, generate_latest(registry)
             elif path == "/healthz":
-                alerts = status()["alerts"]
-                healthy = not UNHEALTHY & alerts.keys()
+                healthy = not UNHEALTHY & (alerts := status()["alerts"]).keys()
+                code, kind = 200 if healthy else 503, "application/json"
                 body = json.dumps({"healthy": healthy, "alerts": alerts}).encode()
-                self._answer(200 if healthy else 503, "application/json", body)
             else:
-                self.send_error(404, "Try /metrics or /healthz")
-
-        def _answer(self, code: int, kind: str, body: bytes) -> None:
+                return self.send_error(404, "Try /metrics or /healthz")
             self.send_response(code)
             self.send_header("Content-Type", kind)
             self.end_headers()

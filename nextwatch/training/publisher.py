@@ -2,9 +2,10 @@
 
 import secrets
 import time
+from collections.abc import Callable
 
 from nextwatch.config import Config
-from nextwatch.core.state import State, nest, unnest
+from nextwatch.core.state import State, Stateful, nest, unnest
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.snapshot import Document, size_of
 from nextwatch.train_state import TrainState
@@ -54,7 +55,8 @@ class Publisher:
         directory, first = self._directory, self.lineage is None
         self.lineage = self.lineage or secrets.token_hex(8)
         self.version += 1
-        delta = self._delta(learned or first)  # The first is not written. Taking it marks where the second begins.
+        # The first delta of a lineage is not written. Taking it marks where the second begins.
+        delta = self._collect(lambda part: part.delta(), lambda: self._model.delta(learned or first))
         if self._team.leads:
             self._gate.check_finite(self._model, self._model.state() if first else unnest("model", delta))
         if not first:
@@ -63,21 +65,17 @@ class Publisher:
         old = self.version - self._snapshot_version >= MAX_DELTAS or time.monotonic() - self._snapshot_at > MAX_AGE
         due = old or self._bytes_until_snapshot < 0
         if first or whole or (self._team.broadcast(due) and directory.published.finish_write()):
-            state = self._state()
+            state = self._collect(lambda part: part.state(), self._model.state)
             directory.published.put(self._document() | {"config": self._config}, state, self.version, self._prune)
             self._snapshot_version, self._snapshot_at = self.version, time.monotonic()
             self._bytes_until_snapshot = size_of(state)
         self.keeper.keep_if_due(self.version, learned)
 
-    def _delta(self, learned: bool) -> State:
+    def _collect(self, of_features: Callable[[Stateful], State], of_model: Callable[[], State]) -> State:
+        """This rank's part of a delta or a snapshot."""
         if not self._team.leads:
-            return self._features.users.delta()
-        return nest("features", self._features.delta()) | nest("model", self._model.delta(learned))
-
-    def _state(self) -> State:
-        if not self._team.leads:
-            return self._features.users.state()
-        return nest("features", self._features.state()) | nest("model", self._model.state())
+            return of_features(self._features.users)
+        return nest("features", of_features(self._features)) | nest("model", of_model())
 
     def _document(self) -> Document:
         return {

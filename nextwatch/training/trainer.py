@@ -30,7 +30,7 @@ from nextwatch.training.guard import Guard
 from nextwatch.training.jobs import Jobs
 from nextwatch.training.policy import BatchPolicy
 from nextwatch.training.publisher import Publisher
-from nextwatch.training.reporting import counts_of, status_of
+from nextwatch.training.reporting import status_of, summed
 
 STRIDE = 4096  # events that go through the pipeline while the ranker learns the ones before
 
@@ -164,11 +164,11 @@ class Trainer:
 
     def counts(self) -> dict[str, int]:
         """What became of all events so far."""
-        return counts_of(self.pipeline, self.team)
+        return summed(self.team, self.pipeline.counts()) | self.pipeline.event_counts.counts()
 
     def status(self) -> Status:
         """The counts, and the state of the model."""
-        return status_of(self.train_state, self.publisher, self.gate.held, self.team)
+        return status_of(self)
 
     def recommender(self) -> Recommender:
         """Answers from everything learned so far, and follows further feeds. A call waits for a feed to end."""

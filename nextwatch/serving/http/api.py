@@ -1,6 +1,5 @@
 """The routes that programs call."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -40,8 +39,7 @@ def routes(loader: ModelLoader) -> APIRouter:
             head = to_json({"version": recommender.version, "pinned": recommender.pinned, field: []})
             return head.removesuffix(b"]}"), to_json(work(recommender, part), inf_nan_mode="null")[1:-1]
 
-        steps = [functools.partial(step, part) for part in parts]
-        heads, entries = zip(*await queue.run(recommender.lock, steps), strict=True)
+        heads, entries = zip(*await queue.run(recommender.lock, step, parts), strict=True)
         return Response(heads[0] + b",".join(entries) + b"]}", media_type="application/json")
 
     @router.get("/recommend", response_model=bodies.Items)

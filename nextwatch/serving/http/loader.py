@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,9 @@ class ModelLoader:
         except (NextwatchError, OSError):
             return None
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def lifespan(self, app: object) -> AsyncIterator[None]:
+        """Keeps the thread running for as long as the ASGI application is."""
         stop = threading.Event()
         thread = threading.Thread(target=self._run, args=(stop,), name="follow")
         thread.start()

@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Generator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -65,17 +65,21 @@ def serve(path: Path, config: Config, host: str, port: int, no_token: bool, stop
     )
     gc.freeze()  # Else a body of many small lists has the collector go through all of torch, again and again.
     sys.setswitchinterval(0.0005)  # An answer gives up the GIL hundreds of times, and would wait 5 ms to get it back.
-    server = _Server(options)
-    server.stop = stop
-    server.run([listener])
+
+    class Server(uvicorn.Server):
+        """Stops by the same rules as the other commands."""
+
+        @contextlib.contextmanager
+        def capture_signals(self) -> Generator[None]:
+            yield
+
+        async def on_tick(self, counter: int) -> bool:
+            return stop.is_set() or await super().on_tick(counter)
+
+    Server(options).run([listener])
 
 
 def _build_app(loader: ModelLoader, config: Config, registry: prom.CollectorRegistry) -> FastAPI:
-    @contextlib.asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with loader.running():
-            yield
-
     async def authorise(
         given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
     ) -> None:
@@ -86,7 +90,7 @@ def _build_app(loader: ModelLoader, config: Config, registry: prom.CollectorRegi
     app = FastAPI(
         title="nextwatch",
         version=importlib.metadata.version("nextwatch"),
-        lifespan=lifespan,
+        lifespan=loader.lifespan,
         docs_url=None,  # Both would run scripts from the internet where they can read histories.
         redoc_url=None,
         max_body_size=MAX_BODY,
@@ -149,19 +153,6 @@ async def _explain(request: Request, error: Exception) -> Response:
     if len(detail) > 1000:  # It quotes the input.
         detail = f"{detail[:500]}...{detail[-500:]}"
     return JSONResponse({"detail": detail.encode(errors="replace").decode()}, 422)
-
-
-class _Server(uvicorn.Server):
-    """Stops by the same rules as the other commands."""
-
-    stop: threading.Event
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None]:
-        yield
-
-    async def on_tick(self, counter: int) -> bool:
-        return self.stop.is_set() or await super().on_tick(counter)
 
 
 class _TimingMiddleware:
