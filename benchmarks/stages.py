@@ -98,7 +98,7 @@ def step_nextwatch(model):
     config = Config.load(None, STEP_RULES)
     features = FeatureStore(config)
     learner, (keys, batches) = (
-        Learner(Model(config, features), features.layout, config),
+        Learner(Model(config, features), config),
         _batches(features.layout, model),
     )
     part = learner.towers if model == "retrieval" else learner.ranker

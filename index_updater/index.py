@@ -1,4 +1,4 @@
-"""Item vectors by row. Search is exact until the index is given a partition, and goes on while one is built."""
+"""The nearest-neighbour index over item vectors."""
 
 import threading
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from nextwatch.core.rows import regrown
 from nextwatch.core.state import State, Stateful
 from nextwatch.index_updater.inverted_lists import InvertedLists
 from nextwatch.index_updater.partition import Partition
-from nextwatch.index_updater.search import GONE, Found, exact
+from nextwatch.index_updater.search import REMOVED, Found, exact
 
 DEPTH = 100  # `nprobe` is tuned for so many results
 FEW = 20_000  # A filter that leaves no more than this is searched exactly.
@@ -21,7 +21,11 @@ _ROWS_AT_ONCE = 32768
 
 
 class ItemIndex(Stateful):
-    """Its state is its partition. The vectors are for the owner to put in again."""
+    """Maximum inner product search over `vectors` [items, dimension], which can be replaced row by row.
+
+    Search is exact until `rebuild` has made an inverted file (IVF) index, and goes on while that is built. Only the
+    centroids and each row's list are stored. After a restore, the owner puts the vectors in again.
+    """
 
     def __init__(self, dimension: int) -> None:
         self._vectors, self._size = np.zeros((0, dimension), np.float32), 0
@@ -29,7 +33,7 @@ class ItemIndex(Stateful):
         self.nprobe = 1
         self._log = new_log()
         self._building: tuple[Future[InvertedLists], Changes] | None = None
-        self._told: Partition | None = None
+        self._published: Partition | None = None
 
     def __len__(self) -> int:
         return self._size
@@ -43,29 +47,32 @@ class ItemIndex(Stateful):
         return self._building is not None
 
     def put(self, rows: Array, vectors: Array) -> None:
-        """Add or replace. `rows` are distinct."""
+        """Add or replace the vectors of these rows, which must be distinct."""
         self._write(rows, vectors)
         if self.lists:
             self.lists.put(rows, vectors)
 
     def remove(self, rows: Array) -> None:
-        self._write(rows, self._gone())
+        self._write(rows, self._removed_vector())
         if self.lists:
             self.lists.remove(rows)
 
-    def _gone(self) -> Array:
-        return np.append(np.zeros(self._vectors.shape[1] - 1), GONE)
+    def _removed_vector(self) -> Array:
+        return np.append(np.zeros(self._vectors.shape[1] - 1), REMOVED)
 
     def _write(self, rows: Array, vectors: Array) -> None:
         size = max(self._size, int(rows.max(initial=-1)) + 1)
         if size > len(self._vectors):
             self._vectors = regrown(self._vectors, size * 3 // 2, 0, self._size)
-        self._vectors[self._size : size] = self._gone()
+        self._vectors[self._size : size] = self._removed_vector()
         self._vectors[rows], self._size = vectors, size
         log_changes(self._log, rows)
 
     def search(self, queries: Array, k: int, allowed: Array | None = None) -> Found:
-        """The best `k` for each query, among the rows that the mask allows. It finds fewer only if there are fewer."""
+        """The best `k` rows for each of `queries` [queries, dimension], among those that `allowed` [items] marks.
+
+        It finds fewer only if there are fewer.
+        """
         count = self._size if allowed is None else int(np.count_nonzero(allowed))
         k = min(k, count)
         if not (self.lists and k and len(queries)) or (allowed is not None and count <= FEW):
@@ -84,7 +91,7 @@ class ItemIndex(Stateful):
         return Found(scores, np.append(among, -1)[rows])
 
     def rebuild(self, partition: Callable[[Array], Partition]) -> None:
-        """In the background, get a partition of the vectors and fill its lists. `finish_rebuild` puts them to use."""
+        """In the background, partition the vectors and fill new inverted lists. `finish_rebuild` swaps them in."""
         worker = ThreadPoolExecutor(1, "index")
         self._building = worker.submit(_build, self.vectors, partition), Changes(self._log)
         worker.shutdown(wait=False)
@@ -93,9 +100,9 @@ class ItemIndex(Stateful):
         """Returns whether new lists came into use."""
         if not (self._building and (wait or self._building[0].done())):
             return False
-        (built, meanwhile), self._building = self._building, None
+        (built, changes), self._building = self._building, None
         self.lists = built.result()
-        changed = meanwhile.take(self._size)
+        changed = changes.take(self._size)
         self.lists.remove(changed)
         _fill(self.lists, self._vectors, changed)
         return True
@@ -111,9 +118,9 @@ class ItemIndex(Stateful):
             self.lists = InvertedLists(Partition(state["centroids"], state["anchors"]), state["list_of"])
 
     def delta(self) -> State:
-        told, self._told = self._told, self.lists.partition if self.lists else None
-        news = self._told._asdict() if self._told and self._told is not told else {}
-        return news | {"nprobe": np.asarray(self.nprobe)}
+        before, self._published = self._published, self.lists.partition if self.lists else None
+        partition = self._published._asdict() if self._published and self._published is not before else {}
+        return partition | {"nprobe": np.asarray(self.nprobe)}
 
     def patch(self, delta: State) -> None:
         self.nprobe = int(delta["nprobe"])
@@ -122,7 +129,7 @@ class ItemIndex(Stateful):
 
 
 def _build(vectors: Array, partition: Callable[[Array], Partition]) -> InvertedLists:
-    """The vectors may change under it. Those that do are put in again when it is done."""
+    """Runs while the vectors are being changed. `finish_rebuild` puts in again those that were."""
     faiss.omp_set_num_threads(1)  # for this thread alone
     lists = InvertedLists(partition(vectors))
     _fill(lists, vectors, np.arange(len(vectors)))
@@ -134,5 +141,5 @@ def _fill(lists: InvertedLists, vectors: Array, rows: Array) -> None:
         if not threading.main_thread().is_alive():  # The process is waiting to exit.
             raise CancelledError
         some = rows[start : start + _ROWS_AT_ONCE]
-        some = some[vectors[some, -1] > GONE / 2]
+        some = some[vectors[some, -1] > REMOVED / 2]
         lists.put(some, vectors[some])

@@ -10,16 +10,19 @@ from nextwatch.index_updater.search import Found, exact, threads_for_pairs
 
 
 class InvertedLists:
-    """`hints` says where each row belongs, or -1. It spares the first `put` of a row the search for its list."""
+    """An IVF-Flat index: each vector is in one list, and a query scans only its `nprobe` most promising lists.
 
-    def __init__(self, partition: Partition, hints: Array | None = None) -> None:
+    `list_of` [items] is each row's list, or -1. If it is given, the first `put` of a row need not search for its list.
+    """
+
+    def __init__(self, partition: Partition, list_of: Array | None = None) -> None:
         self.partition = partition
         count, dimension = partition.centroids.shape
         quantiser = faiss.IndexFlatIP(dimension)
         quantiser.add(partition.centroids)
         self._lists = faiss.IndexIVFFlat(quantiser, dimension, count, faiss.METRIC_INNER_PRODUCT)
         self._lists.set_direct_map_type(faiss.DirectMap.Hashtable)
-        self.list_of = np.zeros(0, np.int32) if hints is None else hints.copy()
+        self.list_of = np.zeros(0, np.int32) if list_of is None else list_of.copy()
         self._present = np.zeros(len(self.list_of), bool)
         self._sizes = np.zeros(count, np.int64)
 
@@ -27,7 +30,7 @@ class InvertedLists:
         return len(self._sizes)
 
     def put(self, rows: Array, vectors: Array) -> None:
-        """`rows` are distinct."""
+        """Add or replace the vectors of these rows, which must be distinct."""
         self._make_room(rows)
         self.remove(rows[self._present[rows]])
         lists = self.list_of[rows].astype(np.int64)
@@ -60,12 +63,12 @@ class InvertedLists:
             return Found(*self._lists.search(queries, k, params=options))
 
     def nprobe_to_find(self, queries: Array, rows: Array) -> Array:
-        """For each query's rows, how many lists it must probe to come upon the row."""
+        """For each of `rows` [queries, k] that is not -1, the least `nprobe` with which its query would find it."""
         order = exact(queries, self.partition.centroids, len(self)).rows
         nprobe: Array = np.take_along_axis(order.argsort(axis=1), self.list_of[rows], axis=1)[rows >= 0] + 1
         return nprobe
 
-    def effort(self, queries: Array, nprobe: int) -> float:
-        """The share of all vectors that these queries look at."""
+    def scanned_share(self, queries: Array, nprobe: int) -> float:
+        """The mean share of all vectors that one of these queries scans."""
         probed = exact(queries, self.partition.centroids, min(nprobe, len(self))).rows
         return float(self._sizes[probed].sum() / len(queries) / max(self._sizes.sum(), 1))

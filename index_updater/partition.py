@@ -1,7 +1,7 @@
-"""Divides item vectors into lists, so that a query need look at only a few.
+"""The coarse quantiser of the IVF index: k-means that assigns each item vector to an inverted list.
 
-Trained vectors have uneven norms and a bias, so plain distance says little. Here two vectors are close if real
-queries give them like scores, and half of the lists are spent on the items that real queries find.
+Trained vectors have uneven norms and a bias, so Euclidean distance says little. Here two vectors are close if real
+queries give them similar scores. Half of the points for k-means are items that real queries find, and half are random.
 """
 
 import math
@@ -11,31 +11,31 @@ import faiss
 import numpy as np
 
 from nextwatch.core.jit import Array
-from nextwatch.index_updater.search import GONE, exact
+from nextwatch.index_updater.search import REMOVED, exact
 
 POINTS_PER_LIST = 40
-ROUNDS = 8
-OPTIMISM = 2  # A list is probed by its mean score, plus so many standard deviations of its items' scores.
+ITERATIONS = 8
+OPTIMISM = 2  # Lists are ranked by their mean score, plus so many standard deviations of their items' scores.
 
 
 class Partition(NamedTuple):
-    centroids: Array  # A query probes the lists whose centroids score best.
-    anchors: Array  # A vector, with a 1 appended, belongs to the list whose anchor scores best.
+    centroids: Array  # [lists, dimension]: a query probes the lists whose centroids score best.
+    anchors: Array  # [lists, dimension + 1]: a vector, with a 1 appended, belongs to the list whose anchor scores best.
 
     def assign(self, vectors: Array) -> Array:
         return exact(np.pad(vectors, ((0, 0), (0, 1)), constant_values=1), self.anchors, 1).rows[:, 0]
 
 
 def train_partition(vectors: Array, queries: Array) -> Partition:
-    """It may run beside a fork, which numpy's BLAS does not survive; hence `einsum`."""
+    """It uses `einsum` for products, because the process may fork meanwhile, and numpy's BLAS does not survive that."""
     random, lists = np.random.default_rng(0), int(math.sqrt(len(vectors)))
     half = lists * POINTS_PER_LIST // 2
     found = exact(queries, vectors, max(2 * half // len(queries), 1)).rows
     points = vectors[np.concatenate([random.choice(found.ravel(), half), random.integers(len(vectors), size=half)])]
-    points = points[points[:, -1] > GONE / 2]
+    points = points[points[:, -1] > REMOVED / 2]
     whiten = _whitening(queries)
     white = np.einsum("ni,ij->nj", points, whiten)
-    means = faiss.Kmeans(white.shape[1], min(lists, len(white)), niter=ROUNDS, min_points_per_centroid=1)
+    means = faiss.Kmeans(white.shape[1], min(lists, len(white)), niter=ITERATIONS, min_points_per_centroid=1)
     means.train(white)
     squares, members = means.assign(white)
     anchors = np.einsum("cj,ij->ci", means.centroids, whiten)

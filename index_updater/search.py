@@ -9,12 +9,12 @@ import numpy as np
 
 from nextwatch.core.jit import Array
 
-GONE = -1e30  # As the last element of a vector, it puts an empty row behind all others.
+REMOVED = -1e30  # As the last element of a vector, it ranks a removed row below all others.
 _PAIRS_PER_THREAD = 2**22
 
 
 class Found(NamedTuple):
-    """For each query, best first."""
+    """The results of a search. Both arrays are [queries, k], best first."""
 
     scores: Array
     rows: Array  # -1 where there are too few
@@ -22,10 +22,10 @@ class Found(NamedTuple):
 
 def exact(queries: Array, vectors: Array, k: int) -> Found:
     if not (len(queries) and len(vectors) and k):
-        return Found(np.full((len(queries), k), GONE, np.float32), np.full((len(queries), k), -1))
+        return Found(np.full((len(queries), k), REMOVED, np.float32), np.full((len(queries), k), -1))
     with threads_for_pairs(len(queries) * len(vectors)):
         scores, rows = faiss.knn(queries, vectors, k, faiss.METRIC_INNER_PRODUCT)
-    return Found(scores, np.where(scores > GONE / 2, rows, -1))
+    return Found(scores, np.where(scores > REMOVED / 2, rows, -1))
 
 
 @contextlib.contextmanager

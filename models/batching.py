@@ -1,4 +1,4 @@
-"""Cuts samples into batches, by count or by stream time, in the same places however they arrive."""
+"""Cuts the stream of samples into batches. The cuts do not depend on the chunks in which samples arrive."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,9 +12,10 @@ from nextwatch.models.settings import ModelSettings
 
 
 class Batcher(Stateful):
-    """A row with `forget` set is no sample, but says that its user is to be forgotten.
+    """Buffers samples until there are `batch_size` of them, or the oldest has waited `max_wait` in stream time.
 
-    Their samples that still wait are then dropped, and `forget` is called with their key, for those already batched.
+    A row with `forget` set is a tombstone for its user. Their buffered samples are dropped, and the callback `forget`
+    gets their key, to erase those that were already batched.
     """
 
     _pending: SampleQueue = stored("pending", Scope.USER)
@@ -36,7 +37,7 @@ class Batcher(Stateful):
             batch = Rows(*self._pending.live()).between(0, self._size)
             released = batch.head["at"]
             start, deadline = int(released[0]), int(released[0]) + self._wait
-            # A batch also ends where the clock has gone back.
+            # A batch also ends where the watermark has gone back.
             size = int(np.append((start <= released) & (released < deadline), False).argmin())
             batch = self._without_forgotten(batch.between(0, size))
             if size == len(self._pending) < self._size and start <= now < deadline and not flush:
@@ -46,14 +47,14 @@ class Batcher(Stateful):
                 yield batch, int(released[-1]) if size == self._size else min(deadline, now)
 
     def _without_forgotten(self, rows: Rows) -> Rows:
-        """The rows of forgotten users are blanked in the queue, so that no checkpoint holds them."""
+        """Forgotten users' rows are also blanked in the buffer itself, so that no checkpoint holds them."""
         head = rows.head
         if not head["forget"].any():
             return rows
-        if len(notices := np.flatnonzero(head["forget"] & (head["user"] != 0))):
-            self._forget(head["user"][notices])
-            for notice in notices.tolist():
-                theirs = np.flatnonzero(head["user"][: notice + 1] == head["user"][notice])
+        if len(tombstones := np.flatnonzero(head["forget"] & (head["user"] != 0))):
+            self._forget(head["user"][tombstones])
+            for tombstone in tombstones.tolist():
+                theirs = np.flatnonzero(head["user"][: tombstone + 1] == head["user"][tombstone])
                 head["forget"][theirs] = True
                 rows.anonymise(theirs)
         return rows.take(np.flatnonzero(~head["forget"]))

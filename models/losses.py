@@ -4,19 +4,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, softplus
 
-HIDDEN = -1e4  # a score that has no chance
+MASKED = -1e4  # a logit whose probability is zero
 
 
 def sampled_softmax(scores: Tensor, correction: Tensor, targets: Tensor, emphasis: Tensor) -> Tensor:
     """Softmax over sampled candidates that estimates the one over all items.
 
-    `correction` holds -logQ, for each candidate's chance to be among them. The target is corrected like the others.
+    `scores` is [batch, candidates], and `targets` [batch] are columns of it. `correction` [candidates] holds -logQ,
+    where Q is a candidate's chance to be sampled; it applies to the target too. `emphasis` [batch] weights each sample.
     """
     return (cross_entropy(scores.float() + correction, targets, reduction="none") * emphasis).sum()
 
 
 def watch_loss(logits: Tensor, exposure: Tensor, watched: Tensor) -> Tensor:
-    """Logistic loss, written so that it is linear in its labels: a late watch is a row with no exposure."""
+    """Logistic loss, in a form that is linear in its labels, so that a late watch is a row with no impression."""
     return (exposure * softplus(logits) - watched * logits).sum()
 
 

@@ -1,18 +1,20 @@
 """The settings of the models, and what they need to know of a sample's layout."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal, Protocol
 
 from pydantic import Field
 
+from nextwatch.core.rows import Rows
 from nextwatch.core.settings import Duration, Settings
 
 Width = Annotated[int, Field(ge=2, le=4096)]
 Span = tuple[int, int]
+Spans = dict[str, Span]
 
 
 class ModelSettings(Settings):
+    table: ClassVar[str]  # its name in the settings
+
     module: str | None = None
     layers: list[Width] = Field([256, 128, 64], min_length=1, max_length=16)
     batch_size: int = Field(256, ge=1, le=16384)
@@ -24,8 +26,15 @@ class ModelSettings(Settings):
     rehearsal_size: int = Field(131072, ge=1)
     mixed_precision: bool = True
 
+    @property
+    def outputs(self) -> int:
+        """The width of what the module returns."""
+        return self.dimension - 1 if isinstance(self, RetrievalSettings) else 2
+
 
 class RetrievalSettings(ModelSettings):
+    table = "retrieval"
+
     dimension: Width = 64
     token_dimension: Width = 16
     rehearse_embeddings: bool = False
@@ -34,27 +43,29 @@ class RetrievalSettings(ModelSettings):
 
 
 class RankerSettings(ModelSettings):
+    table = "ranker"
+
     dimension: Width = 8
     learning_rate: float = Field(0.0004, gt=0)
     rehearsal: float = Field(2, ge=0, le=100)
     loss: Literal["corrected", "paper"] = "corrected"
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """Ranges of a sample's keys. The item comes first, and its id first of all; the history runs newest first."""
+class Layout(Protocol):
+    """Where each feature lies in a sample. The stream's own layout is one of these.
 
-    item: dict[str, Span]
-    profile: dict[str, Span]
+    A span is a range of a sample's keys. The item's come first, beginning with its id, and the history runs newest
+    first. A watch ends with the keys of a second item, its uniform negative.
+    """
+
+    item: Spans
+    profile: Spans
     history: Span
-    shown: Span
-    traces: dict[str, Span]
-    negative: int  # where a second item begins
-    watch_keys: Sequence[Hashable]  # a label for each key and each value of the two kinds of sample
-    impression_keys: Sequence[Hashable]
+    traces: Spans
+    watch_keys: list[tuple[str, str, int]]  # a label for each key and each value of the two kinds of sample
+    impression_keys: list[tuple[str, str, int]]
     watch_values: list[str]
     impression_values: list[str]
 
-    @property
-    def item_width(self) -> int:
-        return max(stop for _, stop in self.item.values())
+    def blank_watches(self, size: int) -> Rows: ...
+    def blank_impressions(self, size: int) -> Rows: ...

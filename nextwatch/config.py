@@ -49,6 +49,8 @@ class LogSettings(Settings):
 
 
 class Config(BaseSettings, StreamSettings):
+    """The settings of the trainer and of servers, as one immutable object with a field for each table of the TOML."""
+
     model_config = SettingsConfigDict(env_prefix="NEXTWATCH_", env_nested_delimiter="__")
 
     threads: int | None = Field(None, ge=1)
@@ -83,7 +85,7 @@ class Config(BaseSettings, StreamSettings):
 
     @classmethod
     def stored(cls, settings: Mapping[str, Any]) -> "Config":
-        """As it was dumped, whatever the environment says."""
+        """The settings that a model directory holds. The environment is ignored."""
         return cls(_env_prefix="\0", **settings)
 
 

@@ -1,7 +1,7 @@
 """Keeps an index in step with the towers and the catalogue. The trainer and each server have one.
 
-An item whose own row, attributes or popularity has been touched is replaced at once. The others drift, through the
-rows that they share and as popularity fades, and a sweep comes by each of them once in `index.sweep`.
+An item's vector is replaced at once if its own embedding, its attributes or its popularity has changed. Other vectors
+go stale slowly, as shared embeddings move and popularity decays, so a sweep replaces each once in `index.sweep`.
 """
 
 import math
@@ -16,7 +16,7 @@ from nextwatch.core.schedule import Schedule
 from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import Stateful, stored
 from nextwatch.index_updater.index import ItemIndex
-from nextwatch.index_updater.search import GONE, Found
+from nextwatch.index_updater.search import REMOVED, Found
 from nextwatch.index_updater.settings import IndexSettings
 from nextwatch.index_updater.tuning import Tuner
 from nextwatch.models.retrieval.towers import Towers
@@ -27,7 +27,10 @@ STRIDE = 32768  # the rows that are swept in one go; a catalogue no larger is sw
 
 
 class Indexer(Stateful):
-    """Row `n` of the index is row `n` of the catalogue."""
+    """Computes item vectors [items, dimension] and writes them to the index. Its row `n` is row `n` of the catalogue.
+
+    The sweep is a round robin: `_cursor` is its next row, and `_backlog` the number of rows that are due.
+    """
 
     index: ItemIndex = stored("index")
 
@@ -35,21 +38,21 @@ class Indexer(Stateful):
         self._towers, self._features, self._sweep = towers, features, micros(settings.sweep)
         self.index = ItemIndex(towers.settings.dimension)
         self.tuner = Tuner(self.index, settings, partial(_some_queries, towers, features, np.random.default_rng(0)))
-        self.keys, self.popularity = np.zeros(0, np.int64), np.zeros(0, np.float32)  # as the index has them
+        self.keys, self.popularity = np.zeros(0, np.int64), np.zeros(0, np.float32)  # by row, as last indexed
         self.refreshed_at = NO_TIME
         self._touched, self._learned = Changes(features.catalogue.table.log), Changes(towers.items.table.log)
-        self._hand = self._owed = 0
+        self._cursor = self._backlog = 0
         self._exact_up_to, self._tuning, self._tuned_at = settings.exact_up_to, Schedule(TUNE_EVERY, 0.05), NO_TIME
 
     def refresh(self, briefly: bool = False) -> None:
-        """`briefly` leaves all but one stride of the sweep for later calls."""
+        """Replace the vectors that have changed or are due. With `briefly`, this call sweeps at most STRIDE rows."""
         size, now = len(self._features.catalogue), self._features.now
         if self._touched or self._learned or now != self.refreshed_at:
             share = 1 if size <= STRIDE else abs(now - self.refreshed_at) / self._sweep
-            self._owed, self.refreshed_at = min(self._owed + math.ceil(size * share), size), now
-        count = min(self._owed, STRIDE) if briefly else self._owed
-        swept = (self._hand + np.arange(count)) % max(size, 1)
-        self._hand, self._owed = (self._hand + count) % max(size, 1), self._owed - count
+            self._backlog, self.refreshed_at = min(self._backlog + math.ceil(size * share), size), now
+        count = min(self._backlog, STRIDE) if briefly else self._backlog
+        swept = (self._cursor + np.arange(count)) % max(size, 1)
+        self._cursor, self._backlog = (self._cursor + count) % max(size, 1), self._backlog - count
         rows = distinct(np.concatenate([self._changed(), swept, np.arange(len(self.index), size)]))
         for start in range(0, len(rows), STRIDE):
             self._put(rows[start : start + STRIDE])
@@ -78,16 +81,16 @@ class Indexer(Stateful):
             self.tuner.finish_rebuild(wait=True)
 
     def begin(self) -> None:
-        """Follow the tables from here, on an index that was just restored and whose cells are right as of now."""
+        """Call after a restore. Rows that change from here on may no longer belong to their stored inverted lists."""
         self._changed()
 
     def fill(self) -> None:
-        """The first refresh after `begin`."""
+        """Compute all vectors after `begin`. Rows that have changed since then are assigned to lists anew."""
         self.index.finish_rebuild(wait=True)
         if self.index.lists:
             self.index.lists.remove(self._changed())
         self.refresh()
-        self._owed = 0
+        self._backlog = 0
 
     def _changed(self) -> Array:
         catalogue, embeddings = self._features.catalogue.table, self._towers.items.table
@@ -114,18 +117,18 @@ class Indexer(Stateful):
         return None if allowed.all() else allowed
 
     def vectors(self, rows: Array) -> Array:
-        """As they are now, wherever the sweep is."""
+        """The current vectors of these rows, which may be newer than those in the index."""
         return self._towers.item_vectors(*self._features.items(rows))
 
     def search(self, queries: Array, k: int, allowed: Array | None = None) -> Found:
-        """The index only nominates: the scores are those of the present towers and popularity."""
+        """A large index may be a little stale, so what it finds is scored again with the current vectors."""
         scores, rows = self.index.search(queries, k, allowed)
         if len(self.index) <= STRIDE or not rows.size:
             return Found(scores, rows)
         step = max(STRIDE // k, 1)
         for some in (slice(start, start + step) for start in range(0, len(rows), step)):
             vectors = self.vectors(rows[some].clip(min=0).ravel()).reshape(*rows[some].shape, -1)
-            scores[some] = np.where(rows[some] >= 0, np.einsum("qkd,qd->qk", vectors, queries[some]), GONE)
+            scores[some] = np.where(rows[some] >= 0, np.einsum("qkd,qd->qk", vectors, queries[some]), REMOVED)
         order = np.argsort(-scores, axis=1, kind="stable")
         return Found(np.take_along_axis(scores, order, axis=1), np.take_along_axis(rows, order, axis=1))
 

@@ -1,4 +1,4 @@
-"""What serving needs of training, and the learner that makes it."""
+"""The model that is served, and the learner that trains it."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,42 +8,26 @@ import torch
 from nextwatch.config import Config
 from nextwatch.core.state import State, Stateful, nest, stored, unnest
 from nextwatch.indexer import Indexer
-from nextwatch.models.layers.dense import device_of, threads_at, threads_for
+from nextwatch.models.layers.devices import device_of, threads_at
 from nextwatch.models.ranking.ranker import Ranker
 from nextwatch.models.ranking.training import RankerTrainer
 from nextwatch.models.retrieval.towers import Towers
 from nextwatch.models.retrieval.training import TowerTrainer
-from nextwatch.models.settings import Inputs
-from nextwatch.stream.features.layout import Layout
 from nextwatch.stream.features.store import FeatureStore
 from nextwatch.stream.pipeline import Samples
 
 
 class Model(Stateful):
-    """The towers, the ranker, and an index of the item vectors of those same towers."""
+    """All that is learned and served: the retrieval towers, the index of their item vectors, and the ranker."""
 
     towers: Towers = stored("towers")
     ranker: Ranker = stored("ranker")
     indexer: Indexer = stored("indexer")
 
     def __init__(self, config: Config, features: FeatureStore) -> None:
-        layout = features.layout
-        traces = dict(layout.traces)
-        inputs = Inputs(
-            item=layout.item,
-            profile=layout.profile,
-            history=layout.history,
-            shown=traces.pop("recently_shown"),
-            traces=traces,
-            negative=layout.places.negative,
-            watch_keys=layout.watch_keys,
-            impression_keys=layout.impression_keys,
-            watch_values=layout.watch_values,
-            impression_values=layout.impression_values,
-        )
         budget, device = config.memory.embeddings, device_of(config.device)
-        self.towers = Towers(inputs, config.retrieval, budget * 7 // 8, config.seed, device)
-        self.ranker = Ranker(inputs, config.ranker, budget // 8, config.seed, device)
+        self.towers = Towers(features.layout, config.retrieval, budget * 7 // 8, config.seed, device)
+        self.ranker = Ranker(features.layout, config.ranker, budget // 8, config.seed, device)
         self.indexer = Indexer(self.towers, features, config.index)
 
     def delta(self, learned: bool = True) -> State:
@@ -60,21 +44,21 @@ class Model(Stateful):
 
 
 class Learner(Stateful):
+    """Trains a model: the towers on watches, and the ranker on impressions. Servers need none of its state."""
+
     towers: TowerTrainer = stored("towers")
     ranker: RankerTrainer = stored("ranker")
 
-    def __init__(self, model: Model, layout: Layout, config: Config) -> None:
-        self.towers = TowerTrainer(model.towers, layout.blank_watches(0), config.seed)
-        self.ranker = RankerTrainer(model.ranker, layout.blank_impressions(0), config.seed)
-        self._sizes = model.towers.settings.batch_size, model.ranker.settings.batch_size
+    def __init__(self, model: Model, config: Config) -> None:
+        self.towers, self.ranker = TowerTrainer(model.towers), RankerTrainer(model.ranker)
         self._threads = config.threads or torch.get_num_threads()
 
     def learn(
         self, stream: Iterable[Samples], before: Callable[[Samples], None] = lambda samples: None, flush: bool = False
     ) -> None:
-        """The ranker has most to do, so it learns on a thread of its own while the towers do and the stream is read.
+        """Train on each part of the stream in turn. The ranker has most to do, so it gets a thread of its own.
 
-        The two share nothing, so the threads change no result. `before` is called while neither is at work.
+        The two models share nothing, so the threads change no result. `before` is called while neither is training.
         """
         threads = max(self._threads // 2, 1)
         with threads_at(threads), ThreadPoolExecutor(1, "ranker", torch.set_num_threads, (threads,)) as worker:
@@ -83,25 +67,20 @@ class Learner(Stateful):
                 if ranking:
                     ranking.result()
                 before(samples)
-                if self._threads > 1 and samples.impressions.size > self._sizes[1]:
-                    ranking = worker.submit(self._rank, samples, flush)
+                if self._threads > 1 and samples.impressions.size > self.ranker.settings.batch_size:
+                    ranking = worker.submit(self.ranker.learn, samples.impressions, samples.now, flush)
                 else:
-                    self._rank(samples, flush)
-                with threads_for(self._sizes[0]):
-                    self.towers.learn(samples.watches, samples.now, flush)
+                    self.ranker.learn(samples.impressions, samples.now, flush)
+                self.towers.learn(samples.watches, samples.now, flush)
             if ranking:
                 ranking.result()
-
-    def _rank(self, samples: Samples, flush: bool) -> None:
-        with threads_for(self._sizes[1]):
-            self.ranker.learn(samples.impressions, samples.now, flush)
 
     @property
     def batches(self) -> int:
         return sum(part.optimiser.steps + part.optimiser.skipped for part in (self.towers, self.ranker))
 
     def status(self) -> dict[str, dict[str, float]]:
-        parts: dict[str, TowerTrainer | RankerTrainer] = {"retrieval": self.towers, "ranker": self.ranker}
+        parts = {"retrieval": self.towers, "ranker": self.ranker}
         return {
             "steps": {name: part.optimiser.steps for name, part in parts.items()},
             "skipped_batches": {name: part.optimiser.skipped for name, part in parts.items()},

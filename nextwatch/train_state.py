@@ -31,10 +31,10 @@ class TrainState(Stateful):
         self.pipeline = Pipeline(config, dead_letters, computed)
         self.model = Model(config, self.pipeline.features)
         self._towers, self._ranker = self.model.towers, self.model.ranker
-        self.learner = Learner(self.model, self.pipeline.features.layout, config)
+        self.learner = Learner(self.model, config)
 
     def resharded(self, parts: Iterable[State], old_size: int, team: Team) -> State:
-        """This rank's state, from that of another number of ranks. It takes one at a time, so never holds all users."""
+        """This rank's state, from the states of another number of ranks. To bound memory, it reads one by one."""
         source = min(team.rank, old_size - 1)
         resharding = Resharding(team.rank, team.size, lambda users: rank_of(users, team.size) == team.rank, source)
         return self.combine([self.select(part, rank, resharding) for rank, part in enumerate(parts)], resharding)

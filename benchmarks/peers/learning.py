@@ -10,7 +10,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBat
 from torch import nn
 from torch.nn.functional import cross_entropy, pad, softplus
 
-from nextwatch.models.layers.dense import mixed_precision
+from nextwatch.models.layers.devices import mixed_precision
 
 
 class Table:

@@ -1,4 +1,4 @@
-"""Embeddings for keys that nobody listed beforehand. The work of a step depends on the batch, not on the table."""
+"""Embedding tables with no fixed vocabulary. The cost of a step grows with the batch, and not with the table."""
 
 import math
 from collections.abc import Iterable
@@ -12,24 +12,31 @@ from nextwatch.core.keyed import KeyedTable, Keys, claim, find, prefetch_slot, t
 from nextwatch.core.state import Role, Scope, Stateful, stored
 from nextwatch.models.settings import Span
 
-SKETCH = 2**22  # counters for the keys that have no row yet
-FLOOR = 0.01  # A row that has had only faint gradients takes small steps.
-FORGETTING = 0.999  # keeps Adagrad's step from shrinking to nothing in a stream without end
-_AHEAD = 16  # rows
+SKETCH = 2**22  # counters in the count-min sketch of the keys that have no row yet
+EPSILON = 0.01  # Adagrad's, and large, so that a row that has had only faint gradients takes small steps
+DECAY = 0.999  # of Adagrad's accumulator, so that its steps do not shrink to nothing in an endless stream
+_AHEAD = 16  # rows that are prefetched
 
 
 def bags(spans: Iterable[Span], summed: bool = False) -> Array:
-    """Each span of keys is averaged. The averages stand side by side, or are summed."""
+    """Embedding bags [bags, 3]: each is a range of keys to mean-pool, and its output. `summed` gives all one output."""
     return np.array([(start, stop, 0 if summed else n) for n, (start, stop) in enumerate(spans)], np.int64)
 
 
 class Lookup(NamedTuple):
-    rows: Array  # -1 where a key has none
+    """The result of a lookup, and what its backward pass needs."""
+
+    rows: Array  # [batch, keys]: each key's row of the table, or -1 if it has none
     bags: Array
-    pooled: Array  # float32[n, outputs * dimension]
+    pooled: Array  # [batch, outputs * dimension]
 
 
 class Embeddings(Stateful):
+    """A collision-free embedding table: a hash table from keys to rows, which evicts stale keys when it is full.
+
+    `weights` [rows, dimension] are the embeddings, and `squares` [rows] are their Adagrad accumulators.
+    """
+
     table: KeyedTable = stored("table", Scope.SHARED, Role.WEIGHTS, "embeddings")
 
     def __init__(self, dimension: int, budget: int) -> None:
@@ -37,6 +44,7 @@ class Embeddings(Stateful):
         self.table = KeyedTable(budget, weights=np.zeros((0, dimension), np.float32), squares=np.zeros(0, np.float32))
 
     def pool(self, keys: Array, bags: Array) -> Lookup:
+        """Mean-pool the embeddings of `keys` [batch, keys] by bag. Key 0, and a key with no row, are left out."""
         rows = np.empty((len(keys), bags[:, 1].max()), np.int32)
         pooled = np.zeros((len(keys), (bags[-1, 2] + 1) * self.dimension), np.float32)
         _pool(self.table.keys, self.table["weights"], np.ascontiguousarray(keys), bags, rows, pooled)
@@ -44,7 +52,10 @@ class Embeddings(Stateful):
 
 
 class EmbeddingTrainer(Stateful):
-    """Gives a key its own row once it has been seen `min_count` times, and updates rows by row-wise Adagrad."""
+    """Gives a key its own row once it has been seen `min_count` times, and updates rows by row-wise Adagrad.
+
+    A new row starts uniformly random between -`spread` and `spread`.
+    """
 
     _sketch: Array = stored("sketch", Scope.LOCAL)
     _sightings: int = stored("sightings", Scope.LOCAL)
@@ -52,7 +63,7 @@ class EmbeddingTrainer(Stateful):
     def __init__(self, embeddings: Embeddings, rate: float, min_count: int, spread: float, seed: int) -> None:
         self.embeddings, self._table = embeddings, embeddings.table
         self._rate, self._min_count = float(rate), min_count
-        self.sighted: list[Array] | None = None  # Among several ranks, it collects the keys that got no row.
+        self.unadmitted: list[Array] | None = None  # With several ranks, it collects the keys that got no row.
         self._spread, self._seed = float(spread), seed
         self._sketch = np.zeros(min(SKETCH, 16 << embeddings.table.limit.bit_length()), np.uint8)
         self._sightings = 0
@@ -64,22 +75,22 @@ class EmbeddingTrainer(Stateful):
         table.reserve(len(keys))
         rules = self._min_count, self._spread, self._seed
         self._count(_admit(table.keys, table["weights"], table["squares"], keys, self._sketch, *rules))
-        if self.sighted is not None:
-            self.sighted.append(keys[table.find(keys) < 0])
+        if self.unadmitted is not None:
+            self.unadmitted.append(keys[table.find(keys) < 0])
 
-    def hear_of(self, keys: Array) -> None:
-        """Count another rank's sightings towards this one's next."""
-        _hear_of(self._sketch, keys, self._min_count)
+    def count_remote(self, keys: Array) -> None:
+        """Count the keys that another rank has seen towards `min_count`. A row is made when one is next seen here."""
+        _count_remote(self._sketch, keys, self._min_count)
         self._count(len(keys))
 
     def _count(self, sightings: int) -> None:
         self._sightings += sightings
-        if self._sightings > len(self._sketch) // 8:  # before collisions would admit everything
+        if self._sightings > len(self._sketch) // 8:  # The counts are halved before collisions would admit every key.
             self._sketch >>= 1
             self._sightings = 0
 
     def update(self, lookup: Lookup, gradient: Array) -> None:
-        """`gradient` is that of the summed loss, with respect to `lookup.pooled`."""
+        """`gradient` is that of the summed loss. It begins with the rows and columns of `lookup.pooled`."""
         table = self._table
         if len(self._places) < len(table):
             self._places = np.zeros(len(table["squares"]), np.int32)
@@ -87,20 +98,13 @@ class EmbeddingTrainer(Stateful):
             self._sums = np.zeros((lookup.rows.size, self._sums.shape[1]), np.float32)
         touched = np.empty(lookup.rows.size, np.int32)
         count = _sum_by_row(lookup.rows, lookup.bags, np.ascontiguousarray(gradient), self._places, touched, self._sums)
-        _adagrad(
-            table.keys,
-            table["weights"],
-            table["squares"],
-            touched[:count],
-            self._places,
-            self._sums,
-            self._rate,
-        )
+        weights, squares = table["weights"], table["squares"]
+        _adagrad(table.keys, weights, squares, touched[:count], self._places, self._sums, self._rate)
 
 
 @inner
-def _sight(sketch: Array, key: int, min_count: int) -> bool:
-    """Count a sighting. Returns whether the key has now been seen often enough."""
+def _count_key(sketch: Array, key: int, min_count: int) -> bool:
+    """Count the key in the sketch. Returns whether it has now been seen often enough."""
     first, second = key & (len(sketch) - 1), (key >> 32) & (len(sketch) - 1)
     seen = min(sketch[first], sketch[second]) + 1
     if seen < min_count:
@@ -109,9 +113,9 @@ def _sight(sketch: Array, key: int, min_count: int) -> bool:
 
 
 @kernel
-def _hear_of(sketch: Array, keys: Array, min_count: int) -> None:
+def _count_remote(sketch: Array, keys: Array, min_count: int) -> None:
     for key in keys:
-        _sight(sketch, key, min_count)
+        _count_key(sketch, key, min_count)
 
 
 @kernel
@@ -120,7 +124,7 @@ def _admit(
 ) -> int:
     sightings = 0
     for key in keys:
-        if find(table, key) < 0 and not _sight(sketch, key, min_count):
+        if find(table, key) < 0 and not _count_key(sketch, key, min_count):
             sightings += 1
             continue
         row, new = claim(table, key)
@@ -135,7 +139,7 @@ def _admit(
 def _pool(table: Keys, weights: Array, keys: Array, bags: Array, rows: Array, pooled: Array) -> None:
     width = weights.shape[1]
     last = len(keys) - 1
-    for i in range(-2 if len(keys) else 0, len(keys)):  # Each sample is foreseen, found and pooled, a turn apart.
+    for i in range(-2 if len(keys) else 0, len(keys)):  # Prefetch sample i + 2, look up i + 1, and pool i.
         for bag in range(len(bags)):
             for slot in range(bags[bag, 0], bags[bag, 1]):
                 prefetch_slot(table, keys[min(i + 2, last), slot])
@@ -196,8 +200,8 @@ def _adagrad(
         square = np.float32(0)
         for d in range(width):
             square += sums[n, d] * sums[n, d]
-        squares[row] = FORGETTING * squares[row] + square / width
-        step = np.float32(rate / math.sqrt(squares[row] + FLOOR))
+        squares[row] = DECAY * squares[row] + square / width
+        step = np.float32(rate / math.sqrt(squares[row] + EPSILON))
         for d in range(width):
             weights[row, d] -= step * sums[n, d]
         places[row] = 0

@@ -18,13 +18,19 @@ _BLOCK = 128  # rows
 
 
 class Quantiles(Stateful):
+    """Streaming quantile normalisation, from [batch, numbers] to [batch, numbers * FORMS].
+
+    `_recent` [RESERVOIR, numbers] is a reservoir sample of the stream, and `_knots` [numbers, KNOTS] are its evenly
+    spaced quantiles. A value's quantile is interpolated between the knots.
+    """
+
     _knots: Array = stored("knots", Scope.SHARED, Role.WEIGHTS)
     _recent: Array = stored("recent", Scope.LOCAL)
     _seen: int = stored("seen", Scope.LOCAL)
     _due: int = stored("due", Scope.LOCAL)
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._names, width = names, len(names)
+        self.names, width = names, len(names)
         self._knots = np.zeros((width, KNOTS), np.float32)
         self._recent = np.full((RESERVOIR, width), np.nan, np.float32)
         self._seen = self._due = 0
@@ -43,7 +49,7 @@ class Quantiles(Stateful):
             self._knots[:] = np.nan_to_num(np.take_along_axis(ordered, picks, axis=1))
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
-        return {"knots": FeatureAxis(self._names, axis=0), "recent": FeatureAxis(self._names, np.nan)}
+        return {"knots": FeatureAxis(self.names, axis=0), "recent": FeatureAxis(self.names, np.nan)}
 
     def delta(self) -> State:
         return {"knots": self._knots}
@@ -51,12 +57,11 @@ class Quantiles(Stateful):
     def patch(self, delta: State) -> None:
         self._knots[:] = delta["knots"]
 
-    def __call__(self, values: Array, out: Array | None = None) -> Array:
-        """`out` gets the forms in its last columns."""
-        out = np.empty((len(values), FORMS * values.shape[1]), np.float32) if out is None else out
+    def __call__(self, values: Array, out: Array, first: int) -> Array:
+        """Write the forms of `values` [batch, numbers] into `out`, from its column `first` on."""
         columns = np.ascontiguousarray(values.T)
         sizes, marks = _size(columns), _size(self._knots[:, [2, KNOTS // 2, -3]])
-        _transform(self._knots, marks, columns, sizes, np.empty((2, _BLOCK), np.float32), out)
+        _transform(self._knots, marks, columns, sizes, np.empty((2, _BLOCK), np.float32), out, first)
         return out
 
 
@@ -66,9 +71,11 @@ def _size(values: Array) -> Array:
 
 
 @vector_kernel
-def _transform(knots: Array, marks: Array, columns: Array, sizes: Array, scratch: Array, out: Array) -> None:
-    """All forms are centred on 0. An absent value gets a mix of them that no present one has."""
-    one, first = np.float32(1), out.shape[1] - FORMS * len(columns)
+def _transform(
+    knots: Array, marks: Array, columns: Array, sizes: Array, scratch: Array, out: Array, first: int
+) -> None:
+    """All forms are centred on 0. A missing value gets a combination of them that no real value has."""
+    one = np.float32(1)
     for start in range(0, len(out), _BLOCK):
         for j in range(len(columns)):
             values, logs = columns[j, start : start + _BLOCK], sizes[j, start : start + _BLOCK]

@@ -1,4 +1,4 @@
-"""Makes the ranker's totals match the traffic, whatever sampling and emphasis did to its training."""
+"""Makes the ranker's totals match the traffic, however its training samples were sampled and weighted."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from nextwatch.core.jit import Array
 from nextwatch.core.state import Resharding, Role, Scope, State, Stateful, stored
 
-MEMORY = 20_000  # watches; less while the model is young and changes fast
+MEMORY = 20_000  # watches to average over; fewer while the model is young and changes fast
 _LOGITS = np.linspace(-16, 16, 257)
 
 
@@ -18,7 +18,11 @@ def sigmoid(logits: Array) -> Array:
 
 
 class Calibration(Stateful):
-    """Learns, from predictions made before training on them, what to add to the two logits."""
+    """Online calibration: `shifts` [2] are added to the two logits, so that predicted totals equal the true ones.
+
+    It uses predictions that were made before their samples were trained on. Recent watch logits are kept as a decayed
+    histogram, on which the first shift is solved for. The second is the log of true over predicted watch time.
+    """
 
     shifts: Array = stored("shifts", Scope.SHARED, Role.WEIGHTS)
     _histogram: Array = stored("histogram", Scope.LOCAL)
@@ -35,13 +39,16 @@ class Calibration(Stateful):
         return super().combine(selected, resharding) | {"traffic": np.asarray(resharding.traffic)}
 
     def observe(self, logits: Array, exposure: Array, traffic: Array) -> None:
-        """`exposure` is how many impressions each prediction stands for. `traffic` is exact, so it adds no noise."""
-        news, self._traffic = traffic - self._traffic, traffic.copy()
-        fade = math.exp(-news[1] / min(20 + traffic[1] / 4, MEMORY))
+        """`logits` is [batch, 2], and `exposure` [batch] is how many impressions each prediction stands for.
+
+        `traffic` [3] is the exact total of impressions, watches and seconds so far, sampled or not.
+        """
+        added, self._traffic = traffic - self._traffic, traffic.copy()
+        decay = math.exp(-added[1] / min(20 + traffic[1] / 4, MEMORY))
         bins = np.rint(np.interp(logits[:, 0], _LOGITS, np.arange(len(_LOGITS)))).astype(np.int64)
-        self._histogram = self._histogram * fade + np.bincount(bins, exposure, len(_LOGITS))
-        self._predicted = self._predicted * fade + float(exposure @ np.exp(logits[:, 1]))
-        self._actual = self._actual * fade + news
+        self._histogram = self._histogram * decay + np.bincount(bins, exposure, len(_LOGITS))
+        self._predicted = self._predicted * decay + float(exposure @ np.exp(logits[:, 1]))
+        self._actual = self._actual * decay + added
         (shown, watches, seconds), drawn = self._actual, self._histogram.sum()
         if drawn and shown:
             target = drawn * min(max(watches, 0.5), shown - min(0.5, shown / 2)) / shown

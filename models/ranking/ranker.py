@@ -1,4 +1,4 @@
-"""The ranker: one network with two outputs, the logit of a watch and the log of the seconds that a watch lasts."""
+"""The ranking model."""
 
 import numpy as np
 import torch
@@ -6,49 +6,49 @@ import torch
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.core.state import Role, Scope, Stateful, stored
-from nextwatch.models.layers.dense import Network, labels
-from nextwatch.models.layers.embeddings import Embeddings, Lookup, bags
-from nextwatch.models.layers.quantiles import FORMS, Quantiles
+from nextwatch.models.layers.embeddings import Embeddings
+from nextwatch.models.layers.inputs import InputLayer, Shapes
+from nextwatch.models.layers.mlp import MLP
+from nextwatch.models.layers.network import Network, module_class
+from nextwatch.models.layers.quantiles import Quantiles
 from nextwatch.models.ranking.calibration import Calibration, sigmoid
-from nextwatch.models.settings import Inputs, RankerSettings
+from nextwatch.models.settings import Layout, RankerSettings
 
 MAX_LOGIT = 15
 
 
+class RankingMLP(MLP):
+    """The built-in ranking module: an MLP over all inputs, beside a linear model of them. Returns [batch, 2]."""
+
+    def __init__(self, shapes: Shapes, settings: RankerSettings, generator: torch.Generator | None = None) -> None:
+        super().__init__(shapes, settings.layers, settings.outputs, generator, skip=True)
+
+
 class Ranker(Stateful):
+    """Ranking: for pairs of a user and an item, predicts the chance of a watch and the expected watch time.
+
+    One module gives [pairs, 2]: the logit of a watch, and the log of the seconds that a watch lasts. Both are relative
+    to `base` [2], the values for an average impression.
+    """
+
     embeddings: Embeddings = stored("embeddings")
     quantiles: Quantiles = stored("quantiles")
-    network: Network = stored("network", Scope.SHARED, Role.WEIGHTS)
+    network: Network = stored("network", Scope.SHARED)
     calibration: Calibration = stored("calibration")
     base: Array = stored("base", Scope.SHARED, Role.WEIGHTS)
-    samples: int = stored("samples", Scope.SHARED)
+    samples: int = stored("samples", Scope.SHARED)  # how many it has been trained on
 
-    def __init__(self, inputs: Inputs, settings: RankerSettings, budget: int, seed: int, device: torch.device) -> None:
-        self.inputs, self.settings, self._device = inputs, settings, device
+    def __init__(self, layout: Layout, settings: RankerSettings, budget: int, seed: int, device: torch.device) -> None:
+        self.layout, self.settings = layout, settings
         self.embeddings = Embeddings(settings.dimension, budget)
-        self.quantiles = Quantiles(inputs.impression_values)
-        spans = inputs.item | inputs.profile | {"history": inputs.history}
-        self._bags = bags(spans.values())
-        self.input_labels = labels("keys", spans, settings.dimension) + labels(
-            "values", inputs.impression_values, FORMS
-        )
-        self.network = self.new_network(seed)
-        self.calibration = Calibration()
-        self.base = np.zeros(2, np.float32)  # the outputs for an average impression; the network learns the rest
-        self.samples = 0
-
-    def new_network(self, seed: int) -> Network:
-        return Network(self.input_labels, self.settings.layers, 2, seed, shortcut=True, device=self._device)
-
-    def look_up(self, pairs: Rows) -> tuple[Lookup, Array]:
-        """The embeddings, and the network's whole input, which begins with them."""
-        lookup = self.embeddings.pool(pairs.keys, self._bags)
-        inputs = np.empty((pairs.size, len(self.input_labels)), np.float32)
-        inputs[:, : lookup.pooled.shape[1]] = lookup.pooled
-        return lookup, self.quantiles(pairs.values, inputs)
+        self.quantiles = Quantiles(layout.impression_values)
+        kind, spans = module_class(settings, RankingMLP), layout.item | layout.profile | {"history": layout.history}
+        inputs = InputLayer({self.embeddings: spans}, self.quantiles, getattr(kind, "sequences", ()), {})
+        self.network = Network(kind, inputs, settings, seed, device)
+        self.calibration, self.base, self.samples = Calibration(), np.zeros(2, np.float32), 0
 
     def logits(self, inputs: Array) -> Array:
-        """The logit of a watch, and z, the log of the expected watch time. Both are before calibration."""
+        """[pairs, 2]: the logit of a watch, and z, the log of the expected watch time. Both are before calibration."""
         logits: Array = (self.network.predict(inputs) + self.base).clip(-MAX_LOGIT, MAX_LOGIT)
         if self.settings.loss == "corrected":
             logits[:, 1] += np.log(sigmoid(logits[:, 0]))
@@ -56,6 +56,6 @@ class Ranker(Stateful):
 
     def predict(self, pairs: Rows) -> tuple[Array, Array]:
         """The chance of a watch, and the expected seconds as e^z."""
-        logits = self.logits(self.look_up(pairs)[1])
+        logits = self.logits(self.network.inputs(pairs)[0])
         watch, time = self.calibration.shifts
         return sigmoid(logits[:, 0] + watch), np.exp(logits[:, 1] + (time if self.settings.loss == "corrected" else 0))

@@ -8,22 +8,25 @@ from torch import Tensor
 
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows, SampleQueue, sample_axes
-from nextwatch.core.state import FeatureAxis, Role, Scope, Stateful, record, stored
-from nextwatch.models.batching import Batcher
-from nextwatch.models.layers.dense import Network, Optimiser, mixed_precision, to_host
+from nextwatch.core.state import FeatureAxis, Scope, record, stored
+from nextwatch.models.layers.devices import to_host
 from nextwatch.models.layers.embeddings import EmbeddingTrainer
+from nextwatch.models.layers.network import Network
 from nextwatch.models.losses import watch_loss, watch_time_loss
 from nextwatch.models.ranking.ranker import Ranker
-from nextwatch.models.settings import RankerSettings
+from nextwatch.models.training import ModelTrainer
 
 TIME_SHARE = 0.1  # of the loss. Watch times are far noisier than whether there was a watch.
-AVERAGING = 0.005
-_BASE_MEMORY = 200_000
+AVERAGING = 0.005  # how far each step moves the served network towards the trained one
+_BASE_MEMORY = 200_000  # samples over which the base rates are averaged
 _REHEARSED = record(number=np.int64, user=np.int64)
 
 
 def _labels(head: Array) -> Array:
-    """Exposure, watches and seconds. Both losses are linear in these, so a correction is new less old."""
+    """[samples, 3]: weighted impressions (the exposure), watches and seconds.
+
+    Both losses are linear in these, so a late correction is a sample whose labels are the new ones minus the old.
+    """
 
     def outcome(prefix: str) -> Array:
         emphasis = head[f"{prefix}emphasis"]
@@ -33,128 +36,107 @@ def _labels(head: Array) -> Array:
     return labels
 
 
-class RankerTrainer(Stateful):
-    """Rehearsal trains only the dense layers, on the embeddings as they were before they had seen the sample.
+class RankerTrainer(ModelTrainer):
+    """Trains a copy of the ranker's network, of which the served one is an exponential moving average.
 
-    Embeddings that have seen a label betray it, and the layers would learn to trust them too much.
-    The served network is a running average of the trained one.
+    The replay buffer holds each sample's inputs [samples, width] and labels [samples, 3], so rehearsal trains only the
+    dense layers, on the embeddings as they were before the sample. An embedding that has been trained on a label leaks
+    it, and the layers would learn to trust embeddings too much.
     """
 
-    optimiser: Optimiser = stored("optimiser", Scope.LOCAL)
     _network: Network = stored("network", Scope.SHARED)
     _embeddings: EmbeddingTrainer = stored("embeddings")
-    _totals: Array = stored("totals", Scope.LOCAL)
-    _batcher: Batcher = stored("batcher", Scope.USER, Role.STREAM)
-    _memory: SampleQueue = stored("rehearsal", Scope.USER, Role.STREAM)
-    _batches: int = stored("batches", Scope.LOCAL)
-    _credit: float = stored("credit", Scope.LOCAL)
-    loss: float = stored("loss", Scope.LOCAL)
+    _totals: Array = stored("totals", Scope.LOCAL)  # decayed sums of the labels
 
-    def __init__(self, ranker: Ranker, empty: Rows, seed: int) -> None:
-        self._ranker, self._seed = ranker, seed
-        self._settings: RankerSettings = ranker.settings
-        self._network = ranker.new_network(seed)
-        self.optimiser = Optimiser(self._network, self._settings.learning_rate)
-        self._batcher = Batcher(empty, self._settings, self._forget)
-        rate, count = self._settings.embedding_rate, self._settings.min_count
-        self._embeddings = EmbeddingTrainer(ranker.embeddings, rate, count, 0.01, seed)
-        self.tables = (self._embeddings,)
-        inputs = np.zeros((0, len(ranker.input_labels)), np.float16)
-        self._memory = SampleQueue(
-            "number", head=np.zeros(0, _REHEARSED), inputs=inputs, labels=np.zeros((0, 3), np.float32)
-        )
-        self._totals = np.zeros(3)
-        self._batches, self._credit, self.loss = 0, 0.0, 0.0
+    def __init__(self, ranker: Ranker) -> None:
+        served, settings, self._ranker = ranker.network, ranker.settings, ranker
+        self._network = Network(type(served.module), served.inputs, settings, served.seed, served.device)
+        inputs, labels = np.zeros((0, len(served.inputs.labels)), np.float16), np.zeros((0, 3), np.float32)
+        replay = SampleQueue("number", head=np.zeros(0, _REHEARSED), inputs=inputs, labels=labels)
+        super().__init__(self._network, ranker.layout.blank_impressions(0), replay)
+        rate, count = settings.embedding_rate, settings.min_count
+        self._embeddings = EmbeddingTrainer(ranker.embeddings, rate, count, 0.01, served.seed)
+        self.tables, self._totals = [self._embeddings], np.zeros(3)
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
-        inputs, rehearsed = self._ranker.inputs, {"rehearsal.inputs": FeatureAxis(self._ranker.input_labels)}
-        return (
-            super().feature_axes()
-            | sample_axes(inputs.impression_keys, inputs.impression_values, "batcher.pending")
-            | rehearsed
-        )
+        layout, rehearsed = self._ranker.layout, {"rehearsal.inputs": FeatureAxis(self._network.inputs.labels)}
+        pending = sample_axes(layout.impression_keys, layout.impression_values, "batcher.pending")
+        return super().feature_axes() | pending | rehearsed
 
-    def clear_rehearsal(self) -> None:
-        self._memory.drop(len(self._memory))
+    def learn(self, samples: Rows, now: int, flush: bool = False) -> None:
+        """An impression whose watch may have been lost in an outage is left out."""
+        super().learn(samples.take(np.flatnonzero(~samples.head["unheard"])), now, flush)
 
-    def learn(self, impressions: Rows, now: int, flush: bool = False) -> None:
-        size = self._settings.batch_size
-        heard = impressions.take(np.flatnonzero(~impressions.head["unheard"]))
-        for batch, _ in self._batcher.batches(heard, now, flush):
-            random = np.random.default_rng([self._seed, self._batches])
-            self._batches += 1
-            self._credit += self._settings.rehearsal * batch.size
-            self._learn_fresh(batch, random)
-            while self._credit >= size and len(self._memory):
-                self._step(*self._rehearsed(size, random))
+    def _learn_batch(self, batch: Rows, now: int, random: np.random.Generator) -> None:
+        self._learn_fresh(batch, random)
+        while self._credit >= self.settings.batch_size and len(self._replay):
+            self._step(*self._rehearsed(self.settings.batch_size, random))
 
     def _forget(self, users: Array) -> None:
-        """With labels of zero, their rows teach nothing more."""
-        head, inputs, labels = self._memory.live()
+        """Their rows stay in the buffer, but as zeros, which add nothing to the loss."""
+        head, inputs, labels = self._replay.live()
         theirs = np.isin(head["user"], users)
         inputs[theirs] = labels[theirs] = head["user"][theirs] = 0
 
     def _learn_fresh(self, batch: Rows, random: np.random.Generator) -> None:
         ranker, head = self._ranker, batch.head
         new, labels = ~head["late"], _labels(head)
-        # Late rows and rows drawn only for calibration would tell the inputs something of the labels.
+        # Late rows are left out: they exist only for watches, so counting them would leak the label.
         ranker.quantiles.observe(batch.values[new], random)
-        self._embeddings.admit(batch.keys[new, : ranker.inputs.history[0]])
-        lookup, inputs = ranker.look_up(batch)
-        self._follow_base(labels)
+        self._embeddings.admit(batch.keys[new, : ranker.layout.history[0]])
+        inputs, (lookup,) = self._network.inputs(batch)
+        self._update_base(labels)
         with self._precision(batch.size):
             logits = ranker.logits(inputs)
         if np.isfinite(logits).all():
             ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1])
-        spare = min(self._settings.batch_size - batch.size, int(self._credit), len(self._memory))
+        # A partial batch is filled up with rehearsed samples.
+        spare = min(self.settings.batch_size - batch.size, int(self._credit), len(self._replay))
         fresh = self._network.tensor(inputs), self._network.tensor(labels)
-        topped_up = [torch.cat(pair) for pair in zip(fresh, self._rehearsed(spare, random), strict=True)]
-        gradients = self._step(topped_up[0].requires_grad_(), topped_up[1])
+        filled = [torch.cat(pair) for pair in zip(fresh, self._rehearsed(spare, random), strict=True)]
+        gradients = self._step(filled[0].requires_grad_(), filled[1])
         if gradients is None:
             labels[:] = 0
         else:
-            self._embeddings.update(lookup, gradients[0][: batch.size, : lookup.pooled.shape[1]])
+            self._embeddings.update(lookup, gradients[0])
             ranker.samples += int(np.count_nonzero(head["weight"][new]))
-        if self._settings.rehearsal:
+        if self.settings.rehearsal:
             self._remember(batch, to_host(fresh[0].half()), labels)
-
-    def _precision(self, size: int) -> torch.autocast:
-        return mixed_precision(self._settings.mixed_precision and size == self._settings.batch_size)
 
     def _remember(self, batch: Rows, inputs: Array, labels: Array) -> None:
         late = batch.head["late"]
-        self._memory.push(batch.head[["number", "user"]][~late].astype(_REHEARSED), inputs[~late], labels[~late])
-        rows = self._memory.find(batch.head["number"][late])
-        np.add.at(self._memory.live()[2], rows[rows >= 0], labels[late][rows >= 0])
-        self._memory.drop(len(self._memory) - self._settings.rehearsal_size)
+        self._replay.push(batch.head[["number", "user"]][~late].astype(_REHEARSED), inputs[~late], labels[~late])
+        rows = self._replay.find(batch.head["number"][late])
+        np.add.at(self._replay.live()[2], rows[rows >= 0], labels[late][rows >= 0])
+        self._replay.drop(len(self._replay) - self.settings.rehearsal_size)
 
-    def _follow_base(self, labels: Array) -> None:
+    def _update_base(self, labels: Array) -> None:
         self._totals = self._totals * math.exp(-len(labels) / _BASE_MEMORY) + np.nan_to_num(labels.sum(axis=0))
         exposure, watched, seconds = np.maximum(self._totals, 0)
         unwatched = max(exposure - watched, 0) + 1
-        per = watched + 1 if self._settings.loss == "corrected" else unwatched
+        per = watched + 1 if self._ranker.settings.loss == "corrected" else unwatched
         self._ranker.base[:] = np.log([(watched + 1) / unwatched, (seconds + 1) / per])
 
     def _rehearsed(self, size: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         self._credit -= size
-        drawn = random.integers(0, max(len(self._memory), 1), size)
-        inputs, labels = (self._network.tensor(column.take(drawn, axis=0)) for column in self._memory.live()[1:])
+        drawn = random.integers(0, max(len(self._replay), 1), size)
+        inputs, labels = (self._network.tensor(column.take(drawn, axis=0)) for column in self._replay.live()[1:])
         return inputs.float(), labels
 
     def _step(self, inputs: Tensor, labels: Tensor) -> list[Array] | None:
         """Returns the gradient for `inputs` if they need one, or None if the batch was skipped."""
         ranker = self._ranker
         with self._precision(len(labels)):
-            outputs = self._network(inputs)
+            outputs = self.optimiser.forward(inputs)
         logits = outputs + self._network.tensor(ranker.base)
         exposure, watched, seconds = labels.T
-        negatives = watched if self._settings.loss == "corrected" else exposure - watched
-        loss = watch_loss(logits[:, 0], exposure, watched) + TIME_SHARE * watch_time_loss(
-            logits[:, 1], negatives, seconds
-        )
+        negatives = watched if self._ranker.settings.loss == "corrected" else exposure - watched
+        loss = watch_loss(logits[:, 0], exposure, watched)
+        loss = loss + TIME_SHARE * watch_time_loss(logits[:, 1], negatives, seconds)
         gradients = self.optimiser.step(loss, len(labels), [inputs] if inputs.requires_grad else [])
         if gradients is None:
             return None
         self.loss = loss.item() / len(labels)
         ranker.network.flat.lerp_(self._network.flat, max(AVERAGING, 5 / (self.optimiser.steps + 4)))
+        ranker.network.set_buffers(self._network.buffers())
         return gradients

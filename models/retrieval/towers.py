@@ -1,10 +1,4 @@
-"""The retrieval towers. An item's score is user . item, which is its log lift over popularity.
-
-An item vector is its own row plus the rows of its attributes, so an item without a row is its cluster.
-The last element of every user vector is 1, which makes the last element of an item vector a bias.
-"""
-
-from typing import NamedTuple
+"""The two-tower retrieval model."""
 
 import numpy as np
 import torch
@@ -12,74 +6,83 @@ from torch import Tensor
 
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
-from nextwatch.core.state import Role, Scope, Stateful, stored
-from nextwatch.models.layers.dense import Network, labels, threads_for, to_host
+from nextwatch.core.state import Scope, Stateful, stored
 from nextwatch.models.layers.embeddings import Embeddings, Lookup, bags
-from nextwatch.models.layers.quantiles import FORMS, Quantiles
-from nextwatch.models.settings import Inputs, RetrievalSettings
+from nextwatch.models.layers.inputs import Batch, InputLayer, Shapes
+from nextwatch.models.layers.mlp import MLP
+from nextwatch.models.layers.network import Network, module_class
+from nextwatch.models.layers.quantiles import Quantiles
+from nextwatch.models.settings import Layout, RetrievalSettings
 
-_AGE_SCALES = np.array([600, 3600, 6 * 3600, 86400, 7 * 86400], np.float32)
+_AGE_SCALES = np.array([600, 3600, 6 * 3600, 86400, 7 * 86400], np.float32)  # seconds
+_POOLS = ("history", "last_watch", "recently_shown")  # the inputs that are embeddings of items
 
 
-class UserInputs(NamedTuple):
-    history: Lookup
-    tokens: Lookup
-    numbers: Array
+class UserTower(MLP):
+    """The built-in user tower: an MLP over all inputs, plus a gated sum of the pooled item embeddings.
+
+    Those bypass the layers, so that a new item's embedding counts from its first step. Returns [batch, dimension - 1].
+    """
+
+    def __init__(self, shapes: Shapes, settings: RetrievalSettings, generator: torch.Generator | None = None) -> None:
+        super().__init__(shapes, settings.layers, len(_POOLS) + settings.outputs, generator)
+        self._dimension = settings.dimension
+
+    def forward(self, batch: Batch) -> Tensor:
+        out, count = super().forward(batch), len(_POOLS)
+        gates, learned = out[:, :count, None] + 1, out[:, count:]
+        pools = batch.flat[:, : count * self._dimension].view(len(out), count, -1)  # They are the first inputs.
+        return learned + (gates * pools).sum(dim=1)[:, :-1]
 
 
 class Towers(Stateful):
+    """Retrieval: an item's score for a user is the dot product of their vectors, which are both [dimension].
+
+    The score is the item's log lift over its popularity. The item tower sums the embeddings of the item's id and of
+    its attributes, so a new item is placed by its attributes. The user tower is a module, and a 1 is appended to its
+    output, which makes the last element of an item's vector a bias.
+    """
+
     items: Embeddings = stored("items")
-    history: Embeddings = stored("history")
-    tokens: Embeddings = stored("tokens")
+    history: Embeddings = stored("history")  # of items too, but as inputs of the user tower
+    tokens: Embeddings = stored("tokens")  # of the user tower's other categorical inputs
     quantiles: Quantiles = stored("quantiles")
-    network: Network = stored("network", Scope.SHARED, Role.WEIGHTS)
+    network: Network = stored("network", Scope.SHARED)
 
     def __init__(
-        self, inputs: Inputs, settings: RetrievalSettings, budget: int, seed: int, device: torch.device
+        self, layout: Layout, settings: RetrievalSettings, budget: int, seed: int, device: torch.device
     ) -> None:
-        self.inputs, self.settings = inputs, settings
+        self.layout, self.settings = layout, settings
         self.items = Embeddings(settings.dimension, budget * 7 // 16)
         self.history = Embeddings(settings.dimension, budget * 7 // 16)
         self.tokens = Embeddings(settings.token_dimension, budget // 8)
-        self.quantiles = Quantiles(inputs.watch_values)
-        start, stop = inputs.history
-        self._item_bags = bags(inputs.item.values(), summed=True)
-        pools = {"history": (start, stop), "last_watch": (start, start + 1), "shown": inputs.shown}
-        tokens = inputs.profile | inputs.traces
-        self._history_bags, self._token_bags = bags(pools.values()), bags(tokens.values())
-        self.input_labels = labels("pools", pools, settings.dimension) + labels(
-            "keys", tokens, settings.token_dimension
-        )
-        self.input_labels += labels("values", inputs.watch_values, FORMS) + labels("age", [""], len(_AGE_SCALES))
-        outputs = settings.dimension - 1 + len(pools)
-        self.network = Network(self.input_labels, settings.layers, outputs, seed, device=device)
+        self.quantiles = Quantiles(layout.watch_values)
+        self._item_bags = bags(layout.item.values(), summed=True)
+        self.token_spans, newest = layout.profile | layout.traces, layout.history[0]
+        pools = layout.history, (newest, newest + 1), self.token_spans.pop("recently_shown")
+        tables = {self.history: dict(zip(_POOLS, pools, strict=True)), self.tokens: self.token_spans}
+        kind = module_class(settings, UserTower)
+        inputs = InputLayer(tables, self.quantiles, getattr(kind, "sequences", ()), {"example_age": _AGE_SCALES.shape})
+        self.network = Network(kind, inputs, settings, seed, device)
 
     def look_up_items(self, keys: Array) -> Lookup:
         return self.items.pool(keys, self._item_bags)
 
-    def look_up_users(self, samples: Rows, ages: Array) -> UserInputs:
-        """`ages` is the example age in seconds."""
-        aged = 1 - np.exp(-ages.astype(np.float32)[:, None] * self.settings.example_age / _AGE_SCALES)
-        numbers = np.hstack([self.quantiles(samples.values), aged])
-        history = self.history.pool(samples.keys, self._history_bags)
-        return UserInputs(history, self.tokens.pool(samples.keys, self._token_bags), numbers)
-
-    def user_tower(self, history: Tensor, tokens: Tensor, numbers: Tensor) -> Tensor:
-        # The pooled history also bypasses the layers, through gates: a new item's row then counts from its first step.
-        pools = len(self._history_bags)
-        out = self.network(torch.cat([history, tokens, numbers], dim=1))
-        gates, learned = out[:, :pools, None] + 1, out[:, pools:]
-        bypass = (gates * history.view(len(history), pools, self.settings.dimension)).sum(dim=1)
-        return torch.nn.functional.pad(learned + bypass[:, :-1], (0, 1), value=1)
+    def look_up_users(self, samples: Rows, ages: Array) -> tuple[Array, list[Lookup]]:
+        """The user tower's inputs. `ages` [batch] is the example age in seconds."""
+        inputs, lookups = self.network.inputs(samples)
+        scaled_ages = ages.astype(np.float32)[:, None] * self.settings.example_age / _AGE_SCALES
+        inputs[:, -len(_AGE_SCALES) :] = 1 - np.exp(-scaled_ages)
+        return inputs, lookups
 
     def user_vectors(self, queries: Rows) -> Array:
-        """For serving, where the example age is zero."""
-        history, tokens, numbers = self.look_up_users(queries, np.zeros(queries.size))
-        with torch.inference_mode(), threads_for(queries.size):
-            return to_host(self.user_tower(*map(self.network.tensor, (history.pooled, tokens.pooled, numbers))))
+        """[queries, dimension] for serving, where the example age is zero."""
+        vectors = np.ones((queries.size, self.settings.dimension), np.float32)
+        vectors[:, :-1] = self.network.predict(self.look_up_users(queries, np.zeros(queries.size))[0])
+        return vectors
 
     def item_vectors(self, keys: Array, popularity: Array) -> Array:
-        """For serving, where popularity is part of the bias."""
+        """[items, dimension] for serving, where log popularity is part of the bias."""
         vectors = self.look_up_items(keys).pooled
         if self.settings.popularity_prior:
             vectors[:, -1] += np.log(popularity)

@@ -20,7 +20,7 @@ from nextwatch.console import only_warnings
 from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.core.state import State
 from nextwatch.core.team import ALONE, Team
-from nextwatch.models.layers.dense import device_of
+from nextwatch.models.layers.devices import device_of
 
 T = TypeVar("T")
 _ALIGNMENT = 8

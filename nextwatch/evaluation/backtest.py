@@ -69,7 +69,7 @@ class _Backtest:
         self.pipeline = Pipeline(config, self._warn_once)
         features = self._features = self.pipeline.features
         self._online = Model(config, features)
-        self._learner = Learner(self._online, features.layout, config)
+        self._learner = Learner(self._online, config)
         # A model that never learns scores by popularity alone.
         with_prior = config.retrieval.model_copy(update={"popularity_prior": True})
         untrained = config.model_copy(update={"retrieval": with_prior})

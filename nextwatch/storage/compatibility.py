@@ -14,7 +14,7 @@ from nextwatch.core.jit import Array
 from nextwatch.core.state import FeatureAxis, State, under
 from nextwatch.storage.migration import FORMAT_1_COMPUTED
 from nextwatch.storage.snapshot import Document, size_of
-from nextwatch.stream.features.layout import COMPUTED
+from nextwatch.stream.features.layout import COMPUTED, Computed
 from nextwatch.train_state import TrainState
 
 MODULES = ("retrieval.module", "ranker.module")
@@ -64,11 +64,20 @@ def fitted(state: State, document: Document, config: Config) -> State:
             raise ConfigError(f"memory.{name} is less than the {held} bytes that this model already holds")
     if stored.features == config.features and repr(computed) == repr(COMPUTED):  # The order counts too.
         return state
+    was, now = _feature_names(stored, computed), _feature_names(config, COMPUTED)
+    # A user's module is kept as it is, if its weights still have their shapes. A swap of features would get past that.
+    if (module := config.retrieval.module or config.ranker.module) and not (was < now or was > now):
+        changed = ", ".join(sorted(was ^ now)) or "the order of the features"
+        raise ConfigError(f"{changed}: with your own module {module}, features cannot be swapped in one step")
     for name in sorted(stored.features.keys() ^ config.features.keys()):
         log.warning("features.%s is %s the model", name, "added to" if name in config.features else "removed from")
     old = TrainState(config.model_copy(update={"features": stored.features}), computed=computed).feature_axes()
     new = TrainState(config).feature_axes()
     return state | {name: _refitted(state[name], old[name], new[name]) for name in old.keys() & state.keys()}
+
+
+def _feature_names(config: Config, computed: Computed) -> set[str]:
+    return {f"{group}.{name}" for group, names in (computed | {"features": config.features}).items() for name in names}
 
 
 def _held(state: State, config: Config, budget: str) -> int:
@@ -82,7 +91,7 @@ def _refitted(array: Array, old: FeatureAxis, new: FeatureAxis) -> Array:
 
 
 def check_changes(stored: Config, config: Config) -> None:
-    """A trainer takes its settings anew at each start, so a forgotten `-c` must neither pass unseen nor do harm."""
+    """Log the settings that have changed, and refuse to drop a feature unasked: the user may have forgotten `-c`."""
     if missing := sorted(stored.features.keys() - config.features.keys() - set(config.drop_features)):
         raise ConfigError(
             f"this model has features.{missing[0]}, and these settings lack it. Give its config with -c, or remove "

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nextwatch.config import Config
+from nextwatch.config import Config, merge
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import State
@@ -88,7 +88,14 @@ def migrated(document: dict[str, Any], state: State) -> State:
     for pattern, replacement in _NAMES.items():
         state = {re.sub(pattern, replacement, name): array for name, array in state.items()}
     state = {name: _renamed(name, array) for name, array in state.items()}
-    return _checkpoint(state, Config.stored(document["config"])) if f"{_JOIN}.head" in state else state
+    for name in [name.removesuffix("first_layer") for name in state if name.endswith(".optimiser.first_layer")]:
+        first_layer, others = state.pop(f"{name}first_layer"), state.pop(f"{name}others")
+        state[f"{name}moments"] = np.hstack([first_layer.reshape(2, -1), others])
+    if f"{_JOIN}.head" not in state:
+        return state
+    # Format 1 had only the built-in modules, and nothing that a file names may be imported.
+    built_in = {"retrieval": {"module": None}, "ranker": {"module": None}}
+    return _checkpoint(state, Config.stored(merge(document["config"], built_in)))
 
 
 def _renamed(name: str, array: Array) -> Array:

@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from nextwatch.models.layers.dense import Network, Optimiser
 from nextwatch.models.layers.embeddings import Embeddings, EmbeddingTrainer, bags
+from nextwatch.models.layers.inputs import InputLayer
+from nextwatch.models.layers.network import Network
+from nextwatch.models.layers.optimiser import Optimiser
 from nextwatch.models.layers.quantiles import Quantiles
 from nextwatch.models.losses import watch_loss, watch_time_loss
+from nextwatch.models.ranking.ranker import RankingMLP
+from nextwatch.models.settings import RankerSettings
 
 
 def test_pooling_and_its_gradient_agree_with_torch():
@@ -47,10 +51,10 @@ def test_numbers_are_fed_as_their_quantile_its_square_and_its_root():
     for part in np.split(values, 50):
         quantiles.observe(part, dice)
     levels = np.array([0.1, 0.5, 0.9])
-    forms = quantiles(np.quantile(values, levels).astype(np.float32)[:, None])
+    forms = quantiles(np.quantile(values, levels).astype(np.float32)[:, None], np.empty((3, 4), np.float32), 0)
     expected = np.transpose([2 * levels - 1, 2 * levels**2 - 2 / 3, 2 * np.sqrt(levels) - 4 / 3])
     assert forms[:, :3] == pytest.approx(expected, abs=0.07)
-    assert np.isfinite(quantiles(np.array([[np.nan], [1e30], [-1e30]], np.float32))).all()
+    assert np.isfinite(quantiles(np.array([[np.nan], [1e30], [-1e30]], np.float32), forms, 0)).all()
 
 
 def test_each_loss_is_least_at_the_truth_and_a_late_watch_adds_up():
@@ -63,14 +67,16 @@ def test_each_loss_is_least_at_the_truth_and_a_late_watch_adds_up():
 
 @pytest.mark.parametrize("poison", [float("nan"), float("inf"), 1e12])
 def test_a_broken_batch_is_counted_and_never_reaches_the_weights(poison):
-    network = Network(range(3), [4], 1, 0)
+    network = Network(
+        RankingMLP, InputLayer({}, Quantiles([]), (), {"x": (3,)}), RankerSettings(layers=[4]), 0, torch.device("cpu")
+    )
     optimiser = Optimiser(network, 0.01)
 
     def step(target):
-        return optimiser.step((network(torch.ones(2, 3)) - target).square().sum(), 2, [])
+        return optimiser.step((optimiser.forward(torch.ones(2, 3)) - target).square().sum(), 2, [])
 
     assert step(1.0) == []
-    weights, moments = network.flat.clone(), optimiser.state()["others"].copy()
+    weights, moments = network.flat.clone(), optimiser.state()["moments"].copy()
     assert step(poison) is None
-    assert torch.equal(network.flat, weights) and (optimiser.state()["others"] == moments).all()
+    assert torch.equal(network.flat, weights) and (optimiser.state()["moments"] == moments).all()
     assert step(1.0) == [] and (optimiser.steps, optimiser.skipped) == (2, 1)

@@ -251,7 +251,7 @@ def test_a_model_whose_quality_collapses_is_held_back_until_it_recovers(part):
         monitor, verdicts = Monitor(trainer.model, trainer.pipeline), []
         monitor._searches.share, trainer.on_samples = np.inf, monitor.observe
         factor, sound = 1, 0
-        getattr(trainer, part).network.register_forward_hook(lambda network, inputs, outputs: factor * outputs)
+        getattr(trainer, part).network.module.register_forward_hook(lambda network, inputs, outputs: factor * outputs)
         for factor in (1, -10, 1):  # noqa: B007
             for round in range(26):
                 trainer.model.indexer.refresh()

@@ -84,7 +84,7 @@ def test_a_checkpoint_holds_its_own_moment_though_training_goes_on(events, eithe
 def test_weights_are_ordinary_named_tensors(events):
     trainer = train(events[:2000])
     tensors = safetensors.torch.load_file(checkpoints()[-1])
-    assert tensors["ranker.network.first.weight"].equal(trainer.ranker.network.first.weight)
+    assert tensors["ranker.network.first.weight"].equal(trainer.ranker.network.module.first.weight)
     assert tensors["towers.items.table.weights"].shape == (len(trainer.towers.items.table), 16)
 
 

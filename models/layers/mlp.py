@@ -1,0 +1,48 @@
+"""The multilayer perceptron that the built-in user tower and ranker are made of."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from nextwatch.models.layers.inputs import Batch, Shapes
+
+
+class MLP(nn.Module):
+    """ReLU layers and then a linear one, over all the inputs of a batch. Returns [batch, outputs].
+
+    `skip` adds a linear function of the inputs to the output, computed by extra units of the first layer. The output
+    then starts at zero. A tower's must not: item embeddings do, and neither of the two would ever get a gradient.
+    """
+
+    def __init__(
+        self, shapes: Shapes, layers: Sequence[int], outputs: int, generator: torch.Generator | None, skip: bool = False
+    ) -> None:
+        super().__init__()
+        self._width = layers[0]
+        self.first = _Linear(sum(map(math.prod, shapes.values())), layers[0] + skip * outputs, generator)
+        later = [_Linear(*pair, generator) for pair in itertools.pairwise([*layers, outputs])]
+        self.rest = nn.Sequential(*itertools.chain(*((nn.ReLU(), layer) for layer in later)))
+        if skip:
+            for part in (*later[-1].parameters(), *(weights[self._width :] for weights in self.first.parameters())):
+                nn.init.zeros_(part)
+
+    def forward(self, batch: Batch) -> Tensor:
+        units = self.first(batch.flat)
+        if units.shape[1] == self._width:
+            return cast(Tensor, self.rest(units))
+        hidden, direct = units.tensor_split([self._width], dim=1)
+        return cast(Tensor, self.rest(hidden) + direct)
+
+
+class _Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, generator: torch.Generator | None) -> None:
+        super().__init__(inputs, outputs)
+        for weights in self.parameters():
+            nn.init.uniform_(weights, -(inputs**-0.5), inputs**-0.5, generator)
+
+    def reset_parameters(self) -> None:
+        """Torch's global generator is left alone: other threads may be drawing from it."""

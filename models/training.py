@@ -1,0 +1,58 @@
+"""What the trainers of the towers and of the ranker have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from nextwatch.core.jit import Array
+from nextwatch.core.rows import Rows, SampleQueue
+from nextwatch.core.state import Role, Scope, Stateful, stored
+from nextwatch.models.batching import Batcher
+from nextwatch.models.layers.devices import mixed_precision, threads_for
+from nextwatch.models.layers.embeddings import EmbeddingTrainer
+from nextwatch.models.layers.network import Network
+from nextwatch.models.layers.optimiser import Optimiser
+
+
+class ModelTrainer(Stateful, ABC):
+    """Online training with rehearsal (experience replay): each batch is learned as it comes, along with older samples.
+
+    Each new sample earns `rehearsal` samples of credit, which the subclass spends on draws from its replay buffer.
+    """
+
+    optimiser: Optimiser = stored("optimiser", Scope.LOCAL)
+    _batcher: Batcher = stored("batcher", Scope.USER, Role.STREAM)
+    _replay: SampleQueue = stored("rehearsal", Scope.USER, Role.STREAM)
+    _batches: int = stored("batches", Scope.LOCAL)
+    _credit: float = stored("credit", Scope.LOCAL)
+    loss: float = stored("loss", Scope.LOCAL)
+    tables: Sequence[EmbeddingTrainer]
+
+    def __init__(self, network: Network, empty: Rows, replay: SampleQueue) -> None:
+        self.settings, self._seed, self._replay = network.settings, network.seed, replay
+        self.optimiser = Optimiser(network, self.settings.learning_rate)
+        self._batcher = Batcher(empty, self.settings, self._forget)
+        self._batches, self._credit, self.loss = 0, 0.0, 0.0
+
+    def learn(self, samples: Rows, now: int, flush: bool = False) -> None:
+        """Train on each batch that is due at the stream time `now`. With `flush`, a partial one is due too."""
+        with threads_for(self.settings.batch_size):
+            for batch, due in self._batcher.batches(samples, now, flush):
+                self._credit += self.settings.rehearsal * batch.size
+                self._learn_batch(batch, due, np.random.default_rng([self._seed, self._batches]))
+                self._batches += 1
+
+    def clear_rehearsal(self) -> None:
+        self._replay.drop(len(self._replay))
+
+    def _precision(self, size: int) -> torch.autocast:
+        return mixed_precision(self.settings.mixed_precision and size == self.settings.batch_size)
+
+    @abstractmethod
+    def _learn_batch(self, batch: Rows, now: int, random: np.random.Generator) -> None: ...
+
+    @abstractmethod
+    def _forget(self, users: Array) -> None:
+        """Erase what the replay buffer holds of these users."""
