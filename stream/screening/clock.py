@@ -111,7 +111,8 @@ class Clock(Stateful):
         """
         timed = np.empty(len(events), bool)
         _find_timed(events, timed)
-        return (events["ts"][timed] - self.watermark) // self._rules.retention + 1
+        periods: Array = (events["ts"][timed] - self.watermark) // self._rules.retention + 1
+        return periods
 
 
 def timing_of(events: pl.DataFrame) -> Array:
