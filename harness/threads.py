@@ -1,4 +1,4 @@
-"""Ranks as threads of one process, which start in no time. `tests/app/test_torchrun.py` has real ones."""
+"""Ranks as threads of one process, which start in no time. `tests/nextwatch/test_torchrun.py` has real ones."""
 
 import copy
 import json

@@ -30,6 +30,7 @@ from nextwatch.storage import snapshot, store
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.stream.features.layout import COMPUTED
 from nextwatch.stream.pipeline import Pipeline
+from nextwatch.train_state import TrainState
 from nextwatch.training import policy
 
 
@@ -79,6 +80,13 @@ def test_a_checkpoint_holds_its_own_moment_though_training_goes_on(events, eithe
         trainer.feed(events[6000:])
         trainer.directory.checkpoints.finish_write(wait=True)
         assert_same_state(trainer.directory.checkpoints.newest().state, moment)
+
+
+def test_the_stored_names_and_record_types_are_those_of_the_format():
+    """If this fails, what is stored has changed; see CONTRIBUTING.md."""
+    state = TrainState(Config()).state()
+    found = [f"{name} {' '.join(state[name].dtype.names or [str(state[name].dtype)])}" for name in sorted(state)]
+    assert found == (Path(__file__).parent / "format-2.txt").read_text().splitlines()
 
 
 def test_weights_are_ordinary_named_tensors(events):
