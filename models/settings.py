@@ -61,7 +61,7 @@ class Layout(Protocol):
     item: Spans
     profile: Spans
     history: Span
-    traces: Spans
+    lists: Spans
     watch_keys: list[tuple[str, str, int]]  # a label for each key and each value of the two kinds of sample
     impression_keys: list[tuple[str, str, int]]
     watch_values: list[str]

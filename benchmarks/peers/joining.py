@@ -118,16 +118,16 @@ class DictJoin:
             samples.append((entry["keys"], entry["values"], 0, earlier is None, entry["seconds"] - (earlier or 0)))
         if earlier is None:
             (item, duration, _), (shown, watched) = self._item(event), self._trails[event.user_id]
-            traces = [
+            lists = [
                 _padded([step[n] for step in trail], width)
                 for trail, n, width in ((shown, 1, 16), (watched, 3, 8), (watched, 2, 8))
             ]
             keys = (
                 *item,
                 *self._user(event, watched),
-                *traces[0],
-                *traces[1],
-                *traces[2],
+                *lists[0],
+                *lists[1],
+                *lists[2],
                 *[0] * 17,
                 *self._dice.choice(self._known or [item]),
             )

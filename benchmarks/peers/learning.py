@@ -55,10 +55,10 @@ class _Model:
 
 class Towers(_Model):
     def __init__(self, layout, rows):
-        start, traces = layout.history[0], dict(layout.traces)
+        start, lists = layout.history[0], dict(layout.lists)
         self._layout, self._items = layout, Table(rows, 64, layout.item.values())
-        self._history = Table(rows, 64, [layout.history, (start, start + 1), traces.pop("recently_shown")])
-        self._tokens = Table(rows, 16, (layout.profile | traces).values())
+        self._history = Table(rows, 64, [layout.history, (start, start + 1), lists.pop("recently_shown")])
+        self._tokens = Table(rows, 16, (layout.profile | lists).values())
         super().__init__(self._history.width + self._tokens.width, len(layout.watch_values), 63 + 3, 0.001)
 
     def item_vectors(self, keys):

@@ -58,7 +58,7 @@ class Towers(Stateful):
         self.tokens = Embeddings(settings.token_dimension, budget // 8)
         self.quantiles = Quantiles(layout.watch_values)
         self._item_bags = bags(layout.item.values(), summed=True)
-        self.token_spans, newest = layout.profile | layout.traces, layout.history[0]
+        self.token_spans, newest = layout.profile | layout.lists, layout.history[0]
         pools = layout.history, (newest, newest + 1), self.token_spans.pop("recently_shown")
         tables = {self.history: dict(zip(_POOLS, pools, strict=True)), self.tokens: self.token_spans}
         kind = module_class(settings, UserTower)

@@ -83,11 +83,11 @@ class Layout:
         self.item = spans(item)
         self.profile = spans({a.name: a.width for a in schema.spans if a.owner != "item"}, profile)
         self.history = (history_start, lists_start)
-        self.traces = spans(lists, lists_start)
+        self.lists = spans(lists, lists_start)
         self.impression_values = [a.name for a in schema.numbers] + computed["ranker_numbers"]
         self.watch_values = [a.name for a in schema.numbers if a.owner != "item"] + computed["tower_numbers"]
         self.impression_keys = _labels("", self.item | self.profile | {"history": self.history})
-        self.watch_keys = self.impression_keys + _labels("", self.traces) + _labels("negative", self.item)
+        self.watch_keys = self.impression_keys + _labels("", self.lists) + _labels("negative", self.item)
         if taken := set(COLUMNS).union(*computed.values()) & schema.kinds.keys():
             raise ConfigError(f"features.{min(taken)}: nextwatch computes a feature of that name; rename it with --map")
 
