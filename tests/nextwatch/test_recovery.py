@@ -215,6 +215,18 @@ def test_a_checkpoint_of_format_1_from_two_ranks_goes_on_with_its_open_windows_a
     assert {user: reader.history(user) for user in expected["histories"]} == expected["histories"]
 
 
+def test_the_deltas_kept_weights_and_pin_of_format_1_from_two_ranks_are_served_as_they_were():
+    shutil.unpack_archive(Path(__file__).parent / "format-1-ranks.tar.xz", filter="data")
+    newest, rolled_back = json.loads(Path("model/expected.json").read_text())["served"]
+    users = [f"u{n}" for n in range(30)]
+    for version, pinned, scores, histories in (rolled_back, newest):
+        reader = Recommender.open("model")
+        assert (reader.version, reader.pinned) == (version, pinned)
+        assert reader.retrieve(users[:5], 3)["score"].to_list() == pytest.approx(scores, rel=1e-4)
+        assert [reader.history(user) for user in users] == histories
+        ModelDirectory("model").pin.clear()
+
+
 def test_a_forget_reaches_the_samples_in_a_checkpoint_of_format_1():
     shutil.unpack_archive(Path(__file__).parent / "format-1-ranks.tar.xz", filter="data")
     with Trainer(Config.load("model/settings.toml"), "model") as trainer:
