@@ -14,6 +14,8 @@ from typing import Any
 
 def declare(features: list[str], *names: str) -> Any:
     """Append a group of numbers to `features`. Returns a named tuple of their offsets."""
+    if taken := set(features) & set(names):
+        raise ValueError(f"the feature {min(taken)!r} is declared twice")
     features.extend(names)
     return _named_tuple(names)(*map(features.index, names))
 

@@ -174,9 +174,9 @@ def test_a_newer_format_is_refused(events, monkeypatch):
 
 def compute_more_features(monkeypatch):
     """As a later version might. No kernel fills them, but a network has inputs other than 0 for an absent number."""
-    monkeypatch.setitem(COMPUTED, "ranker_numbers", [*COMPUTED["ranker_numbers"], "day_of_week"])
-    monkeypatch.setitem(COMPUTED, "tower_numbers", [*COMPUTED["tower_numbers"], "hour_of_day"])
-    monkeypatch.setitem(COMPUTED, "tower_lists", COMPUTED["tower_lists"] | {"liked": 4})
+    monkeypatch.setitem(COMPUTED, "ranker_numbers", [*COMPUTED["ranker_numbers"], "not_yet_computed"])
+    monkeypatch.setitem(COMPUTED, "tower_numbers", [*COMPUTED["tower_numbers"], "not_yet_computed"])
+    monkeypatch.setitem(COMPUTED, "tower_lists", COMPUTED["tower_lists"] | {"not_yet_listed": 4})
 
 
 @pytest.mark.parametrize("more_features", [False, True])
