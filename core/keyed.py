@@ -53,6 +53,11 @@ class KeyedTable(Stateful):
         return int(self.keys.meta["limit"][0])
 
     @property
+    def tick(self) -> int:
+        """It moves whenever a row changes."""
+        return int(self.keys.meta["tick"][0])
+
+    @property
     def occupancy(self) -> float:
         return len(self) / self.limit
 

@@ -1,6 +1,6 @@
 """Events and samples travel as `Rows`, and wait in a `Queue`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,9 +35,8 @@ def blank_rows(size: int, head: np.dtype[Any], keys: int, values: int) -> Rows:
     return Rows(np.zeros(size, head), np.zeros((size, keys), np.int64), np.full((size, values), np.nan, np.float32))
 
 
-def sample_axes(keys: Sequence[Hashable], values: Sequence[Hashable], *queues: str) -> dict[str, FeatureAxis]:
-    """The feature axes of stored queues of `Rows`, from the labels of their keys and values."""
-    axes = {"keys": FeatureAxis(keys), "values": FeatureAxis(values, np.nan)}
+def sample_axes(axes: dict[str, FeatureAxis], *queues: str) -> dict[str, FeatureAxis]:
+    """The feature axes of stored queues of `Rows`, from those of their columns."""
     return {f"{queue}.{name}": axis for queue in queues for name, axis in axes.items()}
 
 

@@ -55,11 +55,13 @@ def stored(name: str, scope: Scope | None = None, role: Role | None = None, budg
 
 
 class FeatureAxis(NamedTuple):
-    """An axis of a stored array that has places for each feature. Those of a new one are filled with `absent`."""
+    """An axis of a stored array that has places for each feature or objective. A new one's are filled with `absent`."""
 
     labels: Sequence[Hashable]
     absent: float = 0
     axis: int = -1
+    rows: Sequence[Hashable] | None = None  # the labels of the first axis, if that follows the objectives too
+    bits: Sequence[str] = ()  # In an array of records, the places are the bits of these fields.
 
 
 @dataclass

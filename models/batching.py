@@ -1,6 +1,7 @@
 """Cuts the stream of samples into batches. The cuts do not depend on the chunks in which samples arrive."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,13 @@ from nextwatch.core.rows import Rows, SampleQueue
 from nextwatch.core.settings import micros
 from nextwatch.core.state import Resharding, Scope, State, Stateful, stored
 from nextwatch.models.settings import ModelSettings
+
+
+class Due(NamedTuple):
+    """When a batch fell due."""
+
+    time: int
+    event: int  # that of its last sample
 
 
 class Batcher(Stateful):
@@ -30,12 +38,12 @@ class Batcher(Stateful):
             state["pending.head"]["traffic"] = resharding.traffic
         return state
 
-    def batches(self, samples: Rows, now: int, flush: bool) -> Iterator[tuple[Rows, int]]:
-        """Each batch that is due by `now`, with the time at which it fell due."""
+    def batches(self, samples: Rows, now: int, flush: bool) -> Iterator[tuple[Rows, Due]]:
+        """Each batch that is due by `now`."""
         self._pending.push(*samples)
         while len(self._pending):
             batch = Rows(*self._pending.live()).between(0, self._size)
-            released = batch.head["at"]
+            released, events = batch.head["at"], batch.head["event"]
             start, deadline = int(released[0]), int(released[0]) + self._wait
             # A batch also ends where the watermark has gone back.
             size = int(np.append((start <= released) & (released < deadline), False).argmin())
@@ -44,7 +52,7 @@ class Batcher(Stateful):
                 return
             self._pending.drop(size)
             if batch.size:
-                yield batch, int(released[-1]) if size == self._size else min(deadline, now)
+                yield batch, Due(int(released[-1]) if size == self._size else min(deadline, now), int(events[size - 1]))
 
     def _without_forgotten(self, rows: Rows) -> Rows:
         """Forgotten users' rows are also blanked in the buffer itself, so that no checkpoint holds them."""

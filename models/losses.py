@@ -16,9 +16,9 @@ def sampled_softmax(scores: Tensor, correction: Tensor, targets: Tensor, emphasi
     return (cross_entropy(scores.float() + correction, targets, reduction="none") * emphasis).sum()
 
 
-def watch_loss(logits: Tensor, exposure: Tensor, watched: Tensor) -> Tensor:
+def logistic_loss(logits: Tensor, exposure: Tensor, positives: Tensor) -> Tensor:
     """Logistic loss, in a form that is linear in its labels, so that a late watch is a row with no impression."""
-    return (exposure * softplus(logits) - watched * logits).sum()
+    return (exposure * softplus(logits) - positives * logits).sum()
 
 
 def watch_time_loss(logits: Tensor, negatives: Tensor, seconds: Tensor) -> Tensor:

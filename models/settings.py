@@ -2,10 +2,12 @@
 
 from typing import Annotated, ClassVar, Literal, Protocol
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
+from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import Duration, Settings
+from nextwatch.core.state import FeatureAxis
 
 Width = Annotated[int, Field(ge=2, le=4096)]
 Span = tuple[int, int]
@@ -29,7 +31,7 @@ class ModelSettings(Settings):
     @property
     def outputs(self) -> int:
         """The width of what the module returns."""
-        return self.dimension - 1 if isinstance(self, RetrievalSettings) else 2
+        raise NotImplementedError
 
 
 class RetrievalSettings(ModelSettings):
@@ -41,6 +43,10 @@ class RetrievalSettings(ModelSettings):
     example_age: bool = True
     popularity_prior: bool = True
 
+    @property
+    def outputs(self) -> int:
+        return self.dimension - 1
+
 
 class RankerSettings(ModelSettings):
     table = "ranker"
@@ -49,6 +55,21 @@ class RankerSettings(ModelSettings):
     learning_rate: float = Field(0.0004, gt=0)
     rehearsal: float = Field(2, ge=0, le=100)
     loss: Literal["corrected", "paper"] = "corrected"
+    _actions: list[str] = PrivateAttr([])
+
+    def with_actions(self, actions: list[str]) -> "RankerSettings":
+        """For a ranker that has an output for each of these actions too."""
+        settings = self.model_copy()
+        settings._actions = actions
+        return settings
+
+    @property
+    def output_names(self) -> list[str]:
+        return ["watch", "watch_seconds", *self._actions]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.output_names)
 
 
 class Layout(Protocol):
@@ -62,10 +83,12 @@ class Layout(Protocol):
     profile: Spans
     history: Span
     lists: Spans
-    watch_keys: list[tuple[str, str, int]]  # a label for each key and each value of the two kinds of sample
-    impression_keys: list[tuple[str, str, int]]
-    watch_values: list[str]
+    watch_values: list[str]  # the name of each value, in the two kinds of sample
     impression_values: list[str]
+    watch_axes: dict[str, FeatureAxis]
+    impression_axes: dict[str, FeatureAxis]
+    tower_scores: Array  # the values of an impression that `Towers.scores` gives
+    actions: list[str]  # one for each bit of an impression's `acted`
 
     def blank_watches(self, size: int) -> Rows: ...
     def blank_impressions(self, size: int) -> Rows: ...

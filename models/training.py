@@ -1,7 +1,7 @@
 """What the trainers of the towers and of the ranker have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ import torch
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows, SampleQueue
 from nextwatch.core.state import Role, Scope, Stateful, stored
-from nextwatch.models.batching import Batcher
+from nextwatch.models.batching import Batcher, Due
 from nextwatch.models.layers.devices import mixed_precision, threads_for
 from nextwatch.models.layers.embeddings import EmbeddingTrainer
 from nextwatch.models.layers.network import Network
@@ -36,16 +36,25 @@ class ModelTrainer(Stateful, ABC):
         self._batcher = Batcher(empty, self.settings, self._forget)
         self._batches, self._credit, self.loss = 0, 0.0, 0.0
 
-    def learn(self, samples: Rows, now: int, flush: bool = False) -> None:
-        """Train on each batch that is due at the stream time `now`. With `flush`, a partial one is due too."""
+    def learn(
+        self, samples: Rows, now: int, flush: bool = False, before: Callable[[Due], None] = lambda due: None
+    ) -> None:
+        """Train on each batch that is due at the stream time `now`, after calling `before`.
+
+        With `flush`, a partial batch is due too.
+        """
         with threads_for(self.settings.batch_size):
-            for batch, due in self._batcher.batches(samples, now, flush):
+            for batch, due in self._batcher.batches(self._usable(samples), now, flush):
+                before(due)
                 self._credit += self.settings.rehearsal * batch.size
-                self._learn_batch(batch, due, np.random.default_rng([self._seed, self._batches]))
+                self._learn_batch(batch, due.time, np.random.default_rng([self._seed, self._batches]))
                 self._batches += 1
 
     def clear_rehearsal(self) -> None:
         self._replay.drop(len(self._replay))
+
+    def _usable(self, samples: Rows) -> Rows:
+        return samples
 
     def _precision(self, size: int) -> torch.autocast:
         return mixed_precision(self.settings.mixed_precision and size == self.settings.batch_size)

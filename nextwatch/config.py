@@ -12,7 +12,7 @@ from nextwatch.core.errors import ConfigError
 from nextwatch.core.settings import Duration, Settings
 from nextwatch.index_updater.settings import IndexSettings
 from nextwatch.models.settings import RankerSettings, RetrievalSettings
-from nextwatch.stream.settings import StreamSettings
+from nextwatch.stream.settings import HidingSettings, StreamSettings
 
 
 class CheckpointSettings(Settings):
@@ -29,8 +29,9 @@ class RanksSettings(Settings):
     timeout: Duration = Field(600, gt=0)
 
 
-class ServingSettings(Settings):
+class ServingSettings(HidingSettings):
     candidates: int = Field(200, ge=1, le=10_000)
+    exploration: float = Field(1, ge=0, le=10)
     token: SecretStr | None = Field(None, exclude=True, min_length=1)
 
 

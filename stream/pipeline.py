@@ -39,6 +39,14 @@ class Samples(NamedTuple):
     now: int  # the clock after the last event
     shown: Rows  # the features of all new impressions, whose outcomes are not yet known
     outputs: Array  # the join's
+    events: Array  # the heads of the events, of which each output names one
+    queries: Rows  # the user tower's inputs when `shown` were shown. The impressions of one request share a row.
+    query_of: Array  # for each of `shown`, its row of `queries`
+    pending: PendingSamples
+
+    def set_tower_scores(self, scores: Array) -> None:
+        """Fill in the features of `shown` that come from the towers. Call it before the pipeline takes more events."""
+        self.pending.set_tower_scores(self.shown, scores, self.impressions)
 
 
 class Pipeline(Stateful):
@@ -61,7 +69,7 @@ class Pipeline(Stateful):
         self, settings: StreamSettings, dead_letters: Callable[[pl.DataFrame], None], computed: Computed = COMPUTED
     ) -> None:
         self.features = FeatureStore(settings, computed)
-        self.encoder = Encoder(self.features.schema, settings.sampling)
+        self.encoder = Encoder(self.features.schema, settings)
         self.tombstones = Tombstones()
         self.event_counts = EventCounts(settings, dead_letters, self.tombstones)
         self.clock = Clock(settings.join)
@@ -155,7 +163,10 @@ class Pipeline(Stateful):
         outputs = self._join.process(events)
         self.outage.mark(outputs, events.head)
         self._sampler.weigh(outputs, events.head)
-        shown, watches = self.features.record(outputs, events, self._join.contexts)
-        shown.head["event"] += self.event_counts.events_read
+        (shown, queries, query_of), watches = self.features.record(outputs, events, self._join.contexts)
+        for samples in (shown, watches):
+            samples.head["event"] += self.event_counts.events_read
         impressions = self.pending.process(outputs, events, shown, self._join.oldest)
-        return Samples(watches, impressions, self.features.now, shown, outputs)
+        return Samples(
+            watches, impressions, self.features.now, shown, outputs, events.head, queries, query_of, self.pending
+        )

@@ -36,6 +36,10 @@ EVENT = record(
     seconds=np.float32,  # NaN where absent
     action_weight=np.float32,  # the largest weight among its actions; -1 where none has one
     scene_weight=np.float32,  # the weight of its scene
+    incumbent_score=np.float32,  # NaN where absent
+    acted=np.uint32,  # a bit for each of `Schema.actions` that it reports
+    hides=np.bool_,  # it reports an action of `serving.hide_after`
+    position=np.uint8,  # a bucket of its place on the page; 0 where absent
     kind=np.uint8,
     fate=np.uint8,
     watched=np.uint8,
@@ -91,6 +95,8 @@ CORE_FIELDS = {
     "forget": "flag",
     "published_at": "time",
 }
+# A log may mean something else by these names. So an unreadable value counts as absent, and a feature may take the name.
+OPTIONAL_FIELDS = {"position": "number", "incumbent_score": "number"}
 
 
 class Offsets(NamedTuple):
@@ -117,7 +123,8 @@ class Schema:
         if taken := self.kinds.keys() & settings.features.keys():
             raise ConfigError(f"features.{min(taken)}: that name belongs to a built-in field")
         own = [Attribute(name, feature.kind, feature.owner) for name, feature in sorted(settings.features.items())]
-        self.kinds |= {attribute.name: attribute.kind for attribute in own}
+        self.kinds |= OPTIONAL_FIELDS | {attribute.name: attribute.kind for attribute in own}
+        self.optional, self.actions = OPTIONAL_FIELDS.keys() - settings.features.keys(), settings.actions
         self.attributes = sorted([*BUILT_IN, *own], key=lambda attribute: OWNERS.index(attribute.owner))
         self.numbers = [attribute for attribute in self.attributes if attribute.kind == "number"]
         slots = [a for a in self.attributes if a.kind != "number" for _ in range(a.width)]

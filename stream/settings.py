@@ -3,12 +3,28 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, ByteSize, ConfigDict, Field, SecretStr
 
 from nextwatch.core.settings import Duration, Settings
 
 Weight = Annotated[float, Field(ge=0, le=1000)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+WATCH_OUTCOMES = ("watch", "watch_seconds")  # Any other objective is an action.
+MAX_ACTIONS = 32  # An event holds them as bits.
+MAX_WORTH = 1e9
+
+
+def _with_watch_time(objectives: dict[str, float]) -> dict[str, float]:
+    if len(objectives.keys() - WATCH_OUTCOMES) > MAX_ACTIONS:
+        raise ValueError(f"there may be at most {MAX_ACTIONS} actions")
+    if any(not name or name != name.strip() for name in objectives):
+        raise ValueError("an action's name cannot be empty, or begin or end with a space")
+    return {"watch_seconds": 1.0} | objectives
+
+
+Worth = Annotated[float, Field(ge=-MAX_WORTH, le=MAX_WORTH)]  # in seconds of watch time
+Objectives = Annotated[dict[str, Worth], AfterValidator(_with_watch_time)]
 
 
 class JoinSettings(Settings):
@@ -32,6 +48,12 @@ class SamplingSettings(Settings):
     abnormal_activity: float = Field(30, gt=1)
     scene_weights: dict[str, Weight] = {}
     action_weights: dict[str, Weight] = {}
+
+
+class HidingSettings(Settings):
+    """The part of the `serving` table that the trainer acts on."""
+
+    hide_after: Names = ["dislike", "not_interested", "hide", "report"]
 
 
 class MemorySettings(Settings):
@@ -96,6 +118,8 @@ class StreamSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**62)
     history: int = Field(30, ge=1, le=200)
     map: dict[str, str] = {}
+    objectives: Objectives = {}
+    serving: HidingSettings = HidingSettings()
     join: JoinSettings = JoinSettings()
     sampling: SamplingSettings = SamplingSettings()
     memory: MemorySettings = MemorySettings()
@@ -103,3 +127,8 @@ class StreamSettings(Settings):
     kafka: KafkaSettings = KafkaSettings()
     features: dict[str, FeatureSettings] = {}
     sources: dict[str, SourceSettings] = {}
+
+    @property
+    def actions(self) -> list[str]:
+        """The actions whose probability the ranker learns."""
+        return sorted(self.objectives.keys() - WATCH_OUTCOMES)

@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from nextwatch.core.state import FeatureAxis
 from nextwatch.models.layers.inputs import Batch, Shapes
 
 
@@ -22,13 +23,25 @@ class MLP(nn.Module):
         self, shapes: Shapes, layers: Sequence[int], outputs: int, generator: torch.Generator | None, skip: bool = False
     ) -> None:
         super().__init__()
-        self._width = layers[0]
+        self._width, self.outputs = layers[0], outputs
         self.first = _Linear(sum(map(math.prod, shapes.values())), layers[0] + skip * outputs, generator)
         later = [_Linear(*pair, generator) for pair in itertools.pairwise([*layers, outputs])]
         self.rest = nn.Sequential(*itertools.chain(*((nn.ReLU(), layer) for layer in later)))
         if skip:
             for part in (*later[-1].parameters(), *(weights[self._width :] for weights in self.first.parameters())):
                 nn.init.zeros_(part)
+
+    def parameter_axes(self, inputs: Sequence[Hashable], outputs: Sequence[Hashable]) -> dict[str, FeatureAxis]:
+        """The labels of each parameter's rows and columns, given those of the inputs and outputs."""
+        layers = {name: layer for name, layer in self.named_modules() if isinstance(layer, _Linear)}
+        axes = {}
+        for name, layer in layers.items():
+            rows: Sequence[Hashable] = outputs if layer is self.rest[-1] else range(layer.out_features)
+            if layer is self.first and layer.out_features > self._width:
+                rows = [*range(self._width), *outputs]
+            columns = inputs if layer is self.first else range(layer.in_features)
+            axes |= {f"{name}.weight": FeatureAxis(columns, rows=rows), f"{name}.bias": FeatureAxis(rows)}
+        return axes
 
     def forward(self, batch: Batch) -> Tensor:
         units = self.first(batch.flat)

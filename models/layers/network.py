@@ -13,7 +13,8 @@ from nextwatch.core.jit import Array
 from nextwatch.core.state import FeatureAxis, Role, State, Stateful, Stored, stored
 from nextwatch.models.layers.devices import CPU, seeded, threads_for, to_host
 from nextwatch.models.layers.inputs import Batch, InputLayer
-from nextwatch.models.settings import ModelSettings
+from nextwatch.models.layers.mlp import MLP
+from nextwatch.models.settings import ModelSettings, RankerSettings
 
 
 def module_class(settings: ModelSettings, built_in: type[nn.Module]) -> type[nn.Module]:
@@ -99,8 +100,12 @@ class Network(Stateful):
         return self._finite if wanted(stored("weights", role=Role.WEIGHTS)) else []
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
-        """A new input gets weights of zero. In a user's module, nothing says which weights belong to an input."""
-        return {} if self.settings.module else {"first.weight": FeatureAxis(self.inputs.labels)}
+        """A new input or output gets weights of zero. In a user's module, nothing says which weights belong to one."""
+        if self.settings.module:
+            return {}
+        module, settings = cast(MLP, self.module), self.settings
+        outputs = settings.output_names if isinstance(settings, RankerSettings) else range(module.outputs)
+        return module.parameter_axes(self.inputs.labels, outputs)
 
     def state(self) -> State:
         return {name: to_host(tensor) for name, tensor in self.module.state_dict().items()}
@@ -109,5 +114,5 @@ class Network(Stateful):
         try:
             self.module.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
         except RuntimeError as error:
-            advice = "If its code or the features have changed, change them back, or train in a new directory"
+            advice = "If its code, features or objectives have changed, change them back, or train in a new directory"
             raise ConfigError(f"{self.settings.table}.module does not fit its weights. {advice}. {error}") from None

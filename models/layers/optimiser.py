@@ -35,11 +35,10 @@ class Optimiser(Stateful):
         self._usual_loss = self._usual_norm = 0.0
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
-        """In a built-in module, the first layer's weights [units, inputs] come first."""
-        if self.network.settings.module:
-            return {}
-        first = list(itertools.product(range(len(self.network.parameters[0])), self.network.inputs.labels))
-        return {"moments": FeatureAxis([*first, *range(len(self.network.flat) - len(first))])}
+        """The moments follow the parameters, which lie end to end."""
+        axes = self.network.feature_axes().items()
+        places = (itertools.product([name], axis.rows or [0], axis.labels) for name, axis in axes)
+        return {"moments": FeatureAxis(list(itertools.chain(*places)))} if axes else {}
 
     def state(self) -> State:
         return super().state() | {"moments": to_host(self._moments)}

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from nextwatch.core.jit import Array
-from nextwatch.core.state import Resharding, Role, Scope, State, Stateful, stored
+from nextwatch.core.state import FeatureAxis, Resharding, Role, Scope, State, Stateful, stored
 
 MEMORY = 20_000  # watches to average over; fewer while the model is young and changes fast
+ACTION_MEMORY = 2000  # likewise, the times that an action was taken
 _LOGITS = np.linspace(-16, 16, 257)
 
 
@@ -18,10 +19,11 @@ def sigmoid(logits: Array) -> Array:
 
 
 class Calibration(Stateful):
-    """Online calibration: `shifts` [2] are added to the two logits, so that predicted totals equal the true ones.
+    """Online calibration: `shifts` [outputs] are added to the logits, so that predicted totals equal the true ones.
 
-    It uses predictions that were made before their samples were trained on. Recent watch logits are kept as a decayed
-    histogram, on which the first shift is solved for. The second is the log of true over predicted watch time.
+    It uses predictions that were made before their samples were trained on. The recent logits of a watch, and of each
+    action, are kept as a decayed histogram, on which its shift is solved for. The shift of the watch time is the log of
+    true over predicted seconds.
     """
 
     shifts: Array = stored("shifts", Scope.SHARED, Role.WEIGHTS)
@@ -29,31 +31,55 @@ class Calibration(Stateful):
     _predicted: float = stored("predicted", Scope.LOCAL)
     _actual: Array = stored("actual", Scope.LOCAL)
     _traffic: Array = stored("traffic", Scope.USER, Role.STREAM)
+    _action_histograms: Array = stored("action_histograms", Scope.LOCAL)
+    _taken: Array = stored("taken", Scope.LOCAL)
 
-    def __init__(self) -> None:
-        self.shifts = np.zeros(2, np.float32)
+    def __init__(self, outputs: list[str]) -> None:
+        self._outputs, self._actions = outputs, outputs[2:]
+        self.shifts = np.zeros(len(outputs), np.float32)
         self._histogram, self._predicted = np.zeros(len(_LOGITS)), 0.0  # of the watch logits; seconds
         self._actual, self._traffic = np.zeros(3), np.zeros(3)  # impressions, watches and seconds: lately, and ever
+        self._action_histograms = np.zeros((len(self._actions), len(_LOGITS)))
+        self._taken = np.zeros((len(self._actions), 2))  # how often each action was taken: lately, and ever
+
+    def feature_axes(self) -> dict[str, FeatureAxis]:
+        by_action = dict.fromkeys(["action_histograms", "taken"], FeatureAxis(self._actions, axis=0))
+        return by_action | {"shifts": FeatureAxis(self._outputs)}
 
     def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
         return super().combine(selected, resharding) | {"traffic": np.asarray(resharding.traffic)}
 
-    def observe(self, logits: Array, exposure: Array, traffic: Array) -> None:
-        """`logits` is [batch, 2], and `exposure` [batch] is how many impressions each prediction stands for.
+    def observe(self, logits: Array, exposure: Array, traffic: Array, taken: Array) -> None:
+        """`logits` is [batch, outputs], and `exposure` [batch] is how many impressions each prediction stands for.
 
-        `traffic` [3] is the exact total of impressions, watches and seconds so far, sampled or not.
+        `traffic` [3] is the exact total of impressions, watches and seconds so far, sampled or not. `taken` [actions]
+        is how often each action was taken in the impressions that this batch stands for.
         """
         added, self._traffic = traffic - self._traffic, traffic.copy()
         decay = math.exp(-added[1] / min(20 + traffic[1] / 4, MEMORY))
-        bins = np.rint(np.interp(logits[:, 0], _LOGITS, np.arange(len(_LOGITS)))).astype(np.int64)
-        self._histogram = self._histogram * decay + np.bincount(bins, exposure, len(_LOGITS))
+        self._histogram = self._histogram * decay + _histogram_of(logits[:, 0], exposure)
         self._predicted = self._predicted * decay + float(exposure @ np.exp(logits[:, 1]))
         self._actual = self._actual * decay + added
         (shown, watches, seconds), drawn = self._actual, self._histogram.sum()
         if drawn and shown:
-            target = drawn * min(max(watches, 0.5), shown - min(0.5, shown / 2)) / shown
-            for _ in range(3):  # Newton's method, from the last answer
-                chances = sigmoid(_LOGITS + self.shifts[0])
-                slope = self._histogram @ (chances * (1 - chances))
-                self.shifts[0] += min(max((target - self._histogram @ chances) / (slope + 1e-9), -1), 1)
+            self._solve(0, self._histogram, watches, shown)
             self.shifts[1] = math.log(max(seconds, 1e-3) / shown / (self._predicted / drawn))
+        for n, (histogram, counts) in enumerate(zip(self._action_histograms, self._taken, strict=True)):
+            decay = math.exp(-taken[n] / min(20 + counts[1] / 4, ACTION_MEMORY))
+            histogram[:] = histogram * decay + _histogram_of(logits[:, 2 + n], exposure)
+            counts[:] = counts * [decay, 1] + taken[n]
+            if histogram.any():
+                self._solve(2 + n, histogram, counts[0], histogram.sum())
+
+    def _solve(self, output: int, histogram: Array, positives: float, shown: float) -> None:
+        """Shift an output so that its mean chance over the histogram is `positives` in `shown`."""
+        target = histogram.sum() * min(max(positives, 0.5), shown - min(0.5, shown / 2)) / shown
+        for _ in range(3):  # Newton's method, from the last answer
+            chances = sigmoid(_LOGITS + self.shifts[output])
+            slope = histogram @ (chances * (1 - chances))
+            self.shifts[output] += min(max((target - histogram @ chances) / (slope + 1e-9), -1), 1)
+
+
+def _histogram_of(logits: Array, exposure: Array) -> Array:
+    bins = np.rint(np.interp(logits, _LOGITS, np.arange(len(_LOGITS)))).astype(np.int64)
+    return np.bincount(bins, exposure, len(_LOGITS))

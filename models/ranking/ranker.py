@@ -5,7 +5,7 @@ import torch
 
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
-from nextwatch.core.state import Role, Scope, Stateful, stored
+from nextwatch.core.state import FeatureAxis, Role, Scope, Stateful, stored
 from nextwatch.models.layers.embeddings import Embeddings
 from nextwatch.models.layers.inputs import InputLayer, Shapes
 from nextwatch.models.layers.mlp import MLP
@@ -15,20 +15,21 @@ from nextwatch.models.ranking.calibration import Calibration, sigmoid
 from nextwatch.models.settings import Layout, RankerSettings
 
 MAX_LOGIT = 15
+UNLEARNED = -MAX_LOGIT  # the logit of an action that has just been added to the objectives
 
 
 class RankingMLP(MLP):
-    """The built-in ranking module: an MLP over all inputs, beside a linear model of them. Returns [batch, 2]."""
+    """The built-in ranking module: an MLP over all inputs, beside a linear model of them. Returns [batch, outputs]."""
 
     def __init__(self, shapes: Shapes, settings: RankerSettings, generator: torch.Generator | None = None) -> None:
         super().__init__(shapes, settings.layers, settings.outputs, generator, skip=True)
 
 
 class Ranker(Stateful):
-    """Ranking: for pairs of a user and an item, predicts the chance of a watch and the expected watch time.
+    """Ranking: for pairs of a user and an item, predicts the chance of a watch, its time, and each action's chance.
 
-    One module gives [pairs, 2]: the logit of a watch, and the log of the seconds that a watch lasts. Both are relative
-    to `base` [2], the values for an average impression.
+    One module gives [pairs, 2 + actions]: the logit of a watch, the log of the seconds that a watch lasts, and the
+    logit of each action. All are relative to `base`, the values for an average impression.
     """
 
     embeddings: Embeddings = stored("embeddings")
@@ -39,23 +40,29 @@ class Ranker(Stateful):
     samples: int = stored("samples", Scope.SHARED)  # how many it has been trained on
 
     def __init__(self, layout: Layout, settings: RankerSettings, budget: int, seed: int, device: torch.device) -> None:
+        settings = settings.with_actions(layout.actions)
         self.layout, self.settings = layout, settings
         self.embeddings = Embeddings(settings.dimension, budget)
         self.quantiles = Quantiles(layout.impression_values)
         kind, spans = module_class(settings, RankingMLP), layout.item | layout.profile | {"history": layout.history}
         inputs = InputLayer({self.embeddings: spans}, self.quantiles, getattr(kind, "sequences", ()), {})
         self.network = Network(kind, inputs, settings, seed, device)
-        self.calibration, self.base, self.samples = Calibration(), np.zeros(2, np.float32), 0
+        self.calibration = Calibration(settings.output_names)
+        self.base, self.samples = np.zeros(settings.outputs, np.float32), 0
+
+    def feature_axes(self) -> dict[str, FeatureAxis]:
+        return super().feature_axes() | {"base": FeatureAxis(self.settings.output_names, UNLEARNED)}
 
     def logits(self, inputs: Array) -> Array:
-        """[pairs, 2]: the logit of a watch, and z, the log of the expected watch time. Both are before calibration."""
+        """The module's logits before calibration, but with z, the log of the expected watch time, as the second."""
         logits: Array = (self.network.predict(inputs) + self.base).clip(-MAX_LOGIT, MAX_LOGIT)
         if self.settings.loss == "corrected":
             logits[:, 1] += np.log(sigmoid(logits[:, 0]))
         return logits
 
-    def predict(self, pairs: Rows) -> tuple[Array, Array]:
-        """The chance of a watch, and the expected seconds as e^z."""
-        logits = self.logits(self.network.inputs(pairs)[0])
-        watch, time = self.calibration.shifts
-        return sigmoid(logits[:, 0] + watch), np.exp(logits[:, 1] + (time if self.settings.loss == "corrected" else 0))
+    def predict(self, pairs: Rows) -> Array:
+        """[2 + actions, pairs]: the chance of a watch, the expected seconds as e^z, and the chance of each action."""
+        logits, shifts = self.logits(self.network.inputs(pairs)[0]).T, self.calibration.shifts
+        predictions = sigmoid(logits + shifts[:, None])
+        predictions[1] = np.exp(logits[1] + (shifts[1] if self.settings.loss == "corrected" else 0))
+        return predictions

@@ -1,5 +1,6 @@
 """Trains the ranker on impressions and their late corrections."""
 
+import itertools
 import math
 
 import numpy as np
@@ -12,7 +13,8 @@ from nextwatch.core.state import FeatureAxis, Scope, record, stored
 from nextwatch.models.layers.devices import to_host
 from nextwatch.models.layers.embeddings import EmbeddingTrainer
 from nextwatch.models.layers.network import Network
-from nextwatch.models.losses import watch_loss, watch_time_loss
+from nextwatch.models.losses import logistic_loss, watch_time_loss
+from nextwatch.models.ranking.position import PositionBias
 from nextwatch.models.ranking.ranker import Ranker
 from nextwatch.models.training import ModelTrainer
 
@@ -22,50 +24,69 @@ _BASE_MEMORY = 200_000  # samples over which the base rates are averaged
 _REHEARSED = record(number=np.int64, user=np.int64)
 
 
-def _labels(head: Array) -> Array:
-    """[samples, 3]: weighted impressions (the exposure), watches and seconds.
+def _action_bits(head: Array, actions: int) -> Array:
+    """[samples, actions]: 1 for each action that the sample adds to what was known."""
+    bits: Array = (head["acted"] & ~head["earlier_acted"])[:, None] >> np.arange(actions, dtype=np.uint32) & 1
+    return bits.astype(np.float32)
 
-    Both losses are linear in these, so a late correction is a sample whose labels are the new ones minus the old.
+
+def _labels(head: Array, actions: int) -> Array:
+    """[samples, 3 + 2 * actions]: weighted impressions (the exposure), watches and seconds, and two for each action.
+
+    Those are its own exposure, which is 0 in the samples from before it was an objective, and how often it was taken.
+    All losses are linear in these, so a late correction is a sample whose labels are the new ones minus the old.
     """
 
     def outcome(prefix: str) -> Array:
         emphasis = head[f"{prefix}emphasis"]
         return np.stack([emphasis, emphasis * head[f"{prefix}watched"], emphasis * head[f"{prefix}seconds"]], axis=1)
 
-    labels: Array = head["weight"][:, None] * (outcome("") - outcome("earlier_"))
+    of_actions = np.zeros((len(head), 2 * actions), np.float32)
+    of_actions[:, ::2], of_actions[:, 1::2] = ~head["late"][:, None], _action_bits(head, actions)
+    unweighted = np.hstack([outcome("") - outcome("earlier_"), head["damping"][:, None] * of_actions])
+    labels: Array = head["weight"][:, None] * unweighted
     return labels
 
 
 class RankerTrainer(ModelTrainer):
     """Trains a copy of the ranker's network, of which the served one is an exponential moving average.
 
-    The replay buffer holds each sample's inputs [samples, width] and labels [samples, 3], so rehearsal trains only the
-    dense layers, on the embeddings as they were before the sample. An embedding that has been trained on a label leaks
-    it, and the layers would learn to trust embeddings too much.
+    The replay buffer holds each sample's inputs [samples, width], labels and position bias, so rehearsal trains only
+    the dense layers, on the embeddings as they were before the sample. An embedding that has been trained on a label
+    leaks it, and the layers would learn to trust embeddings too much.
     """
 
     _network: Network = stored("network", Scope.SHARED)
     _embeddings: EmbeddingTrainer = stored("embeddings")
+    _position: PositionBias = stored("position")
     _totals: Array = stored("totals", Scope.LOCAL)  # decayed sums of the labels
 
     def __init__(self, ranker: Ranker) -> None:
         served, settings, self._ranker = ranker.network, ranker.settings, ranker
         self._network = Network(type(served.module), served.inputs, settings, served.seed, served.device)
-        inputs, labels = np.zeros((0, len(served.inputs.labels)), np.float16), np.zeros((0, 3), np.float32)
-        replay = SampleQueue("number", head=np.zeros(0, _REHEARSED), inputs=inputs, labels=labels)
+        self._actions = ranker.layout.actions
+        self._label_names = ["exposure", "watches", "seconds", *itertools.product(self._actions, ["exposure", "taken"])]
+        replay = SampleQueue(
+            "number",
+            head=np.zeros(0, _REHEARSED),
+            inputs=np.zeros((0, len(served.inputs.labels)), np.float16),
+            labels=np.zeros((0, len(self._label_names)), np.float32),
+            biases=np.zeros((0, 1), np.float32),
+        )
         super().__init__(self._network, ranker.layout.blank_impressions(0), replay)
         rate, count = settings.embedding_rate, settings.min_count
         self._embeddings = EmbeddingTrainer(ranker.embeddings, rate, count, 0.01, served.seed)
-        self.tables, self._totals = [self._embeddings], np.zeros(3)
+        self._position = PositionBias(ranker.layout)
+        self.tables, self._totals = [self._embeddings, self._position.trainer], np.zeros(len(self._label_names))
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
-        layout, rehearsed = self._ranker.layout, {"rehearsal.inputs": FeatureAxis(self._network.inputs.labels)}
-        pending = sample_axes(layout.impression_keys, layout.impression_values, "batcher.pending")
-        return super().feature_axes() | pending | rehearsed
+        own = dict.fromkeys(["rehearsal.labels", "totals"], FeatureAxis(self._label_names))
+        own["rehearsal.inputs"] = FeatureAxis(self._network.inputs.labels)
+        return super().feature_axes() | sample_axes(self._ranker.layout.impression_axes, "batcher.pending") | own
 
-    def learn(self, samples: Rows, now: int, flush: bool = False) -> None:
+    def _usable(self, samples: Rows) -> Rows:
         """An impression whose watch may have been lost in an outage is left out."""
-        super().learn(samples.take(np.flatnonzero(~samples.head["unheard"])), now, flush)
+        return samples.take(np.flatnonzero(~samples.head["unheard"]))
 
     def _learn_batch(self, batch: Rows, now: int, random: np.random.Generator) -> None:
         self._learn_fresh(batch, random)
@@ -74,66 +95,73 @@ class RankerTrainer(ModelTrainer):
 
     def _forget(self, users: Array) -> None:
         """Their rows stay in the buffer, but as zeros, which add nothing to the loss."""
-        head, inputs, labels = self._replay.live()
+        head, inputs, labels, biases = self._replay.live()
         theirs = np.isin(head["user"], users)
-        inputs[theirs] = labels[theirs] = head["user"][theirs] = 0
+        inputs[theirs] = labels[theirs] = biases[theirs] = head["user"][theirs] = 0
 
     def _learn_fresh(self, batch: Rows, random: np.random.Generator) -> None:
         ranker, head = self._ranker, batch.head
-        new, labels = ~head["late"], _labels(head)
+        new, labels = ~head["late"], _labels(head, len(self._actions))
         # Late rows are left out: they exist only for watches, so counting them would leak the label.
         ranker.quantiles.observe(batch.values[new], random)
         self._embeddings.admit(batch.keys[new, : ranker.layout.history[0]])
         inputs, (lookup,) = self._network.inputs(batch)
+        positions = self._position.look_up(batch)
         self._update_base(labels)
         with self._precision(batch.size):
             logits = ranker.logits(inputs)
         if np.isfinite(logits).all():
-            ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1])
+            taken = head["audit"] @ _action_bits(head, len(self._actions))
+            ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1], taken)
         # A partial batch is filled up with rehearsed samples.
         spare = min(self.settings.batch_size - batch.size, int(self._credit), len(self._replay))
-        fresh = self._network.tensor(inputs), self._network.tensor(labels)
+        fresh = [self._network.tensor(array) for array in (inputs, labels, positions.pooled)]
         filled = [torch.cat(pair) for pair in zip(fresh, self._rehearsed(spare, random), strict=True)]
-        gradients = self._step(filled[0].requires_grad_(), filled[1])
+        gradients = self._step(filled[0].requires_grad_(), filled[1], filled[2].requires_grad_())
         if gradients is None:
             labels[:] = 0
         else:
             self._embeddings.update(lookup, gradients[0])
+            self._position.trainer.update(positions, gradients[1])
             ranker.samples += int(np.count_nonzero(head["weight"][new]))
         if self.settings.rehearsal:
-            self._remember(batch, to_host(fresh[0].half()), labels)
+            self._remember(batch, to_host(fresh[0].half()), labels, positions.pooled)
 
-    def _remember(self, batch: Rows, inputs: Array, labels: Array) -> None:
-        late = batch.head["late"]
-        self._replay.push(batch.head[["number", "user"]][~late].astype(_REHEARSED), inputs[~late], labels[~late])
+    def _remember(self, batch: Rows, inputs: Array, labels: Array, biases: Array) -> None:
+        late, head = batch.head["late"], batch.head[["number", "user"]].astype(_REHEARSED)
+        self._replay.push(*(column[~late] for column in (head, inputs, labels, biases)))
         rows = self._replay.find(batch.head["number"][late])
         np.add.at(self._replay.live()[2], rows[rows >= 0], labels[late][rows >= 0])
         self._replay.drop(len(self._replay) - self.settings.rehearsal_size)
 
     def _update_base(self, labels: Array) -> None:
         self._totals = self._totals * math.exp(-len(labels) / _BASE_MEMORY) + np.nan_to_num(labels.sum(axis=0))
-        exposure, watched, seconds = np.maximum(self._totals, 0)
+        totals = np.maximum(self._totals, 0)
+        (exposure, watched, seconds), (exposures, taken) = totals[:3], totals[3:].reshape(-1, 2).T
         unwatched = max(exposure - watched, 0) + 1
         per = watched + 1 if self._ranker.settings.loss == "corrected" else unwatched
-        self._ranker.base[:] = np.log([(watched + 1) / unwatched, (seconds + 1) / per])
+        odds = (taken + 0.1) / (np.maximum(exposures - taken, 0) + 1)
+        self._ranker.base[:] = np.log([(watched + 1) / unwatched, (seconds + 1) / per, *odds])
 
-    def _rehearsed(self, size: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def _rehearsed(self, size: int, random: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
         self._credit -= size
         drawn = random.integers(0, max(len(self._replay), 1), size)
-        inputs, labels = (self._network.tensor(column.take(drawn, axis=0)) for column in self._replay.live()[1:])
-        return inputs.float(), labels
+        inputs, labels, biases = (self._network.tensor(one.take(drawn, axis=0)) for one in self._replay.live()[1:])
+        return inputs.float(), labels, biases
 
-    def _step(self, inputs: Tensor, labels: Tensor) -> list[Array] | None:
-        """Returns the gradient for `inputs` if they need one, or None if the batch was skipped."""
+    def _step(self, inputs: Tensor, labels: Tensor, biases: Tensor) -> list[Array] | None:
+        """Returns the gradients for `inputs` and `biases` if they need them, or None if the batch was skipped."""
         ranker = self._ranker
         with self._precision(len(labels)):
             outputs = self.optimiser.forward(inputs)
         logits = outputs + self._network.tensor(ranker.base)
-        exposure, watched, seconds = labels.T
+        exposure, watched, seconds = labels.T[:3]
         negatives = watched if self._ranker.settings.loss == "corrected" else exposure - watched
-        loss = watch_loss(logits[:, 0], exposure, watched)
+        loss = logistic_loss(logits[:, 0] + biases[:, 0], exposure, watched)
         loss = loss + TIME_SHARE * watch_time_loss(logits[:, 1], negatives, seconds)
-        gradients = self.optimiser.step(loss, len(labels), [inputs] if inputs.requires_grad else [])
+        if self._actions:
+            loss = loss + logistic_loss(logits[:, 2:] + biases, labels[:, 3::2], labels[:, 4::2])
+        gradients = self.optimiser.step(loss, len(labels), [inputs, biases] if inputs.requires_grad else [])
         if gradients is None:
             return None
         self.loss = loss.item() / len(labels)

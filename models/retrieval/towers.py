@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nextwatch.core.jit import Array
+from nextwatch.core.jit import Array, vector_kernel
 from nextwatch.core.rows import Rows
 from nextwatch.core.state import Scope, Stateful, stored
 from nextwatch.models.layers.embeddings import Embeddings, Lookup, bags
@@ -77,9 +77,24 @@ class Towers(Stateful):
 
     def user_vectors(self, queries: Rows) -> Array:
         """[queries, dimension] for serving, where the example age is zero."""
-        vectors = np.ones((queries.size, self.settings.dimension), np.float32)
-        vectors[:, :-1] = self.network.predict(self.look_up_users(queries, np.zeros(queries.size))[0])
+        return np.ascontiguousarray(self.query_vectors(queries)[:, 0])
+
+    def query_vectors(self, queries: Rows) -> Array:
+        """[queries, 3, dimension]: the user's vector, their pooled watch history, and their last watch."""
+        inputs, dimension = self.look_up_users(queries, np.zeros(queries.size))[0], self.settings.dimension
+        vectors = np.zeros((queries.size, 3, dimension), np.float32)
+        vectors[:, 0, :-1], vectors[:, 0, -1] = self.network.predict(inputs), 1
+        vectors[:, 1:, :-1] = inputs[:, : 2 * dimension].reshape(-1, 2, dimension)[:, :, :-1]  # the first of _POOLS
         return vectors
+
+    def scores(self, pairs: Rows, vectors: Array, query_of: Array) -> Array:
+        """[pairs, 3]: each pair's item times the `query_vectors` of its user, which are `vectors[query_of]`.
+
+        The first is the item's log lift over its popularity.
+        """
+        scores = np.empty((pairs.size, vectors.shape[1]), np.float32)
+        _dots(self.look_up_items(pairs.keys).pooled, vectors, query_of, scores)
+        return scores
 
     def item_vectors(self, keys: Array, popularity: Array) -> Array:
         """[items, dimension] for serving, where log popularity is part of the bias."""
@@ -87,3 +102,13 @@ class Towers(Stateful):
         if self.settings.popularity_prior:
             vectors[:, -1] += np.log(popularity)
         return vectors
+
+
+@vector_kernel
+def _dots(items: Array, vectors: Array, query_of: Array, scores: Array) -> None:
+    for i, query in enumerate(query_of):
+        for n in range(vectors.shape[1]):
+            total = np.float32(0)
+            for d in range(items.shape[1]):
+                total += items[i, d] * vectors[query, n, d]
+            scores[i, n] = total

@@ -40,8 +40,7 @@ class TowerTrainer(ModelTrainer):
         self.tables = self._items, self._history, self._tokens
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
-        samples = sample_axes(self._layout.watch_keys, self._layout.watch_values, "batcher.pending", "rehearsal")
-        return super().feature_axes() | samples
+        return super().feature_axes() | sample_axes(self._layout.watch_axes, "batcher.pending", "rehearsal")
 
     def _learn_batch(self, batch: Rows, now: int, random: np.random.Generator) -> None:
         towers, size = self._towers, self.settings.batch_size

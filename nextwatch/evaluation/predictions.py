@@ -80,9 +80,11 @@ class PendingPredictions:
             impressions[name] = outputs[name]
         impressions["number"], impressions["event"] = outputs["sample"], shown.head["event"]
         impressions["duration"], impressions["baseline"] = shown.values[:, self._inputs].T
+        queries, query_of = np.unique(samples.query_of[rows], return_inverse=True)
         for column, model in enumerate(models):
             if model.ranker.samples and len(rows):
-                predictions[:, column] = np.transpose(model.ranker.predict(shown))
+                vectors = model.towers.query_vectors(samples.queries.take(queries))
+                predictions[:, column] = model.predict(shown, vectors, query_of)[:2].T
         self.queue.push(impressions, predictions)
 
     def label(self, outputs: Array) -> None:

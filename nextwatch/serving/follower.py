@@ -99,7 +99,7 @@ class Follower(Servable):
             new = Forgets.read(self._directory.forgets).after(self._forgets.total)
             self._forget_files, self._forgets = files, self._forgets.plus(new.records)._replace(total=new.total)
         self._forgets = self._forgets.after(self._reflected)
-        self.features.hidden = np.sort(self._forgets.records["user"])
+        self.features.forgotten = np.sort(self._forgets.records["user"])
 
     def _finish_index(self) -> None:
         indexer = self.model.indexer

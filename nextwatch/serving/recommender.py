@@ -14,7 +14,9 @@ from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.nesting import check_shape
 from nextwatch.core.rows import Rows
+from nextwatch.serving.exploration import Explorer
 from nextwatch.serving.follower import Follower, Servable
+from nextwatch.serving.objectives import Objectives
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.requests import RequestReader, used_columns
@@ -34,6 +36,7 @@ class _RequestOptions(NamedTuple):
     excluded: Array  # rows of the catalogue
     history: Array | None  # keys, newest first
     include_watched: bool
+    exploration: float
 
 
 class _Candidates(NamedTuple):
@@ -53,9 +56,12 @@ class Recommender:
 
     def __init__(self, served: Servable, prepare: Callable[[], None] = lambda: None) -> None:
         """`prepare` is called before each search, to bring the index up to date."""
-        self._served, self._prepare = served, prepare
+        self._prepare, self.lock, self._refreshing = prepare, threading.RLock(), threading.Lock()
+        self._use(served)
+
+    def _use(self, served: Servable) -> None:
+        self._served, self._explorer = served, Explorer(served.features, served.model.towers, served.config.seed)
         self._requests = RequestReader(served.config, served.features.schema)
-        self.lock, self._refreshing = threading.RLock(), threading.Lock()
 
     @classmethod
     def open(cls, path: str | Path, config: Config | None = None) -> "Recommender":
@@ -78,7 +84,7 @@ class Recommender:
             served = before.caught_up(self.lock, briefly)
             if served is not before:
                 with self.lock:
-                    self._served, self._requests = served, RequestReader(served.config, served.features.schema)
+                    self._use(served)
             return served is not before or served.version != version
 
     def retrieve(
@@ -95,11 +101,13 @@ class Recommender:
         """`user_id`, `item_id` and `score`: each user's best `k` by the towers and the index alone."""
         with self.lock:
             ids, requests = self._requests.users(users, context)
-            options = self._options(only, exclude, history, include_watched)
-            return pl.concat(self._table(ids, found) for found in self._search(requests, _checked(k), options))
+            options = self._options(only, exclude, history, include_watched, explore=False)
+            return pl.concat(self._table(ids, found) for found, _ in self._search(requests, _checked(k), options))
 
-    def score(self, pairs: Any, *, keep_unused: bool = True) -> pl.DataFrame:
-        """`pairs`, with `watch_probability` and `expected_watch_seconds` added.
+    def score(
+        self, pairs: Any, *, objectives: Mapping[str, float] | None = None, keep_unused: bool = True
+    ) -> pl.DataFrame:
+        """`pairs`, with the ranker's predictions, their `value`, and whether the item is `known`.
 
         Without `keep_unused`, `pairs` is a list of dictionaries, and fields that the model does not read are left out.
         """
@@ -107,7 +115,15 @@ class Recommender:
         check_shape(pairs)
         raw = decode_frame(pairs)
         with self.lock:
-            return raw.frame.with_columns(_columns(self._rank(self._requests.pairs(raw))))
+            features, towers = self._served.features, self._served.model.towers
+            goals, asked = Objectives(self._served.config, objectives), self._requests.pairs(raw)
+            parts = []
+            for start in range(0, max(asked.size, 1), _PAIRS_AT_ONCE):
+                some = asked.between(start, start + _PAIRS_AT_ONCE)
+                requests, request_of = self._requests.distinct(some)
+                parts.append(self._rank(some, towers.query_vectors(features.queries(requests)), request_of))
+            known = features.catalogue.table.find(asked.head["item"]) >= 0
+            return raw.frame.with_columns(goals.columns(np.hstack(parts)), known=known)
 
     def recommend(
         self,
@@ -119,18 +135,28 @@ class Recommender:
         exclude: Iterable[Any] = (),
         history: Iterable[Any] | None = None,
         include_watched: bool = False,
+        objectives: Mapping[str, float] | None = None,
+        explore: bool = True,
     ) -> pl.DataFrame:
-        """Retrieve candidates, then keep each user's best `k` by expected watch time."""
+        """Retrieve candidates, rank them, and give each user `k` of them in the order of their `value`.
+
+        Those are the best by `value`, but that with `explore` an uncertain item may take the place of a better one.
+        """
         with self.lock:
             ids, requests = self._requests.users(users, context)
-            options, parts = self._options(only, exclude, history, include_watched), []
-            for found in self._search(requests, max(_checked(k), self._served.config.serving.candidates), options):
+            options = self._options(only, exclude, history, include_watched, explore)
+            goals, parts = Objectives(self._served.config, objectives), []
+            candidates = max(_checked(k), self._served.config.serving.candidates)
+            for found, vectors in self._search(requests, candidates, options):
                 pairs = requests.take(found.request)
                 pairs.head["item"] = self._served.features.catalogue.table.owners[found.rows]
-                predictions = self._rank(pairs, options.history)
-                best = np.lexsort((-np.nan_to_num(predictions[1]), found.request))[_positions(found.request) < k]
+                predictions = self._rank(pairs, vectors, found.request % _users_at_once(candidates), options.history)
+                values = np.nan_to_num(goals.values(predictions))
+                hopes = self._explorer.optimistic(values, pairs.head["user"], found.rows, options.exploration)
+                best = np.lexsort((-hopes, found.request))[_positions(found.request) < k]
+                best = best[np.lexsort((-values[best], found.request[best]))]
                 chosen = _Candidates(*(column[best] for column in found))
-                parts.append(self._table(ids, chosen, *_columns(predictions[:, best])))
+                parts.append(self._table(ids, chosen, *goals.columns(predictions[:, best])))
             return pl.concat(parts)
 
     def similar(self, item: Any, k: int = 10) -> pl.DataFrame:
@@ -160,56 +186,67 @@ class Recommender:
         return self._requests.ids("user_id", users).to_list()
 
     def _options(
-        self, only: Filter | None, exclude: Iterable[Any], history: Iterable[Any] | None, include_watched: bool
+        self,
+        only: Filter | None,
+        exclude: Iterable[Any],
+        history: Iterable[Any] | None,
+        include_watched: bool,
+        explore: bool,
     ) -> _RequestOptions:
+        exploration = self._served.config.serving.exploration if explore and self._served.model.ranker.samples else 0
         table = self._served.features.catalogue.table
         keys = None if history is None else self._requests.item_keys(history)[::-1].copy()
         unwanted = [self._requests.item_keys(exclude), *([] if keys is None or include_watched else [keys])]
         excluded = table.find(np.concatenate(unwanted))
         excluded = excluded[excluded >= 0]
         if not only and len(excluded) <= _FEW_EXCLUDED:
-            return _RequestOptions(None, excluded, keys, include_watched)
+            return _RequestOptions(None, excluded, keys, include_watched, exploration)
         allowed = np.ones(len(table), bool)
         allowed[excluded] = False
         for field, wanted in (only or {}).items():
             (start, stop), wanted_keys = self._requests.item_filter(field, wanted)
             allowed &= np.isin(table["tokens"][: len(table), start:stop], wanted_keys).any(axis=1)
-        return _RequestOptions(allowed, excluded[:0], keys, include_watched)
+        return _RequestOptions(allowed, excluded[:0], keys, include_watched, exploration)
 
-    def _search(self, requests: Rows, k: int, options: _RequestOptions) -> Iterator[_Candidates]:
-        """Retrieve the best `k` eligible items for each request, a batch of requests at a time."""
+    def _search(self, requests: Rows, k: int, options: _RequestOptions) -> Iterator[tuple[_Candidates, Array]]:
+        """Retrieve the best `k` eligible items for each request, and some to explore, a batch of requests at a time.
+
+        Each batch comes with its `Towers.query_vectors`.
+        """
         self._prepare()
-        features, model, step = self._served.features, self._served.model, max(_PAIRS_AT_ONCE // k, 1)
+        features, model, step = self._served.features, self._served.model, _users_at_once(k)
         for start in range(0, max(requests.size, 1), step):
             some = requests.between(start, start + step)
-            vectors = model.towers.user_vectors(features.queries(some, options.history))
-            watched = features.watched(some.head["user"])[:, : 0 if options.include_watched else None]
-            scores, rows = model.indexer.search(vectors, k + watched.shape[1] + len(options.excluded), options.allowed)
-            seen = features.catalogue.table.find(watched)
+            vectors, users = model.towers.query_vectors(features.queries(some, options.history)), some.head["user"]
+            keys = [features.hidden(users), *([] if options.include_watched else [features.watched(users)])]
+            excluded = np.broadcast_to(options.excluded, (some.size, len(options.excluded)))
+            unwanted = np.hstack([features.catalogue.table.find(np.hstack(keys)), excluded])
+            queries = np.ascontiguousarray(vectors[:, 0])
+            scores, rows = model.indexer.search(queries, k + unwanted.shape[1], options.allowed)
             # One number for each pair of request and row, so that all requests are looked up at once.
             offsets = np.arange(some.size)[:, None] * len(features.catalogue)
-            unwanted = _isin(rows + offsets, (seen + offsets)[seen >= 0]) | _isin(rows, options.excluded)
-            eligible = (rows >= 0) & ~unwanted
-            kept = eligible & (eligible.cumsum(axis=1) <= k)
-            yield _Candidates(start + kept.nonzero()[0], rows[kept], scores[kept])
+            eligible = (rows >= 0) & ~_isin(rows + offsets, (unwanted + offsets)[unwanted >= 0])
+            rows = np.where(eligible & (eligible.cumsum(axis=1) <= k), rows, -1)
+            if options.exploration:
+                taken = np.hstack([unwanted, rows])
+                more = self._explorer.candidates(queries, users, taken, options.allowed, options.exploration)
+                scores, rows = np.hstack([scores, more.scores]), np.hstack([rows, more.rows])
+            yield _Candidates(start + (rows >= 0).nonzero()[0], rows[rows >= 0], scores[rows >= 0]), vectors
 
-    def _rank(self, pairs: Rows, history: Array | None = None) -> Array:
-        """The shape is (2, pairs): the watch probability, and the expected seconds. NaN if the ranker is untrained."""
-        ranker, predictions = self._served.model.ranker, np.full((2, pairs.size), np.nan, np.float32)
-        for start in range(0, pairs.size if ranker.samples else 0, _PAIRS_AT_ONCE):
-            stop = start + _PAIRS_AT_ONCE
-            inputs = self._served.features.pairs(pairs.between(start, stop), history)
-            predictions[:, start:stop] = ranker.predict(inputs)
-        return predictions
+    def _rank(self, pairs: Rows, vectors: Array, query_of: Array, history: Array | None = None) -> Array:
+        """`Model.predict`, or NaN if the ranker is untrained."""
+        features, model = self._served.features, self._served.model
+        if not model.ranker.samples:
+            return np.full((model.ranker.settings.outputs, pairs.size), np.nan, np.float32)
+        return model.predict(features.pairs(pairs, history), vectors, query_of)
 
     def _table(self, users: pl.Series, found: _Candidates, *more: pl.Series) -> pl.DataFrame:
         items = self._served.features.catalogue.ids(found.rows)
         return pl.DataFrame([users.gather(found.request), items, pl.Series("score", found.scores), *more])
 
 
-def _columns(predictions: Array) -> list[pl.Series]:
-    names = ("watch_probability", "expected_watch_seconds")
-    return [pl.Series(name, column, nan_to_null=True) for name, column in zip(names, predictions, strict=True)]
+def _users_at_once(candidates: int) -> int:
+    return max(_PAIRS_AT_ONCE // candidates, 1)
 
 
 def _checked(k: int) -> int:

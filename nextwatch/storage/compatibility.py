@@ -50,7 +50,7 @@ def for_serving(stored: dict[str, Any], own: Config | None) -> Config:
 
 
 def fitted(state: State, document: Document, config: Config) -> State:
-    """Adapt a snapshot's state to the features of `config`, and to those that this code computes.
+    """Adapt a snapshot's state to the features and objectives of `config`, and to those that this code computes.
 
     A new feature gets weights of zero, so it starts with no effect.
     """
@@ -62,7 +62,8 @@ def fitted(state: State, document: Document, config: Config) -> State:
     for name, budget in config.memory:  # A table never shrinks, so its budget cannot fall below what it holds.
         if budget < getattr(stored.memory, name) and budget < (held := _held(state, config, name)):
             raise ConfigError(f"memory.{name} is less than the {held} bytes that this model already holds")
-    if stored.features == config.features and repr(computed) == repr(COMPUTED):  # The order counts too.
+    same_names = (stored.features, stored.actions) == (config.features, config.actions)
+    if same_names and repr(computed) == repr(COMPUTED):  # The order counts too.
         return state
     was, now = _feature_names(stored, computed), _feature_names(config, COMPUTED)
     # A user's module is kept as it is, if its weights still have their shapes. A swap of features would get past that.
@@ -71,13 +72,16 @@ def fitted(state: State, document: Document, config: Config) -> State:
         raise ConfigError(f"{changed}: with your own module {module}, features cannot be swapped in one step")
     for name in sorted(stored.features.keys() ^ config.features.keys()):
         log.warning("features.%s is %s the model", name, "added to" if name in config.features else "removed from")
-    old = TrainState(config.model_copy(update={"features": stored.features}), computed=computed).feature_axes()
-    new = TrainState(config).feature_axes()
+    for name in sorted({*stored.actions} ^ {*config.actions}):
+        log.warning("objectives.%s is %s the model", name, "added to" if name in config.actions else "removed from")
+    before = config.model_copy(update={"features": stored.features, "objectives": stored.objectives})
+    old, new = TrainState(before, computed=computed).feature_axes(), TrainState(config).feature_axes()
     return state | {name: _refitted(state[name], old[name], new[name]) for name in old.keys() & state.keys()}
 
 
 def _feature_names(config: Config, computed: Computed) -> set[str]:
-    return {f"{group}.{name}" for group, names in (computed | {"features": config.features}).items() for name in names}
+    groups = computed | {"features": config.features, "objectives": config.actions}
+    return {f"{group}.{name}" for group, names in groups.items() for name in names}
 
 
 def _held(state: State, config: Config, budget: str) -> int:
@@ -87,6 +91,13 @@ def _held(state: State, config: Config, budget: str) -> int:
 def _refitted(array: Array, old: FeatureAxis, new: FeatureAxis) -> Array:
     places = {label: place for place, label in enumerate(old.labels)}
     sources = np.array([places.get(label, -1) for label in new.labels], np.int64)
+    if old.bits:
+        moved, array = array, array.copy()
+        for field in old.bits:
+            array[field] = sum((moved[field] >> source & 1) << bit for bit, source in enumerate(sources) if source >= 0)
+        return array
+    if old.rows and new.rows:
+        array = _refitted(array, FeatureAxis(old.rows, axis=0), FeatureAxis(new.rows, axis=0))
     return np.insert(array, len(places), old.absent, old.axis).take(sources, old.axis)
 
 

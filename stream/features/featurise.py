@@ -16,7 +16,7 @@ from nextwatch.core.settings import SECOND
 from nextwatch.stream.features.catalogue import CatalogueArrays
 from nextwatch.stream.features.counters import CounterArrays
 from nextwatch.stream.features.offsets import declare
-from nextwatch.stream.features.users import HISTORIES, IMPRESSIONS, WATCHES, UserArrays, recent
+from nextwatch.stream.features.users import HIDDEN, IMPRESSIONS, WATCHES, UserArrays, recent
 from nextwatch.stream.schema import Offsets
 
 SHARED_NUMBERS: list[str] = []  # The computed numbers of both models begin with these.
@@ -41,8 +41,9 @@ class FeatureState(NamedTuple):
     places: Places
     first_slots: Array  # see `Schema`
     number_salts: Array
-    histories: Array  # ENTRY[HISTORIES, longest]: scratch space that `load_history` fills
-    lengths: Array  # int64[HISTORIES]: how many entries it put in each
+    action_keys: Array  # one for each of `Schema.actions`
+    histories: Array  # ENTRY[kinds, longest]: scratch space that `load_history` fills
+    lengths: Array  # int64[kinds]: how many entries it put in each
     sums: Array  # scratch space for the ranker's features
 
 
@@ -69,7 +70,7 @@ def copy(source: Array, target: Array) -> None:
 @inner
 def load_history(state: FeatureState, user: int, before: int, playback: int) -> None:
     """Load the histories of the user in row `user`, as they were just before the time `before`, without `playback`."""
-    for kind in range(HISTORIES):
+    for kind in range(HIDDEN):
         depth = state.users.depths[kind]
         state.lengths[kind] = recent(state.users, user, kind, before, playback, depth, state.histories[kind])
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.rows import Rows, blank_rows
-from nextwatch.core.state import record
+from nextwatch.core.state import FeatureAxis, record
+from nextwatch.stream.features.actions import action_numbers
 from nextwatch.stream.features.featurise import Places
 from nextwatch.stream.features.offsets import spans
-from nextwatch.stream.features.ranker_features import RANKER_NUMBERS
+from nextwatch.stream.features.ranker_features import RANKER_NUMBERS, TOWER_SCORES
 from nextwatch.stream.features.tower_features import TOWER_LISTS, TOWER_NUMBERS
 from nextwatch.stream.schema import Schema
 
@@ -27,12 +28,15 @@ IMPRESSION_SAMPLE = record(
     at=np.int64,  # the stream's clock when it was released
     seconds=np.float32,  # the outcome so far
     emphasis=np.float32,  # scene weight x action weight x damping
+    acted=np.uint32,  # a bit for each of `Layout.actions` that the user took
     earlier_seconds=np.float32,  # the outcome that a correction replaces; zeros in any other row
+    earlier_acted=np.uint32,
     earlier_emphasis=np.float32,
     weight=np.float32,  # 0 for a sample that is only for calibration
     audit=np.float32,  # its weight in the calibration
     damping=np.float32,  # below 1 for an abnormally active user
     traffic=(np.float64, 3),  # all impressions, watches and seconds of the stream so far, sampled or not
+    position=np.uint8,  # a bucket of its place on the page; 0 if unknown
     watched=np.bool_,
     earlier_watched=np.bool_,
     late=np.bool_,
@@ -40,6 +44,7 @@ IMPRESSION_SAMPLE = record(
     forget=np.bool_,  # not a sample, but a notice that this user is to be forgotten
 )
 WATCH_SAMPLE = record(
+    event=np.int64,  # the watch's place in the whole stream
     ts=np.int64,
     at=np.int64,
     user=np.int64,
@@ -58,6 +63,10 @@ def _labels(part: str, features: dict[str, tuple[int, int]]) -> list[tuple[str, 
     return [(part, name, slot) for name, (start, stop) in features.items() for slot in range(stop - start)]
 
 
+def _axes(keys: list[tuple[str, str, int]], values: list[str]) -> dict[str, FeatureAxis]:
+    return {"keys": FeatureAxis(keys), "values": FeatureAxis(values, np.nan)}
+
+
 class Layout:
     """The columns of a batch of samples, which is `Rows` of keys int64[n, keys] and values float32[n, values].
 
@@ -65,7 +74,7 @@ class Layout:
 
         impression keys:    item | profile and context | history
         watch keys:         item | profile and context | history | TOWER_LISTS | a uniform negative item
-        impression values:  the numbers of the item, the user and the context | RANKER_NUMBERS
+        impression values:  the numbers of the item, the user and the context | RANKER_NUMBERS | those of each action
         watch values:       the numbers of the user and the context | TOWER_NUMBERS
 
     An item is its id, its categories, and a bucket for each of its numbers. A layout for other `computed` features
@@ -84,11 +93,16 @@ class Layout:
         self.profile = spans({a.name: a.width for a in schema.spans if a.owner != "item"}, profile)
         self.history = (history_start, lists_start)
         self.lists = spans(lists, lists_start)
-        self.impression_values = [a.name for a in schema.numbers] + computed["ranker_numbers"]
+        self.actions, given = schema.actions, [a.name for a in schema.numbers]
+        self.impression_values = given + computed["ranker_numbers"] + action_numbers(self.actions)
+        self.tower_scores = len(given) + np.array([RANKER_NUMBERS.index(name) for name in TOWER_SCORES])
         self.watch_values = [a.name for a in schema.numbers if a.owner != "item"] + computed["tower_numbers"]
         self.impression_keys = _labels("", self.item | self.profile | {"history": self.history})
         self.watch_keys = self.impression_keys + _labels("", self.lists) + _labels("negative", self.item)
-        if taken := set(COLUMNS).union(*computed.values()) & schema.kinds.keys():
+        acted = {"head": FeatureAxis(self.actions, bits=("acted", "earlier_acted"))}
+        self.impression_axes = _axes(self.impression_keys, self.impression_values) | acted
+        self.watch_axes = _axes(self.watch_keys, self.watch_values)
+        if taken := set(COLUMNS).union(*computed.values(), action_numbers(self.actions)) & schema.kinds.keys():
             raise ConfigError(f"features.{min(taken)}: nextwatch computes a feature of that name; rename it with --map")
 
     def blank_impressions(self, size: int) -> Rows:

@@ -95,16 +95,27 @@ def probability(mixture: Record, activity: Record, items: int) -> float:
 
 
 @inner
-def learn(mixture: Record, activity: Record, items: int, own_impression: float, shown_at: int, parts: Array) -> float:
+def count_at(mixture: Record, activity: Record, scale: int, signal: int) -> float:
+    """One of the item's counts at the mixture's time. It changes nothing, so serving may ask."""
+    half_lives = max(mixture.at - activity.at, 0) / SLOWEST_HALF_LIFE * (1 << 2 * scale)
+    return activity.counts[scale, signal] * math.exp2(-half_lives)  # type: ignore[no-any-return]
+
+
+@inner
+def learn(
+    mixture: Record, activity: Record, items: int, own_impression: float, own_arrival: bool, shown_at: int, parts: Array
+) -> float:
     """One step of EM, on a watch of this item. Returns the probability that the item had before it.
 
-    The watch's own impression is left out: it would predict the watch perfectly. `parts` is scratch space.
+    The watch's own impression is left out, as it would predict the watch perfectly. So is the item's arrival, if this
+    is how the item arrived. `parts` is scratch space.
     """
     decay(activity, mixture.at)
     total, factor = mixture.uniform / items, _decay_factor(shown_at, mixture.clock)
     for scale in range(SCALES):
         for signal in range(SIGNALS):
             count = max(activity.counts[scale, signal] - (own_impression * factor if signal == SHOWN else 0), 0)
+            count *= not (own_arrival and signal == ARRIVED)
             parts[scale, signal] = mixture.weights[scale, signal] * count / (mixture.counts[scale, signal] + 1)
             total += parts[scale, signal]
         factor = (factor * factor) ** 2 if factor > 1e-20 else 0.0

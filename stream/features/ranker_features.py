@@ -13,7 +13,8 @@ from nextwatch.core.hashing import mix
 from nextwatch.core.jit import LANES, Array, Record, add_where, inner
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME, SECOND
-from nextwatch.stream.features import counters, featurise
+from nextwatch.stream.features import actions, counters, featurise, popularity
+from nextwatch.stream.features.catalogue import CatalogueArrays, popularity_of
 from nextwatch.stream.features.counters import Engagement
 from nextwatch.stream.features.featurise import FeatureState, loaded, seconds_between
 from nextwatch.stream.features.offsets import declare, declare_each
@@ -22,6 +23,8 @@ from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, LANGUAGE
 
 SESSION, DAY = 1800 * SECOND, 86400 * SECOND
 RANKER_NUMBERS = [*featurise.SHARED_NUMBERS]
+# The stream leaves these absent, and the model fills them in with `Towers.scores`.
+TOWER_SCORES = declare(RANKER_NUMBERS, "tower_lift", "tower_history_match", "tower_last_watch_match")._fields
 
 
 class _Pair(NamedTuple):
@@ -31,7 +34,7 @@ class _Pair(NamedTuple):
     item: int
     tokens: Array  # the item's categories
     duration: float
-    published: int  # 0 if unknown
+    published: int  # or else when it was first seen; NO_TIME if that was before the first event
     user_language: int
     scene: int
     baseline: Engagement  # of an average impression in this scene
@@ -52,36 +55,44 @@ def featurise_pair(
     if item >= 0:
         featurise.overlay(state.catalogue.tokens[item], tokens, state.first_slots, 0, tokens)
         featurise.overlay_numbers(state.catalogue.numbers[item], numbers, numbers)
-        published = published or state.catalogue.items[item].published
+        published = published or state.catalogue.items[item].published or state.catalogue.items[item].arrived
     featurise.featurise_item(state, event.item, tokens, numbers, keys)
     featurise.featurise_user(state, user, events, i, ts, keys, values[at.user_values :])
 
     scene, out = events.keys[i, at.context_keys], values[at.values :]
     baseline = counters.baseline_in(state.counters, scene)
-    pair = _Pair(ts, event.item, tokens, numbers[DURATION], published, keys[state.places.profile], scene, baseline)
+    pair = _Pair(ts, event.item, tokens, numbers[DURATION], published or ts, keys[state.places.profile], scene, baseline)
     watches, impressions = loaded(state, WATCHES), loaded(state, IMPRESSIONS)
     _repeats(pair, watches, impressions, out)
     _context(pair, out)
-    _last_watch(watches, impressions, out)
+    _last_watch(pair, watches, impressions, out)
+    _popularity(state.catalogue, item, out)
     _user_statistics(pair, watches, impressions, state.users.depths, state.sums, out)
     _counters(pair, state.counters, out)
+    actions.featurise(state, user, event.item, tokens, scene, out[len(out) - actions.WIDTH * len(state.action_keys) :])
     return _estimates(baseline, out)
 
 
 _REPEATS = declare(
-    RANKER_NUMBERS, "previous_impressions", "seconds_since_channel_watch", "seconds_since_item_impression"
+    RANKER_NUMBERS,
+    "previous_impressions",
+    "previous_attention",
+    "seconds_since_channel_watch",
+    "seconds_since_item_impression",
 )
 
 
 @inner
 def _repeats(pair: _Pair, watches: Array, impressions: Array, out: Array) -> None:
     """How often and how lately the user has met this item or its channel."""
-    out[_REPEATS.previous_impressions], channel = 0, np.int32(pair.tokens[CHANNEL])
+    out[_REPEATS.previous_impressions] = out[_REPEATS.previous_attention] = 0
+    channel = np.int32(pair.tokens[CHANNEL])
     for entry in impressions:
         if entry.key == pair.item:
             if not out[_REPEATS.previous_impressions]:
                 out[_REPEATS.seconds_since_item_impression] = seconds_between(entry.ts, pair.ts)
             out[_REPEATS.previous_impressions] += 1
+            out[_REPEATS.previous_attention] += entry.attention
     for entry in watches:
         if channel and entry.channel == channel:
             out[_REPEATS.seconds_since_channel_watch] = seconds_between(entry.ts, pair.ts)
@@ -96,7 +107,7 @@ _CONTEXT = declare(
 @inner
 def _context(pair: _Pair, out: Array) -> None:
     """The features that need no history."""
-    if pair.published:
+    if pair.published != NO_TIME:
         out[_CONTEXT.days_since_upload] = (pair.ts - pair.published) / DAY
     if pair.user_language and pair.tokens[LANGUAGE]:
         out[_CONTEXT.same_language] = pair.tokens[LANGUAGE] == pair.user_language
@@ -114,16 +125,44 @@ def _estimates(baseline: Engagement, out: Array) -> Engagement:
     dwell = baseline.dwell * out[_COUNTERS.item.dwell_lift]
     out[_ESTIMATES.likely_watches] = watches * out[_USER.user.watch_lift]
     out[_ESTIMATES.likely_dwell_per_watch] = dwell * out[_USER.user.dwell_lift] / out[_ESTIMATES.likely_watches]
-    return Engagement(min(watches, 1.0), dwell)
+    return Engagement(watches, dwell)
 
 
-_LAST_WATCH = declare(RANKER_NUMBERS, "last_dwell", "unwatched_run")
+_POPULARITY = declare(RANKER_NUMBERS, "live_popularity", "popularity_trend", "lately_watch_lift", "today_watch_lift")
+_HOURS, _DAY = 4, 2  # the scales of popularity whose half-lives are 2 hours and 34 hours
 
 
 @inner
-def _last_watch(watches: Array, impressions: Array, out: Array) -> None:
-    """The dwell of the user's last watch, and how many watches were expected of the impressions since."""
-    out[_LAST_WATCH.last_dwell] = watches[0].dwell if len(watches) else np.nan
+def _popularity(catalogue: CatalogueArrays, item: int, out: Array) -> None:
+    """The item's popularity over an average item's, and its recent watches over those that were to be expected."""
+    if item >= 0:
+        out[_POPULARITY.live_popularity] = popularity_of(catalogue, item) * catalogue.keys.meta[0].count
+        mixture, activity = catalogue.mixture[0], catalogue.activity[item]
+        out[_POPULARITY.popularity_trend] = _watch_lift(mixture, activity, _HOURS, _DAY, popularity.WATCHED)
+        out[_POPULARITY.lately_watch_lift] = _watch_lift(mixture, activity, _HOURS, _HOURS, popularity.SHOWN)
+        out[_POPULARITY.today_watch_lift] = _watch_lift(mixture, activity, _DAY, _DAY, popularity.SHOWN)
+
+
+@inner
+def _watch_lift(mixture: Record, activity: Record, scale: int, by_scale: int, by_signal: int) -> float:
+    """The item's watches at `scale`, over those that its share of another count leads one to expect."""
+    share = popularity.count_at(mixture, activity, by_scale, by_signal) / (mixture.counts[by_scale, by_signal] + 1)
+    watches = popularity.count_at(mixture, activity, scale, popularity.WATCHED)
+    expected = share * mixture.counts[scale, popularity.WATCHED]
+    return (watches + counters.PRIOR_WATCHES) / (expected + counters.PRIOR_WATCHES)  # type: ignore[no-any-return]
+
+
+_LAST_WATCH = declare(RANKER_NUMBERS, "last_dwell", "unwatched_run", "last_watch_same_topic", "last_watch_same_channel")
+
+
+@inner
+def _last_watch(pair: _Pair, watches: Array, impressions: Array, out: Array) -> None:
+    """The user's last watch: its dwell, its likeness to this item, and how many watches were expected since."""
+    if len(watches):
+        last, topic, channel = watches[0], np.int32(pair.tokens[FIRST_TAG]), np.int32(pair.tokens[CHANNEL])
+        out[_LAST_WATCH.last_dwell] = last.dwell
+        out[_LAST_WATCH.last_watch_same_topic] = last.topic == topic if topic and last.topic else np.nan
+        out[_LAST_WATCH.last_watch_same_channel] = last.channel == channel if channel and last.channel else np.nan
     out[_LAST_WATCH.unwatched_run] = 0
     for entry in impressions:
         if len(watches) and entry.key == watches[0].key:
@@ -194,7 +233,7 @@ COUNTERS = "item", "item_scene", "channel", "topic", "duration_scene"
 
 @inner
 def counter_keys(item: int, tokens: Array, duration: float, scene: int) -> tuple[int, ...]:
-    """The key of each of COUNTERS. The keys are stored, so their salts must not change. counters.py has salt 5."""
+    """The key of each of COUNTERS. The keys are stored, so their salts must not change. counters.py has 5 and 6."""
     band = featurise.bucket(4, duration)
     duration_scene = mix(band, scene) if band or scene else mix(4, 0)  # mix(0, 0) is SITE.
     return item, mix(item, scene), mix(2, tokens[CHANNEL]), mix(3, tokens[FIRST_TAG]), duration_scene

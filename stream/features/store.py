@@ -5,28 +5,28 @@ from functools import partial
 
 import numpy as np
 
+from nextwatch.core.hashing import key_of
 from nextwatch.core.jit import Array, inner, kernel
 from nextwatch.core.keyed import find
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import Scope, State, Stateful, stored
 from nextwatch.core.team import rank_of
-from nextwatch.stream.features import popularity
+from nextwatch.stream.features import actions, popularity
 from nextwatch.stream.features.catalogue import Catalogue, popularity_of
-from nextwatch.stream.features.counters import SITE, Counters, average
+from nextwatch.stream.features.counters import SITE, Counters, average, read
 from nextwatch.stream.features.featurise import FeatureState, featurise_stored_item, load_history
 from nextwatch.stream.features.layout import COMPUTED, Computed, Layout
 from nextwatch.stream.features.ranker_features import COUNTERS, SUMS_SHAPE, featurise_pair
 from nextwatch.stream.features.tower_features import featurise_query
-from nextwatch.stream.features.update import record_outputs
-from nextwatch.stream.features.users import ENTRY, HISTORIES, WATCHES, Users, recent, set_item
+from nextwatch.stream.features.update import Shown, record_outputs
+from nextwatch.stream.features.users import END_OF_TIME, ENTRY, HIDDEN, PAGE, WATCHES, UserArrays, Users, list_keys, recent, set_item
 from nextwatch.stream.features.watches import WatchBuffers
 from nextwatch.stream.join.matching import Contexts
 from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, PLAYED, REWEIGHTED, SHOWN
 from nextwatch.stream.schema import Schema
 from nextwatch.stream.settings import StreamSettings
 
-_END_OF_TIME = -NO_TIME
 _OWN = np.zeros(1, np.int64)  # as a history, it means each user's own; no item has the key 0
 
 
@@ -48,29 +48,32 @@ class FeatureStore(Stateful):
         self._new_users = partial(Users, self.schema, settings.history, settings.memory.users)
         self.users = self._new_users()
         self.other_ranks: list[Users] = []  # a server's copies of the users of the trainer's further ranks
-        self.hidden = np.zeros(0, np.int64)  # in a server, the users who have been forgotten since its version
+        self.forgotten = np.zeros(0, np.int64)  # in a server, the users who have been forgotten since its version
         self.catalogue = Catalogue(self.schema, settings.memory.items * 3 // 4)
         self.counters = Counters(settings.memory.items // 4)
         self.now = NO_TIME
-        self._seed = settings.seed
+        self._seed, self._action_keys = settings.seed, np.array([key_of(name) for name in settings.actions], np.int64)
 
     def restore_other_ranks(self, parts: Iterable[State]) -> None:
         for part in parts:
             self.other_ranks.append(self._new_users())
             self.other_ranks[-1].restore(part)
 
-    def record(self, outputs: Array, events: Rows, contexts: Contexts) -> tuple[Rows, Rows]:
+    def record(self, outputs: Array, events: Rows, contexts: Contexts) -> tuple[Shown, Rows]:
         """Apply the join's outputs. Returns the new impressions' samples, as yet unlabelled, and the watch samples."""
         kinds = np.bincount(outputs["kind"], minlength=FORGOTTEN + 1).tolist()
-        shown = self.layout.blank_impressions(kinds[SHOWN])
+        size = kinds[SHOWN]
+        shown = Shown(self.layout.blank_impressions(size), self.layout.blank_watches(size), np.zeros(size, np.int64))
         watches = self.layout.blank_watches(kinds[PLAYED] + kinds[REWEIGHTED] + kinds[FORGOTTEN])
         parts = np.zeros((popularity.SCALES, popularity.SIGNALS))
         buffers = WatchBuffers(watches, contexts, self.schema.blank_events(1), parts, self._seed)
         search_tokens = int(np.count_nonzero(events.keys[:, self.schema.offsets.query_keys :]))
-        counters = (len(COUNTERS) + 2) * (kinds[CLOSED] + kinds[CORRECTED])  # with the scene's and the site's
-        state = self._state(self.users, events.size, kinds[SHOWN] + kinds[PLAYED] + search_tokens, counters)
+        entries = size + kinds[PLAYED] + search_tokens + int(np.count_nonzero(events.head["hides"]))
+        counters = len(COUNTERS) + 3 + actions.COUNTERS * len(self._action_keys)  # 3: of site, scene and position
+        state = self._state(self.users, events.size, entries, counters * (kinds[CLOSED] + kinds[CORRECTED]))
         record_outputs(state, outputs, events, shown, buffers)
         self.now = int(events.head["now"][-1])
+        shown = shown._replace(queries=shown.queries.between(0, shown.query_of.max(initial=-1) + 1))
         return shown, watches.take(np.flatnonzero((watches.head["emphasis"] != 0) | watches.head["forget"]))
 
     def queries(self, requests: Rows, history: Array | None = None) -> Rows:
@@ -91,9 +94,9 @@ class FeatureStore(Stateful):
             loop(self._state(users), some, _OWN if history is None else history, self.now, out := blank(some.size))
             return out
 
-        if len(self.hidden):
+        if len(self.forgotten):
             requests = requests._replace(head=requests.head.copy())
-            requests.head["user"] = self._unless_hidden(requests.head["user"])
+            requests.head["user"] = self._unless_forgotten(requests.head["user"])
         if not self.other_ranks:
             return featurised(self.users, requests)
         ranks, whole = [self.users, *self.other_ranks], blank(requests.size)
@@ -110,30 +113,51 @@ class FeatureStore(Stateful):
         _items(self._state(self.users), rows, keys, popularities)
         return keys, popularities
 
+    def evidence(self, rows: Array) -> Array:
+        """For these rows of the catalogue, how many watches an average item would have had from their impressions."""
+        evidence = np.zeros((len(rows), 3), np.float32)
+        _evidence(self._state(self.users), rows, evidence)
+        return evidence
+
     def watched(self, users: Array) -> Array:
         """The items in each user's watch history, as keys int64[users, longest], newest first and padded with 0."""
-        keys, ranks = np.zeros((len(users), self.users.longest), np.int64), [self.users, *self.other_ranks]
-        users = self._unless_hidden(users) if len(self.hidden) else users
-        for rank in set(rank_of(users, len(ranks)).tolist()):
-            _watched(self._state(ranks[rank]), users.copy(), keys)
+        keys = np.zeros((len(users), self.users.longest), np.int64)
+        for part, rows in self._find(users):
+            _watched(self._state(part), rows, keys)
         return keys[:, : np.count_nonzero(keys.any(axis=0))]
 
-    def _unless_hidden(self, users: Array) -> Array:
-        """Replace the keys that are in `hidden`, which is sorted, by that of an unknown user."""
-        return np.where(self.hidden.take(np.searchsorted(self.hidden, users), mode="clip") == users, 0, users)
+    def hidden(self, users: Array) -> Array:
+        """The items that each user has hidden, as keys int64[users, most], in no order and with zeros among them."""
+        found = self._find(users)
+        lengths = (part.table["heads"]["length"][rows[rows >= 0], HIDDEN].max(initial=0) for part, rows in found)
+        most = int(max(lengths, default=0))
+        keys = np.zeros((len(users), most + -most % PAGE), np.int64)
+        for part, rows in found if most else ():
+            _hidden(part.arrays(), rows, keys)
+        return keys
+
+    def _find(self, users: Array) -> list[tuple[Users, Array]]:
+        """The part of each rank that has some of these users, and the row of each user in it, or -1."""
+        users, ranks = self._unless_forgotten(users) if len(self.forgotten) else users, [self.users, *self.other_ranks]
+        return [(ranks[rank], ranks[rank].table.find(users)) for rank in set(rank_of(users, len(ranks)).tolist())]
+
+    def _unless_forgotten(self, users: Array) -> Array:
+        """Replace the keys that are in `forgotten`, which is sorted, by that of an unknown user."""
+        return np.where(self.forgotten.take(np.searchsorted(self.forgotten, users), mode="clip") == users, 0, users)
 
     def _state(self, users: Users, events: int = 0, entries: int = 0, counters: int = 0) -> FeatureState:
         """With room for so many new users and items, history entries and counters."""
         parts = users.arrays(events, entries), self.catalogue.arrays(events), self.counters.arrays(counters)
-        histories = np.zeros((HISTORIES, users.longest), ENTRY), np.zeros(HISTORIES, np.int64)
+        histories = np.zeros((HIDDEN, users.longest), ENTRY), np.zeros(HIDDEN, np.int64)
         schema, sums = self.schema, np.zeros(SUMS_SHAPE, np.float32)
-        return FeatureState(*parts, self.layout.places, schema.first_slots, schema.number_salts, *histories, sums)
+        constants = self.layout.places, schema.first_slots, schema.number_salts, self._action_keys
+        return FeatureState(*parts, *constants, *histories, sums)
 
 
 @inner
 def _load_for_request(state: FeatureState, user: int, history: Array, now: int) -> None:
     """Load the user's histories. If the request gives a `history`, an average watch of each item replaces their own."""
-    load_history(state, user, np.int64(_END_OF_TIME), np.int32(0))  # type: ignore[arg-type]
+    load_history(state, user, np.int64(END_OF_TIME), np.int32(0))  # type: ignore[arg-type]
     if len(history) and not history[0]:
         return
     baseline, catalogue = average(state.counters, SITE), state.catalogue
@@ -171,9 +195,27 @@ def _items(state: FeatureState, rows: Array, keys: Array, popularities: Array) -
 
 
 @kernel
-def _watched(state: FeatureState, users: Array, keys: Array) -> None:
+def _evidence(state: FeatureState, rows: Array, evidence: Array) -> None:
+    catalogue = state.catalogue
+    mixture = catalogue.mixture[0]
+    rate = mixture.counts[0, popularity.WATCHED] / (mixture.counts[0, popularity.SHOWN] + 1)
+    baseline = average(state.counters, SITE)
+    for i, row in enumerate(rows):
+        evidence[i, 0] = rate * popularity.count_at(mixture, catalogue.activity[row], 0, popularity.SHOWN)
+        evidence[i, 1] = popularity.count_at(mixture, catalogue.activity[row], 0, popularity.WATCHED)
+        evidence[i, 2] = read(state.counters, catalogue.keys.owners[row].key, baseline)[1].dwell
+
+
+@kernel
+def _watched(state: FeatureState, rows: Array, keys: Array) -> None:
     entries = state.histories[WATCHES]
-    for i, user in enumerate(users):
-        row = find(state.users.keys, user)
-        for n in range(recent(state.users, row, WATCHES, _END_OF_TIME, 0, len(entries), entries)):
+    for i, row in enumerate(rows):
+        for n in range(recent(state.users, row, WATCHES, END_OF_TIME, 0, len(entries), entries)):
             keys[i, n] = entries[n].key
+
+
+@kernel
+def _hidden(users: UserArrays, rows: Array, keys: Array) -> None:
+    for i, row in enumerate(rows):
+        if row >= 0:
+            list_keys(users, row, HIDDEN, keys[i])

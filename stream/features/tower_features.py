@@ -25,7 +25,7 @@ def featurise_query(state: FeatureState, user: int, events: Rows, i: int, ts: in
     numbers, lists = values[at.values - at.user_values :], keys[state.places.lists :]
 
     numbers[_LENGTHS.known_watches] = len(watches)
-    numbers[_LENGTHS.known_impressions] = len(impressions)
+    numbers[_LENGTHS.known_impressions] = min(len(impressions), 128)
 
     copy(impressions["key"], lists[_LISTS.recently_shown])
     _widen(0, watches["topic"], lists[_LISTS.watched_topics])

@@ -11,14 +11,23 @@ from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, Record, inner, kernel, prefetch
 from nextwatch.core.keyed import find, prefetch_slot
 from nextwatch.core.rows import Rows
-from nextwatch.stream.features import attributes, counters, popularity, users
+from nextwatch.stream.features import actions, attributes, counters, popularity, users
 from nextwatch.stream.features.catalogue import claim_item
 from nextwatch.stream.features.counters import Engagement, dwell_of
 from nextwatch.stream.features.featurise import FeatureState, load_history
 from nextwatch.stream.features.ranker_features import counter_keys, featurise_pair
+from nextwatch.stream.features.tower_features import featurise_query
 from nextwatch.stream.features.watches import WatchBuffers, record_watch
 from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, NOTED, PLAYED, PROGRESSED, REWEIGHTED, SHOWN
 from nextwatch.stream.schema import DURATION
+
+
+class Shown(NamedTuple):
+    """The features of new impressions."""
+
+    samples: Rows  # one for each SHOWN
+    queries: Rows  # the user tower's inputs. The impressions of one request share a row.
+    query_of: Array  # for each sample, its row of `queries`
 
 
 class _Loaded(NamedTuple):
@@ -34,8 +43,7 @@ _NOBODY = _Loaded(0, 0, 0, 0)
 
 
 @kernel
-def record_outputs(state: FeatureState, outputs: Array, events: Rows, shown: Rows, buffers: WatchBuffers) -> None:
-    """`shown` gets a sample for each SHOWN."""
+def record_outputs(state: FeatureState, outputs: Array, events: Rows, shown: Shown, buffers: WatchBuffers) -> None:
     impressions, watches, last = 0, 0, _NOBODY
     for n, output in enumerate(outputs):
         now = events.head[output.event].now
@@ -56,10 +64,12 @@ def record_outputs(state: FeatureState, outputs: Array, events: Rows, shown: Row
         elif output.kind == NOTED:
             attributes.update_item(state, events, output.event)
             attributes.update_user(state, events, output.event)
+            if events.head[output.event].hides or events.keys[output.event, state.places.event.query_keys]:
+                last = _NOBODY
         elif output.kind == FORGOTTEN:
             users.forget(state.users, output.user)
             notice = buffers.samples.head[watches]
-            notice.forget, notice.user, notice.at = True, output.user, now
+            notice.forget, notice.user, notice.at, notice.event = True, output.user, now, output.event
             watches, last = watches + 1, _NOBODY
 
 
@@ -85,23 +95,44 @@ def _prefetch(state: FeatureState, outputs: Array, n: int) -> None:
 
 
 @inner
-def _record_impression(state: FeatureState, output: Record, events: Rows, out: Rows, n: int, last: _Loaded) -> _Loaded:
+def _record_impression(state: FeatureState, output: Record, events: Rows, to: Shown, n: int, last: _Loaded) -> _Loaded:
     """Fill sample `n`, then add the impression to the user's history and the item's popularity."""
-    catalogue, sample = state.catalogue, out.head[n]
+    catalogue, out, sample = state.catalogue, to.samples, to.samples.head[n]
     user, item = users.claim_user(state.users, output.user), claim_item(catalogue, output.item)
     length = state.users.heads[user].length[users.IMPRESSIONS]
-    if last != (output.user, output.ts, output.playback, length):
+    same_history = last == (output.user, output.ts, output.playback, length)
+    if not same_history:
         load_history(state, user, output.ts, output.playback)
     expected = featurise_pair(state, user, item, events, output.event, output.ts, out.keys[n], out.values[n])
     sample.number, sample.event, sample.user, sample.ts = output.sample, output.event, output.user, output.ts
+    sample.position, attention = output.position, counters.attention(state.counters, output.position, output.scene)
+    if same_history and _same_context(state, out, n):
+        to.query_of[n] = to.query_of[n - 1]
+    else:
+        query = to.query_of[n] = to.query_of[n - 1] + 1 if n else 0
+        featurise_query(state, user, events, output.event, output.ts, to.queries.keys[query], to.queries.values[query])
 
     entry = users.add_entry(state.users, user, users.IMPRESSIONS)
     users.set_item(entry, output.item, output.scene, out.keys[n, 1:], out.values[n])
-    entry.ts, entry.playback = output.ts, 0
-    entry.watches, entry.dwell = Engagement(0.0, 0.0) if output.unheard else expected
-    exposure = output.scene_weight * output.damping
+    entry.ts, entry.playback, entry.attention = output.ts, 0, attention
+    entry.watches, entry.dwell = counters.scaled(expected, 0.0 if output.unheard else attention)
+    entry.watches = min(entry.watches, 1.0)
+    exposure = output.scene_weight * output.damping * attention
     popularity.add(catalogue.mixture[0], catalogue.activity[item], popularity.SHOWN, exposure)
     return _Loaded(output.user, output.ts, np.int64(output.playback), length + 1)  # type: ignore[arg-type]
+
+
+@inner
+def _same_context(state: FeatureState, samples: Rows, n: int) -> bool:
+    """Whether sample `n` has the profile and the context of the one before it."""
+    for slot in range(state.places.profile, state.places.history):
+        if samples.keys[n, slot] != samples.keys[n - 1, slot]:
+            return False
+    for slot in range(state.places.event.user_values, state.places.event.values):
+        value, before = samples.values[n, slot], samples.values[n - 1, slot]
+        if value != before and not (np.isnan(value) and np.isnan(before)):
+            return False
+    return True
 
 
 @inner
@@ -112,9 +143,14 @@ def _count_outcome(state: FeatureState, output: Record, now: int) -> None:
         shown, watches, dwell = 0.0, watches - output.earlier_watched, dwell - dwell_of(output.earlier_seconds)
     actual = Engagement(watches * output.damping, dwell * output.damping)
     baseline, item = counters.baseline_in(state.counters, output.scene), find(state.catalogue.keys, output.item)
+    in_position = counters.scaled(baseline, counters.attention(state.counters, output.position, output.scene))
+    if output.position:
+        of_item = counters.scaled(baseline, counters.read(state.counters, output.item, baseline)[1].watches)
+        counters.count(state.counters, counters.position_key(output.position, output.scene), now, shown, actual, of_item)
     if item >= 0:
         tokens, duration = state.catalogue.tokens[item], state.catalogue.numbers[item, DURATION]
         for key in counter_keys(output.item, tokens, duration, output.scene):
-            counters.count(state.counters, key, now, shown, actual, baseline)
+            counters.count(state.counters, key, now, shown, actual, in_position)
+        actions.count(state, output, tokens, now, shown)
     for key in (counters.SITE, counters.scene_key(output.scene)):
         counters.count(state.counters, key, now, shown, actual, baseline)

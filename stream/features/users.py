@@ -1,4 +1,4 @@
-"""Each user's profile, and their histories of recent watches, impressions and search tokens."""
+"""Each user's profile, and their histories of recent watches, impressions, search tokens and hidden items."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,12 +13,15 @@ from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, nest, record, stored, unnest
 from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, Schema
 
-HISTORIES = 3
-WATCHES, IMPRESSIONS, SEARCHES = range(HISTORIES)  # the kinds of history
+HISTORIES = 4
+WATCHES, IMPRESSIONS, SEARCHES, HIDDEN = range(HISTORIES)  # the kinds of history; features read all but the last
+MAX_HIDDEN = 10_000  # items for each user
+ACTION_COUNTS = 4  # see actions.py
 PAGE = 8  # entries
 # A history keeps this many more entries than features read. Features skip the entries of the sample's own instant,
 # such as the other impressions of its request, and must still find enough older ones.
 SLACK = 64
+END_OF_TIME = -NO_TIME
 
 ENTRY = record(
     ts=np.int64,
@@ -30,6 +33,7 @@ ENTRY = record(
     duration=np.float32,
     watches=np.float32,  # of an impression, as expected; of a watch, 1 if it had an impression and else 0
     dwell=np.float32,  # of an impression, as expected; of a watch, its own
+    attention=np.float32,  # of an impression, that of its position
 )
 _HEAD = record(updated=np.int64, newest=(np.int32, HISTORIES), length=(np.int32, HISTORIES))
 _POOL = record(used=np.int64, limit=np.int64, free=np.int64)  # Page 0 stands for "none".
@@ -40,6 +44,7 @@ class UserArrays(NamedTuple):
     heads: Array
     tokens: Array
     numbers: Array
+    actions: Array
     pages: Array  # ENTRY[pages, PAGE]
     older: Array  # each page's next older one, or the next free one
     pool: Array
@@ -51,7 +56,8 @@ class Users(Stateful):
     """The users' part of the feature store, bounded by evicting those who have been idle longest.
 
     `table` has a row for each user: the profile's categories `tokens` int64[users, slots], its `numbers`
-    float32[users, numbers], and `heads`, which give the newest page and the length of each history.
+    float32[users, numbers], the counts of its `actions` float32[users, counts, actions], and `heads`, which give the
+    newest page and the length of each history.
     A history is a linked list of pages from one pool, ENTRY[pages, PAGE], so a user takes memory only as they need it.
     """
 
@@ -67,9 +73,11 @@ class Users(Stateful):
             heads=np.zeros(0, _HEAD),
             tokens=np.zeros((0, offsets.context_keys - offsets.user_keys), np.int64),
             numbers=np.zeros((0, offsets.context_values - offsets.user_values), np.float32),
+            actions=np.zeros((0, ACTION_COUNTS, len(schema.actions)), np.float32),
         )
-        self.depths = np.array([max(history, 64), 128, 16])
-        self.longest = int(self.depths.max()) + SLACK + PAGE  # No history is longer.
+        import os
+        self.depths = np.array([max(history, 64), int(os.environ.get("X_DEPTH", 128)), 16, MAX_HIDDEN])
+        self.longest = int(self.depths[:HIDDEN].max()) + SLACK + PAGE  # No history that features read is longer.
         self._pages, self._older = np.zeros((1, PAGE), ENTRY), np.zeros(1, np.int32)
         self._pool = np.array([(1, 0, 0)], _POOL)
         self._page_limit = max(budget * 7 // 8 // (PAGE * ENTRY.itemsize), 1024)
@@ -84,7 +92,7 @@ class Users(Stateful):
         if min(used + entries, limit) > len(self._older):
             capacity = min((used + entries) * 3 // 2, limit)
             self._pages, self._older = (regrown(array, capacity, 0, used) for array in (self._pages, self._older))
-        columns = self.table["heads"], self.table["tokens"], self.table["numbers"]
+        columns = self.table["heads"], self.table["tokens"], self.table["numbers"], self.table["actions"]
         return UserArrays(self.table.keys, *columns, self._pages, self._older, self._pool, self.depths, self._log)
 
     @property
@@ -108,7 +116,8 @@ class Users(Stateful):
         scatter(self._older, delta["changed"], delta["older"])
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
-        return self._schema.axes("user", "table.tokens", "table.numbers")
+        actions = {"table.actions": FeatureAxis(self._schema.actions)}
+        return self._schema.axes("user", "table.tokens", "table.numbers") | actions
 
     def select(self, state: State, old_rank: int, resharding: Resharding) -> State:
         """Only the pages of the selected users are kept, without page 0."""
@@ -156,6 +165,7 @@ def _erase(users: UserArrays, row: int) -> None:
     head.updated = NO_TIME
     users.tokens[row] = 0
     users.numbers[row] = np.nan
+    users.actions[row] = 0
 
 
 @inner
@@ -211,7 +221,7 @@ def _free_from(users: UserArrays, page: int) -> None:
         older = users.older[page]
         for entry in users.pages[page]:  # What a user asked to have forgotten must not linger in a free page.
             entry.ts = entry.key = entry.playback = entry.channel = entry.topic = entry.scene = 0
-            entry.duration = entry.watches = entry.dwell = 0
+            entry.duration = entry.watches = entry.dwell = entry.attention = 0
         users.older[page], users.pool[0].free = users.pool[0].free, page
         log_change(users.log, page)
         page = older
@@ -244,6 +254,49 @@ def recent(users: UserArrays, row: int, kind: int, before: int, playback: int, d
             count += 1
         page, at = (page, at - 1) if at else (users.older[page], PAGE - 1)
     return count
+
+
+@inner
+def hide(users: UserArrays, row: int, item: int, ts: int) -> None:
+    """Add the item to those that the user has hidden, and take it out of their watch history."""
+    _retire(users, row, WATCHES, item)
+    if not _holds(users, row, HIDDEN, item):
+        entry = add_entry(users, row, HIDDEN)
+        entry.ts, entry.key = ts, item
+
+
+@inner
+def _holds(users: UserArrays, row: int, kind: int, item: int) -> bool:
+    page = users.heads[row].newest[kind]
+    while page:
+        for entry in users.pages[page]:
+            if entry.key == item:
+                return True
+        page = users.older[page]
+    return False
+
+
+@inner
+def _retire(users: UserArrays, row: int, kind: int, item: int) -> None:
+    """Date the item's entries at the end of time, so that `recent` passes over them."""
+    page = users.heads[row].newest[kind]
+    while page:
+        for entry in users.pages[page]:
+            if entry.key == item:
+                entry.ts = END_OF_TIME
+                log_change(users.log, page)
+        page = users.older[page]
+
+
+@inner
+def list_keys(users: UserArrays, row: int, kind: int, out: Array) -> None:
+    """Fill `out` with the keys of a whole history, in no order and with zeros among them."""
+    page, count = users.heads[row].newest[kind], 0
+    while page:
+        for entry in users.pages[page]:
+            out[count] = entry.key
+            count += 1
+        page = users.older[page]
 
 
 @inner

@@ -8,8 +8,8 @@ from nextwatch.core.hashing import draw, mix
 from nextwatch.core.jit import Array, Record, inner
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import SECOND
-from nextwatch.stream.features import featurise, popularity, users
-from nextwatch.stream.features.catalogue import CatalogueArrays, claim_item, popularity_of
+from nextwatch.stream.features import counters, featurise, popularity, users
+from nextwatch.stream.features.catalogue import claim_item, popularity_of
 from nextwatch.stream.features.counters import dwell_of
 from nextwatch.stream.features.featurise import FeatureState
 from nextwatch.stream.features.tower_features import featurise_query
@@ -43,12 +43,12 @@ def record_watch(state: FeatureState, output: Record, events: Rows, buffers: Wat
     featurise.featurise_stored_item(state, item, keys)
     _put_negative(state, draw(buffers.seed, random), sample, keys[state.places.negative :])
 
-    if output.kind == PLAYED:
+    if output.kind == PLAYED and not output.hidden:
         entry = users.add_entry(state.users, user, users.WATCHES)
         users.set_item(entry, output.item, output.scene, catalogue.tokens[item], catalogue.numbers[item])
         entry.ts, entry.playback = event.ts, output.playback
         entry.watches, entry.dwell = output.sample != 0, dwell_of(output.seconds)
-    sample.popularity = _update_popularity(catalogue, item, output, np.float64(sample.emphasis), buffers.parts)
+    sample.popularity = _update_popularity(state, item, output, np.float64(sample.emphasis), buffers.parts)
 
 
 @inner
@@ -57,7 +57,9 @@ def _fill_head(sample: Record, output: Record, event: Record, item: Record) -> N
     # The features are those of the moment when the user chose, which is that of the impression if there was one.
     sample.chosen = output.ts if output.sample or sample.repeat else event.ts
     sample.item_age = (sample.chosen - (item.published or item.arrived)) / SECOND
-    gain = action_factor(output.action_weight) - (action_factor(output.earlier_action_weight) if sample.repeat else 0)
+    gain = action_factor(output.action_weight) * (not output.hidden)
+    gain -= action_factor(output.earlier_action_weight) * (sample.repeat and not output.earlier_hidden)
+    sample.event = output.event
     sample.emphasis = gain * (output.scene_weight * output.damping) * output.weight
 
 
@@ -82,12 +84,15 @@ def _put_negative(state: FeatureState, random: float, sample: Record, keys: Arra
 
 
 @inner
-def _update_popularity(catalogue: CatalogueArrays, item: int, output: Record, emphasis: float, parts: Array) -> float:
+def _update_popularity(state: FeatureState, item: int, output: Record, emphasis: float, parts: Array) -> float:
     """Count the watch. Returns the item's popularity before it."""
+    catalogue = state.catalogue
     mixture, activity, items = catalogue.mixture[0], catalogue.activity[item], catalogue.keys.meta[0].count
     if output.kind == PLAYED and output.damping == 1:
-        own_impression = output.scene_weight * (output.sample != 0)
-        before = popularity.learn(mixture, activity, items, own_impression, output.ts, parts)
+        attention = counters.attention(state.counters, output.position, output.scene)
+        own_impression = output.scene_weight * attention * (output.sample != 0)
+        own_arrival = catalogue.items[item].arrived >= min(output.ts, mixture.clock)
+        before = popularity.learn(mixture, activity, items, own_impression, own_arrival, output.ts, parts)
     else:
         before = popularity_of(catalogue, item)
     if emphasis < 0:

@@ -86,7 +86,8 @@ class Join(Stateful):
         return outputs[: self._cursor["outputs"][0]]
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
-        return self._schema.axes("context", "entries.keys", "entries.values", start=1)  # The scene comes first.
+        contexts = self._schema.axes("context", "entries.keys", "entries.values", start=1)  # The scene comes first.
+        return contexts | {"entries.head": FeatureAxis(self._schema.actions, bits=("acted", "emitted_acted"))}
 
     def select(self, state: State, old_rank: int, resharding: Resharding) -> State:
         entries = unnest("entries", state)
@@ -121,7 +122,7 @@ class Join(Stateful):
         entries, numbers = Rows(*self._entries.live()), np.arange(self._entries.first, self._entries.next)
         theirs = self._of_forgotten(entries.head["user"], numbers)
         entries.anonymise(theirs)
-        for name in ("item", "scene", "playback", "finished", "playing", "emitted_seconds"):
+        for name in ("item", "scene", "playback", "finished", "playing", "emitted_seconds", "acted", "emitted_acted"):
             entries.head[name][theirs] = 0
         entries.head["pair"][theirs] = numbers[theirs]  # The identity stays, so that a redelivery is recognised.
         self._forgotten = _nobody()

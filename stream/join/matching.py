@@ -50,9 +50,13 @@ ENTRY = record(
     finished=np.float32,  # the seconds of earlier playbacks
     playing=np.float32,  # the seconds of the current one
     action_weight=np.float32,
+    acted=np.uint32,
+    emitted_acted=np.uint32,
     emitted_seconds=np.float32,  # the outcome that the sample has, or will have when the window closes
     emitted_action_weight=np.float32,
     emitted_watched=np.bool_,
+    hidden=np.bool_,
+    position=np.uint8,
     requested=np.bool_,  # it has a request id
     claims=np.uint8,  # what its own rows say of `watched`: NO, YES, or both bits
     stage=np.uint8,
@@ -138,7 +142,7 @@ def _close(join: JoinArrays, number: int, i: int) -> None:
     dropped = (disputed and join.rules.drop_conflicts) or _is_void(join, number)
     output = _emit(join, kinds.DROPPED if dropped else kinds.CLOSED, entry, i)
     output.watched, output.seconds = entry.emitted_watched, entry.emitted_seconds
-    output.action_weight = entry.emitted_action_weight
+    output.action_weight, output.acted = entry.emitted_action_weight, entry.emitted_acted
     entry.stage = _CLOSED
     if dropped:
         entry.sample = 0
@@ -178,6 +182,7 @@ def _adopt(join: JoinArrays, entry: Record, early: Record) -> None:
     """Give an impression the outcome that arrived before it."""
     entry.playback, entry.restarted, entry.reported = early.playback, early.restarted, early.reported
     entry.finished, entry.playing, entry.action_weight = early.finished, early.playing, early.action_weight
+    entry.acted, entry.hidden = early.acted, early.hidden
     early.stage = _MOVED
     join.cursor[0].unmatched -= early.playback != 0
 
@@ -211,17 +216,21 @@ def _renew(join: JoinArrays, number: int, event: Record) -> int:
 def _apply(join: JoinArrays, number: int, event: Record, i: int) -> None:
     """Take in what the event says of the outcome."""
     entry, first_output = _entry(join, number), join.cursor[0].outputs
-    earlier_action_weight, had_playback = entry.action_weight, entry.playback
+    earlier_action_weight, earlier_hidden, had_playback = entry.action_weight, entry.hidden, entry.playback
     entry.action_weight = max(entry.action_weight, event.action_weight)
+    entry.acted, entry.hidden = entry.acted | event.acted, entry.hidden | event.hides
     if event.watched == YES:
         _report(join, entry, event, i)
-    if entry.action_weight != earlier_action_weight and had_playback and had_playback == entry.playback:
-        _emit(join, kinds.REWEIGHTED, entry, i).earlier_action_weight = earlier_action_weight
+    reweighted = entry.action_weight != earlier_action_weight or entry.hidden != earlier_hidden
+    if reweighted and had_playback and had_playback == entry.playback:
+        output = _emit(join, kinds.REWEIGHTED, entry, i)
+        output.earlier_action_weight, output.earlier_hidden = earlier_action_weight, earlier_hidden
     for output in join.outputs[first_output : join.cursor[0].outputs]:
         output.context = number - join.span[BASE]
     if entry.stage == _OPEN and event.ts <= entry.ts + join.rules.window:
         entry.emitted_action_weight = max(entry.emitted_action_weight, event.action_weight)
         entry.emitted_watched |= event.watched == YES
+        entry.emitted_acted |= event.acted
         total = entry.finished + event.seconds
         if event.watched == YES and event.ts >= entry.restarted and total > entry.emitted_seconds:
             entry.emitted_seconds = total
@@ -256,7 +265,8 @@ def _report(join: JoinArrays, entry: Record, event: Record, i: int) -> None:
 def _correct(join: JoinArrays, entry: Record, i: int) -> None:
     grew = not entry.emitted_watched or _seconds(entry) > entry.emitted_seconds
     reweighted = entry.action_weight != entry.emitted_action_weight
-    if entry.sample >= join.span[FIRST] and entry.playback and (grew or reweighted):
+    changed = (entry.playback != 0 and (grew or reweighted)) or entry.acted != entry.emitted_acted
+    if entry.sample >= join.span[FIRST] and changed:
         _emit(join, kinds.CORRECTED, entry, i)
         _count_as_emitted(entry)
 
@@ -264,7 +274,7 @@ def _correct(join: JoinArrays, entry: Record, i: int) -> None:
 @inner
 def _count_as_emitted(entry: Record) -> None:
     entry.emitted_watched, entry.emitted_seconds = entry.playback != 0, _seconds(entry)
-    entry.emitted_action_weight = entry.action_weight
+    entry.emitted_action_weight, entry.emitted_acted = entry.action_weight, entry.acted
 
 
 @inner
@@ -337,7 +347,7 @@ def _append(join: JoinArrays, events: Rows, i: int) -> int:
     entry.user, entry.item, entry.scene, entry.scene_weight = event.user, event.item, scene, event.scene_weight
     entry.ts, entry.reported, entry.requested = event.ts, NO_TIME, event.request != 0
     entry.action_weight = entry.emitted_action_weight = -1
-    entry.stage, entry.claims = _UNSHOWN, UNSET
+    entry.stage, entry.claims, entry.position = _UNSHOWN, UNSET, event.position * (event.kind == IMPRESSION)
     return _enqueue(join, event)
 
 
@@ -373,7 +383,8 @@ def _emit(join: JoinArrays, kind: int, entry: Record, i: int) -> Record:
     output = _new_output(join, kind, i)
     output.sample, output.identity, output.playback = entry.sample, entry.identity, entry.playback
     output.user, output.item, output.ts = entry.user, entry.item, entry.ts
-    output.scene, output.scene_weight = entry.scene, entry.scene_weight
+    output.scene, output.scene_weight, output.position = entry.scene, entry.scene_weight, entry.position
+    output.acted, output.earlier_acted, output.hidden = entry.acted, entry.emitted_acted, entry.hidden
     output.watched, output.seconds, output.action_weight = entry.playback != 0, _seconds(entry), entry.action_weight
     output.earlier_watched, output.earlier_seconds = entry.emitted_watched, entry.emitted_seconds
     output.earlier_action_weight, output.stated = entry.emitted_action_weight, entry.claims != UNSET

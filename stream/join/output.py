@@ -12,7 +12,7 @@ from nextwatch.core.state import record
     REPEATED,  # another row of an impression whose window is open
     PLAYED,  # a new playback
     PROGRESSED,  # a playback's total grew
-    REWEIGHTED,  # an action changed the weight of a playback that retrieval has had
+    REWEIGHTED,  # an action changed the weight of a playback that retrieval has had, or hid its item
     CLOSED,  # an impression's window closed
     DROPPED,  # likewise, but it gives no sample: `sampling.conflict` drops it, or its user has been forgotten
     CORRECTED,  # a closed impression's outcome changed
@@ -33,8 +33,13 @@ OUTPUT = record(
     scene_weight=np.float32,
     seconds=np.float32,  # the outcome as it now stands; for PLAYED and PROGRESSED, of this playback alone
     action_weight=np.float32,
+    acted=np.uint32,  # a bit for each of `Schema.actions` that the user took
     earlier_seconds=np.float32,  # the outcome as it was last emitted
     earlier_action_weight=np.float32,
+    earlier_acted=np.uint32,
+    hidden=np.bool_,  # the user took an action of `serving.hide_after`, so a watch is no sign of a liking
+    earlier_hidden=np.bool_,  # for REWEIGHTED
+    position=np.uint8,
     watched=np.bool_,
     earlier_watched=np.bool_,
     stated=np.bool_,  # the impression's own rows say whether it was watched

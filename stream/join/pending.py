@@ -43,7 +43,7 @@ class PendingSamples(Stateful):
         return min((int(queue.live()[0]["event"][0]) for queue in (self._kept, self._open) if len(queue)), default=None)
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
-        return sample_axes(self._layout.impression_keys, self._layout.impression_values, "open", "kept")
+        return sample_axes(self._layout.impression_axes, "open", "kept")
 
     def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
         resharding.traffic = np.sum([state["traffic"] for state in selected], axis=0) / resharding.size
@@ -52,6 +52,16 @@ class PendingSamples(Stateful):
     def samples(self) -> list[Rows]:
         """Views of all that it holds."""
         return [Rows(*queue.live()) for queue in (self._open, self._kept)]
+
+    def set_tower_scores(self, shown: Rows, scores: Array, released: Rows) -> None:
+        """Write `scores` [shown, scores] into the newest samples `shown`, and into their copies here and in `released`."""
+        if shown.size:
+            columns, numbers = self._layout.tower_scores, shown.head["number"].copy()
+            shown.values[:, columns] = scores
+            newest = [rows.between(-shown.size, rows.size) for rows in self.samples()]
+            for rows in (*newest, released):
+                new = np.flatnonzero(rows.head["number"] >= numbers[0])
+                rows.values[np.ix_(new, columns)] = scores[np.searchsorted(numbers, rows.head["number"][new])]
 
     def process(self, outputs: Array, events: Rows, shown: Rows, oldest: int) -> Rows:
         """Queue `shown`, and return the samples and corrections that the outputs release, in order.
@@ -121,9 +131,10 @@ def _label(heads: Array, outputs: Array, events: Array) -> None:
     for n, output in enumerate(outputs):
         head, exposure = heads[n], output.scene_weight * heads[n].damping
         head.at, head.late = events[output.event].now, output.kind == CORRECTED
-        head.watched, head.seconds = output.watched, output.seconds
+        head.watched, head.seconds, head.acted = output.watched, output.seconds, output.acted
         head.emphasis = exposure * (action_factor(output.action_weight) if head.watched else 1)
         if head.late:
             head.earlier_watched, head.earlier_seconds = output.earlier_watched, output.earlier_seconds
+            head.earlier_acted = output.earlier_acted
             factor = action_factor(output.earlier_action_weight) if head.earlier_watched else 1
             head.earlier_emphasis = exposure * factor

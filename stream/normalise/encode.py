@@ -11,9 +11,10 @@ from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
 from nextwatch.stream.normalise.values import read_category
 from nextwatch.stream.schema import IMPRESSION, NO, QUERY_WIDTH, UNSET, WATCH, YES, Schema
-from nextwatch.stream.settings import SamplingSettings
+from nextwatch.stream.settings import StreamSettings
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー"
+_EXACT_POSITIONS = 32  # Further down a page, each doubling has four buckets.
 
 
 class Encoder:
@@ -23,8 +24,9 @@ class Encoder:
     with 0 for absent. `values` is [events, numeric features], with NaN for absent. `Schema` says what each slot holds.
     """
 
-    def __init__(self, schema: Schema, sampling: SamplingSettings) -> None:
-        self._schema, self._sampling = schema, sampling
+    def __init__(self, schema: Schema, settings: StreamSettings) -> None:
+        self._schema, sampling = schema, settings.sampling
+        self._action_weights, self._hide_after = sampling.action_weights, settings.serving.hide_after
         # The two languages share a salt so that their keys can be compared.
         self._salts = {a.name: key_of(a.name.replace("user_language", "language")) for a in schema.spans}
         self._scene_weights = {self.key("scene", name): weight for name, weight in sampling.scene_weights.items()}
@@ -39,6 +41,7 @@ class Encoder:
         events = self._schema.blank_events(len(frame))
         head, columns = events.head, {column.name: column for column in frame if column.null_count() < len(frame)}
         head["ts"], head["seconds"], head["action_weight"], head["scene_weight"] = NO_TIME, np.nan, -1, 1
+        head["incumbent_score"] = np.nan
         for field, name in _IDS.items():
             if name in columns:
                 head[field] = hash_text(columns[name])
@@ -61,17 +64,27 @@ class Encoder:
             _spread(tokenise(columns["query"].drop_nulls()), 0, tokens)
             events.keys[asked, -QUERY_WIDTH:] = tokens
         if "actions" in columns:
-            self._weigh_actions(head, columns["actions"])
+            self._read_actions(head, columns["actions"])
+        for name in self._schema.optional & columns.keys():
+            head[name] = _position_buckets(columns[name]) if name == "position" else columns[name].to_numpy()
         for scene, weight in self._scene_weights.items():
             head["scene_weight"][events.keys[:, self._schema.offsets.context_keys] == scene] = weight
         _infer_watched(head)
         return events
 
-    def _weigh_actions(self, head: Array, actions: pl.Series) -> None:
-        head["actions"] = hash_text(actions.list.join("\0"))
-        for action, weight in self._sampling.action_weights.items():
-            taken = actions.list.contains(action).fill_null(False).to_numpy()
-            head["action_weight"][taken] = np.maximum(head["action_weight"][taken], weight)
+    def _read_actions(self, head: Array, actions: pl.Series) -> None:
+        head["actions"], keys = hash_text(actions.list.join("\0")), hash_text(actions.explode(keep_nulls=False))
+        rows = np.repeat(np.arange(len(head)), actions.list.len().fill_null(0).to_numpy())
+
+        def taking(action: str) -> Array:
+            return rows[keys == _action_key(action)]  # type: ignore[no-any-return]
+
+        for action, weight in self._action_weights.items():
+            np.maximum.at(head["action_weight"], taking(action), weight)
+        for bit, action in enumerate(self._schema.actions):
+            head["acted"][taking(action)] |= 1 << bit
+        for action in self._hide_after:
+            head["hides"][taking(action)] = True
 
 
 _IDS = {"user": "user_id", "item": "item_id", "request": "request_id"}
@@ -86,6 +99,16 @@ _PLAIN: dict[str, tuple[str, float]] = {
     "published": ("published_at", 0),
     "seconds": ("watch_seconds", np.nan),
 }
+
+
+_action_key = functools.cache(key_of)
+
+
+def _position_buckets(positions: pl.Series) -> Array:
+    """0 for a position that is absent or negative. A log that counts from 0 does as well as one that counts from 1."""
+    places = positions.fill_null(-1).to_numpy().clip(-1, 2**31)
+    further = 4 * np.log2(np.maximum(places / _EXACT_POSITIONS, 1))
+    return np.asarray(1 + np.minimum(places, _EXACT_POSITIONS) + further, np.uint8)
 
 
 def _infer_watched(head: Array) -> None:

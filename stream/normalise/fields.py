@@ -1,6 +1,7 @@
 """Reads each field from its column or its SQL expression, and rejects the rows in which it cannot be read."""
 
 import logging
+from collections.abc import Collection
 
 import polars as pl
 
@@ -24,15 +25,23 @@ log = logging.getLogger(__name__)
 class FieldReader:
     """Reads the fields of one source's events, each as a column of the field's own type.
 
-    `kinds` has the kind of each field, and `mapping` the SQL of those that the source maps.
+    `kinds` has the kind of each field, and `mapping` the SQL of those that the source maps. An unreadable value of an
+    `optional` field counts as absent.
     """
 
     def __init__(
-        self, name: str, settings: InputSettings, kinds: dict[str, str], mapping: FieldMap, catalogue: bool, live: bool
+        self,
+        name: str,
+        settings: InputSettings,
+        kinds: dict[str, str],
+        optional: Collection[str],
+        mapping: FieldMap,
+        catalogue: bool,
+        live: bool,
     ) -> None:
         self._name, self._limits, self._kinds, self._mapping = name, settings, kinds, mapping
         self._catalogue, self._live, self.readers = catalogue, live, Readers(settings, live)
-        self._seen_nested: set[str] = set()
+        self._optional, self._ignored = optional, set[str]()
 
     def condition(self, sql: SqlExpression, columns: Columns, checks: Validation) -> pl.Series:
         return coalesce([values.read_flag(part) for part in self._evaluate(sql, "flag", columns, checks)])
@@ -66,12 +75,15 @@ class FieldReader:
         if field != "watch_seconds" and column.dtype.is_float():
             column = column.fill_nan(None)  # how numpy and pandas write "absent"
         read = reader.read(column)
+        if field in self._optional:
+            read = values.where(read.abs() <= _LARGEST, read)
+            if values.unreadable(column, read) is not None:
+                self._warn_once(field, "is not a number")
+            return read
         if (lost := values.unreadable(column, read)) is not None:
             if field not in _NEVER_NESTED and (nested := lost & values.is_nested(column)).any():
                 lost &= ~nested
-                if field not in self._seen_nested:
-                    self._seen_nested.add(field)
-                    log.warning("%s: %s is ignored where it is a record or a list; map a part of it", self._name, field)
+                self._warn_once(field, "is a record or a list; map a part of it")
             self._reject_unreadable(column, kind, lost, checks)
         if kind != "number":
             return read
@@ -85,6 +97,11 @@ class FieldReader:
             wrong = read.abs() > _LARGEST
             checks.reject(wrong, f"{field} is too large", read)
         return values.where(~wrong, read) if wrong.any() else read
+
+    def _warn_once(self, field: str, reason: str) -> None:
+        if field not in self._ignored:
+            self._ignored.add(field)
+            log.warning("%s: %s is ignored where it %s", self._name, field, reason)
 
     def _reject_unreadable(self, column: pl.Series, kind: str, lost: pl.Series, checks: Validation) -> None:
         """Reject the rows that `lost` marks.

@@ -45,7 +45,8 @@ class Normaliser:
         self, settings: StreamSettings, name: str, source: SourceSettings, only: int | None = None, live: bool = False
     ) -> None:
         self.name, self._only, self._live, self._limits = name, only, live, settings.input
-        self._kinds, self._explode = Schema(settings).kinds | dict.fromkeys(IDS, "id"), source.explode
+        schema = Schema(settings)
+        self._kinds, self._explode = schema.kinds | dict.fromkeys(IDS, "id"), source.explode
         self.catalogue = source.catalogue or only is not None
         maps = settings.map | source.map
         if unknown := maps.keys() - self._kinds.keys():
@@ -55,7 +56,8 @@ class Normaliser:
         if only is not None:  # A catalogue's own `type` column is about its items.
             unused = ("type", "forget") if only == ITEM else ("type",)
             self._kinds = {field: kind for field, kind in self._kinds.items() if field not in unused}
-        self._fields = FieldReader(name, settings.input, self._kinds, self._mapping, self.catalogue, live)
+        optional = schema.optional - maps.keys()  # A field that the user has mapped is surely meant.
+        self._fields = FieldReader(name, settings.input, self._kinds, optional, self._mapping, self.catalogue, live)
         self._all_sql = [*self._mapping.items(), *([("where", self._where)] if self._where else [])]
         paths = [*self._kinds, *self._explode, *(path for _, sql in self._all_sql for path in sql.paths)]
         ids = [self._origin(field) for field in IDS if field not in self._explode]

@@ -23,7 +23,7 @@ class RequestReader:
     """Turns the ids, context and filters of a serving request into the hashed keys that the model knows."""
 
     def __init__(self, settings: StreamSettings, schema: Schema) -> None:
-        self._schema, self._encoder = schema, Encoder(schema, settings.sampling)
+        self._schema, self._encoder = schema, Encoder(schema, settings)
         self._attributes = {attribute.name: attribute for attribute in schema.attributes}
         self._readers = Readers(InputSettings(), live=True).by_kind
 
@@ -57,6 +57,14 @@ class RequestReader:
         ids = [self.ids(name, columns[name]) for name in ("user_id", "item_id")]
         attributes = [self._read(column) for name, column in columns.items() if name in self._attributes]
         return self._encoder.encode(pl.DataFrame(ids + attributes))
+
+    def distinct(self, pairs: Rows) -> tuple[Rows, Array]:
+        """One pair of each run that has the same user and context, and for each pair the number of its run."""
+        at = self._schema.offsets
+        parts = [pairs.head["user"], pairs.keys[:, at.user_keys :], pairs.values[:, at.user_values :].view(np.int32)]
+        requests, firsts = np.column_stack(parts), np.ones(pairs.size, bool)
+        firsts[1:] = (requests[1:] != requests[:-1]).any(axis=1)
+        return pairs.take(np.flatnonzero(firsts)), firsts.cumsum() - 1
 
     def item_filter(self, field: str, wanted: Iterable[Any]) -> tuple[tuple[int, int], Array]:
         """Where the field lies among an item's keys, and the keys of the wanted values."""

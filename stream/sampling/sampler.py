@@ -123,11 +123,12 @@ def _decay(user: Record, ts: int, window: int) -> None:
 def _weigh_impression(output: Record, user: Record, totals: Record, rules: _Rules) -> None:
     _count_activity(user, _RANKER, output.ts, totals, rules)
     output.damping = _damping(user.seen[_RANKER], totals, rules)
-    chance = 1.0 if output.watched else _user_chance(user, rules)
+    positive = output.watched or output.acted != 0
+    chance = 1.0 if positive else _user_chance(user, rules)
     if user.taken >= rules.max_per_user:
         chance = 0.0
-    totals.current[_POSITIVES if output.watched else _NEGATIVES] += 0 if output.unheard else chance
-    if not output.watched:
+    totals.current[_POSITIVES if positive else _NEGATIVES] += 0 if output.unheard else chance
+    if not positive:
         wanted = rules.negative_ratio * (totals.past[_POSITIVES] + 0.1)
         chance *= min(max(wanted / (totals.past[_NEGATIVES] + 1e-9), MIN_CHANCE), 1.0)
         user.spent += chance

@@ -9,7 +9,7 @@ from nextwatch.models.layers.inputs import InputLayer
 from nextwatch.models.layers.network import Network
 from nextwatch.models.layers.optimiser import Optimiser
 from nextwatch.models.layers.quantiles import Quantiles
-from nextwatch.models.losses import watch_loss, watch_time_loss
+from nextwatch.models.losses import logistic_loss, watch_time_loss
 from nextwatch.models.ranking.ranker import RankingMLP
 from nextwatch.models.settings import RankerSettings
 
@@ -59,10 +59,10 @@ def test_numbers_are_fed_as_their_quantile_its_square_and_its_root():
 
 def test_each_loss_is_least_at_the_truth_and_a_late_watch_adds_up():
     one, logit = torch.tensor(1.0), torch.tensor(np.log(3 / 7), requires_grad=True)
-    assert torch.autograd.grad(watch_loss(logit, 10 * one, 3 * one), logit)[0] == pytest.approx(0, abs=1e-6)
+    assert torch.autograd.grad(logistic_loss(logit, 10 * one, 3 * one), logit)[0] == pytest.approx(0, abs=1e-6)
     assert torch.autograd.grad(watch_time_loss(logit, 7 * one, 3 * one), logit)[0] == pytest.approx(0, abs=1e-6)
-    late = watch_loss(logit, one, 0 * one) + watch_loss(logit, 0 * one, one)
-    assert late.item() == pytest.approx(watch_loss(logit, one, one).item())
+    late = logistic_loss(logit, one, 0 * one) + logistic_loss(logit, 0 * one, one)
+    assert late.item() == pytest.approx(logistic_loss(logit, one, one).item())
 
 
 @pytest.mark.parametrize("poison", [float("nan"), float("inf"), 1e12])

@@ -37,7 +37,7 @@ def fetched(normaliser, messages):
     events = normaliser.normalise(
         Decoder(CONFIG.input, normaliser.projection).decode_messages(lines, np.arange(len(lines)))
     )
-    Encoder(Schema(CONFIG), CONFIG.sampling).encode(events)
+    Encoder(Schema(CONFIG), CONFIG).encode(events)
     assert len(as_json(events)) == len(dead_letters(events))
     return events
 

@@ -184,7 +184,7 @@ def test_a_number_in_json_has_a_point_whatever_the_text_beside_it_has():
 )
 def test_a_value_in_a_request_gives_the_key_that_it_gives_in_an_event(in_event, in_requests):
     config = configured(*FEATURES)
-    encoder, requests = Encoder(Schema(config), config.sampling), RequestReader(config, Schema(config))
+    encoder, requests = Encoder(Schema(config), config), RequestReader(config, Schema(config))
     for events in from_all([shown(0, premium=in_event, scene=in_event, slots=[in_event])], *FEATURES):
         keys = encoder.encode(events).keys[0]
         for value in in_requests:

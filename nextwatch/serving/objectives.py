@@ -1,0 +1,37 @@
+"""Turns the ranker's predictions into the one `value` by which a list is ordered."""
+
+import numbers
+from collections.abc import Mapping
+
+import numpy as np
+import polars as pl
+
+from nextwatch.core.errors import InputError
+from nextwatch.core.jit import Array
+from nextwatch.stream.settings import MAX_WORTH, StreamSettings
+
+
+class Objectives:
+    """What each outcome is worth in seconds: as the settings say, unless a call says otherwise.
+
+    Its methods take what `Ranker.predict` gives, [outcomes, pairs].
+    """
+
+    def __init__(self, settings: StreamSettings, asked: Mapping[str, float] | None = None) -> None:
+        outcomes = ["watch", "watch_seconds", *settings.actions]
+        for name, worth in (asked or {}).items():
+            if name not in outcomes:
+                learned = ", ".join(outcomes)
+                raise InputError(f"objectives: the model has not learned {name!r:.80}, only {learned}")
+            if not (isinstance(worth, numbers.Real) and abs(worth) <= MAX_WORTH):
+                raise InputError(f"objectives: {name} needs a number from {-MAX_WORTH:g} to {MAX_WORTH:g}")
+        worths = {**settings.objectives, **(asked or {})}
+        self._worths = np.array([worths.get(name, 0) for name in outcomes], np.float32)
+        self._names = ["expected_watch_seconds" if x == "watch_seconds" else f"{x}_probability" for x in outcomes]
+
+    def values(self, predictions: Array) -> Array:
+        return np.asarray((self._worths[:, None] * predictions).sum(axis=0))
+
+    def columns(self, predictions: Array) -> list[pl.Series]:
+        columns = zip([*self._names, "value"], [*predictions, self.values(predictions)], strict=True)
+        return [pl.Series(name, column, nan_to_null=True) for name, column in columns]
