@@ -18,6 +18,7 @@ PAGE = 4  # impressions shown at once
 FADE = DAY / 8  # An upload's spike falls to 1/e in this time.
 DUPLICATES, DELAYED, LIKES, SEARCHES = 0.01, 0.01, 0.1, 0.05
 _EVENTS_PER_PAGE = 6
+_SHARE_BETA = 2  # The share of an item that is watched has a beta distribution.
 _TIME = pl.Datetime("us", "UTC")
 
 _COLUMNS: dict[str, pl.DataType | type[pl.DataType]] = {
@@ -36,10 +37,11 @@ class Site:
     """Generates a site's events: uploads, impressions, watches, likes and searches.
 
     `taste`, `user_language` and `activity` have the shape (users,). `channel`, `topic`, `language`, `appeal`,
-    `duration` and `uploaded` have the shape (items,); an item has its channel's topic and language.
+    `duration` and `uploaded` have the shape (items,); an item has its channel's topic and language. Most items are
+    there from the start, and the rest are uploaded over the first `days`.
     """
 
-    def __init__(self, users: int, items: int, seed: int = 0) -> None:
+    def __init__(self, users: int, items: int, seed: int = 0, days: int = 1) -> None:
         random = self._random = np.random.default_rng(seed)
         shares = (0.6, 0.2, 0.2)
         self.taste, self.user_language = random.integers(len(TOPICS), size=users), random.choice(3, users, p=shares)
@@ -49,7 +51,8 @@ class Site:
         self.topic, self.language = self.channel % len(TOPICS), random.choice(3, channels, p=shares)[self.channel]
         self.appeal = random.normal(0, 0.5, items)
         self.duration = random.lognormal(4.5, 0.7, items).round() + 5
-        self.uploaded = START + (np.where(random.random(items) < 0.7, -30, 1) * random.random(items) * DAY).astype(int)
+        spans = np.where(random.random(items) < 0.7, -30, days)
+        self.uploaded = START + (spans * random.random(items) * DAY).astype(int)
         self.uploaded[0] = START - DAY
         self.item_ids = pl.select(pl.format("{}-{}", pl.Series(TOPICS)[self.topic], pl.int_range(items))).to_series()
         self.user_ids = pl.select(pl.format("u{}", pl.int_range(users))).to_series()
@@ -66,15 +69,30 @@ class Site:
         liked, understood = self.taste[users] == self.topic[items], self.user_language[users] == self.language[items]
         return np.asarray(1 / (1 + np.exp(3.5 - 2 * liked - 1.2 * understood - self.appeal[items])))
 
+    def expected_seconds(self, users: Array, items: Array) -> Array:
+        """How long a watch lasts, on average."""
+        return _seconds(self.duration[items], self._mean_share(users, items))
+
+    def like_probability(self, users: Array, items: Array) -> Array:
+        """The chance that a watch brings a like."""
+        return _like_probability(self._mean_share(users, items))
+
+    def _share_alpha(self, users: Array, items: Array) -> Array:
+        return np.where(self.taste[users] == self.topic[items], 3, 1)
+
+    def _mean_share(self, users: Array, items: Array) -> Array:
+        alpha = self._share_alpha(users, items)
+        return np.asarray(alpha / (alpha + _SHARE_BETA))
+
     def events(self, count: int) -> Iterator[pl.DataFrame]:
         """So many events over about a day, in order of arrival: some come twice, and some up to 20 minutes late."""
         slices = int(np.clip(count // 500, 1, max(96, count // 200_000)))
         pages = max((count - len(self.item_ids)) // _EVENTS_PER_PAGE // slices, 1)
-        waiting = self._uploads(np.flatnonzero(self.uploaded < START)).with_columns(arrival="ts")
+        waiting = self.uploads(np.flatnonzero(self.uploaded < START)).with_columns(arrival="ts")
         start, length = START, DAY // slices
         while count > 0:
             stop = start + length
-            uploads = self._uploads(np.flatnonzero((self.uploaded >= start) & (self.uploaded < stop)))
+            uploads = self.uploads(np.flatnonzero((self.uploaded >= start) & (self.uploaded < stop)))
             new = [uploads.with_columns(arrival="ts"), self._delivered(self._traffic(start, stop, pages))]
             events = pl.concat([waiting, *new]).sort("arrival", maintain_order=True)
             arrived = events["arrival"].search_sorted(stop)
@@ -82,7 +100,7 @@ class Site:
             yield events[: min(arrived, count)].drop("arrival").cast({"ts": _TIME, "published_at": _TIME})
             count -= arrived
 
-    def _uploads(self, items: Array) -> pl.DataFrame:
+    def uploads(self, items: Array) -> pl.DataFrame:
         return _events(
             "item",
             ts=np.maximum(self.uploaded[items], START),
@@ -94,38 +112,55 @@ class Site:
             published_at=self.uploaded[items],
         )
 
-    def _traffic(self, start: int, stop: int, pages: int) -> pl.DataFrame:
-        random = self._random
-        viewers = np.searchsorted(self._cumulative_activity, random.random(pages) * self._cumulative_activity[-1])
-        users, ts = viewers.repeat(PAGE), random.integers(start // 1000, stop // 1000, pages).repeat(PAGE) * 1000
-        items = self._recommended(users, start)
-        shown = _events(
-            "impression",
-            ts=ts,
-            user_id=self.user_ids[users],
-            item_id=self.item_ids[items],
-            request_id=pl.format("r{}-{}", (start - START) // SECOND, pl.Series(np.arange(pages).repeat(PAGE))),
-            scene=pl.Series(["home", "next"])[random.integers(2, size=pages).repeat(PAGE)],
-            user_language=pl.Series(LANGUAGES)[self.user_language[users]],
-            geo=pl.Series(PLACES)[self.user_language[users]],
-            device=pl.Series(["phone", "tv"])[users % 2],
-        )
-        distinct = shown.select(pl.struct("request_id", "item_id").is_first_distinct()).to_series().to_numpy()
-        watched = distinct & (random.random(len(users)) < self.watch_probability(users, items))
-        share = random.beta(np.where(self.taste[users] == self.topic[items], 3, 1), 2)
-        seconds = (1 + self.duration[items] * share).round(1)
+    def profiles(self) -> pl.DataFrame:
+        """A `user` event for each user, at the start."""
+        users = np.arange(len(self.user_ids))
+        return _events("user", ts=np.full(len(users), START), **self._profile(users))
+
+    def impressions(self, users: Array, items: Array, ts: Array, **fields: object) -> pl.DataFrame:
+        return _events("impression", ts=ts, item_id=self.item_ids[items], **self._profile(users), **fields)
+
+    def reactions(self, shown: pl.DataFrame, users: Array, items: Array, watched: Array) -> pl.DataFrame:
+        """The watches and likes that follow those impressions that are `watched`."""
+        ts, share = shown["ts"].to_numpy(), self._random.beta(self._share_alpha(users, items), _SHARE_BETA)
+        seconds = _seconds(self.duration[items], share).round(1)
 
         def follow_up(kind: str, which: Array, after: Array, **fields: object) -> pl.DataFrame:
             keys = shown.filter(which).select("user_id", "item_id", "request_id").to_dict()
             return _events(kind, ts=ts[which] + (after[which] * 1000).astype(int) * 1000, **keys, **fields)
 
-        long, liked = watched & (seconds > 120), watched & (random.random(len(users)) < LIKES * 2 * share)
+        long, liked = watched & (seconds > 120), watched & (self._random.random(len(users)) < _like_probability(share))
         heartbeats = follow_up("watch", long, np.full(len(users), 60), watch_seconds=60)
         watches = follow_up("watch", watched, seconds, watch_seconds=seconds[watched])
         likes = follow_up("action", liked, seconds + 1, action=pl.lit("like"))
-        return pl.concat([shown.filter(distinct), heartbeats, watches, likes, self._searches(viewers, ts[::PAGE])])
+        return pl.concat([heartbeats, watches, likes])
 
-    def _recommended(self, users: Array, ts: int) -> Array:
+    def _profile(self, users: Array) -> dict[str, pl.Series]:
+        return {
+            "user_id": self.user_ids[users],
+            "user_language": pl.Series(LANGUAGES)[self.user_language[users]],
+            "geo": pl.Series(PLACES)[self.user_language[users]],
+            "device": pl.Series(["phone", "tv"])[users % 2],
+        }
+
+    def _traffic(self, start: int, stop: int, pages: int) -> pl.DataFrame:
+        random = self._random
+        viewers = np.searchsorted(self._cumulative_activity, random.random(pages) * self._cumulative_activity[-1])
+        users, ts = viewers.repeat(PAGE), random.integers(start // 1000, stop // 1000, pages).repeat(PAGE) * 1000
+        items = self.recommended(users, start)
+        shown = self.impressions(
+            users,
+            items,
+            ts,
+            request_id=pl.format("r{}-{}", (start - START) // SECOND, pl.Series(np.arange(pages).repeat(PAGE))),
+            scene=pl.Series(["home", "next"])[random.integers(2, size=pages).repeat(PAGE)],
+        )
+        distinct = shown.select(pl.struct("request_id", "item_id").is_first_distinct()).to_series().to_numpy()
+        watched = distinct & (random.random(len(users)) < self.watch_probability(users, items))
+        reactions = self.reactions(shown, users, items, watched)
+        return pl.concat([shown.filter(distinct), reactions, self._searches(viewers, ts[::PAGE])])
+
+    def recommended(self, users: Array, ts: int) -> Array:
         """What the site shows: by popularity, and half the time within the user's taste and language."""
         cumulative = np.concatenate([[0], self.popularity(ts)[self._by_cluster].cumsum()])
         edges = cumulative[np.searchsorted(self._clusters[self._by_cluster], np.arange(3 * len(TOPICS) + 1))]
@@ -146,6 +181,14 @@ class Site:
         events = pl.concat([events, events.filter(random.random(len(events)) < DUPLICATES)])
         delays = random.integers(1200 * SECOND, size=len(events)) * (random.random(len(events)) < DELAYED)
         return events.with_columns(arrival=pl.col("ts") + delays)
+
+
+def _seconds(duration: Array, share: Array) -> Array:
+    return np.asarray(1 + duration * share)
+
+
+def _like_probability(share: Array) -> Array:
+    return np.asarray(LIKES * 2 * share)
 
 
 def _events(kind: str, ts: Array, **fields: object) -> pl.DataFrame:
