@@ -88,6 +88,7 @@ class Layout(Protocol):
     watch_axes: dict[str, FeatureAxis]
     impression_axes: dict[str, FeatureAxis]
     tower_scores: Array  # the values of an impression that `Towers.scores` gives
+    prior: int  # the value of an impression that is a first estimate of its lift
     actions: list[str]  # one for each bit of an impression's `acted`
 
     def blank_watches(self, size: int) -> Rows: ...

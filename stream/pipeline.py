@@ -163,7 +163,9 @@ class Pipeline(Stateful):
         outputs = self._join.process(events)
         self.outage.mark(outputs, events.head)
         self._sampler.weigh(outputs, events.head)
-        (shown, queries, query_of), watches = self.features.record(outputs, events, self._join.contexts)
+        (shown, queries, query_of), watches = self.features.record(
+            outputs, events, self._join.contexts, self._join.notes
+        )
         for samples in (shown, watches):
             samples.head["event"] += self.event_counts.events_read
         impressions = self.pending.process(outputs, events, shown, self._join.oldest)

@@ -53,16 +53,23 @@ class Ranker(Stateful):
     def feature_axes(self) -> dict[str, FeatureAxis]:
         return super().feature_axes() | {"base": FeatureAxis(self.settings.output_names, UNLEARNED)}
 
-    def logits(self, inputs: Array) -> Array:
+    def priors(self, pairs: Rows) -> Array:
+        """[pairs]: the log of the lift that the counters expect. The module learns only what they miss."""
+        import os
+        return np.log(np.nan_to_num(pairs.values[:, self.layout.prior], nan=1)) * np.float32(os.environ.get("X_OFF", 1))
+
+    def logits(self, inputs: Array, priors: Array) -> Array:
         """The module's logits before calibration, but with z, the log of the expected watch time, as the second."""
-        logits: Array = (self.network.predict(inputs) + self.base).clip(-MAX_LOGIT, MAX_LOGIT)
+        logits: Array = self.network.predict(inputs) + self.base
+        logits[:, 0] += priors
+        logits = logits.clip(-MAX_LOGIT, MAX_LOGIT)
         if self.settings.loss == "corrected":
             logits[:, 1] += np.log(sigmoid(logits[:, 0]))
         return logits
 
     def predict(self, pairs: Rows) -> Array:
         """[2 + actions, pairs]: the chance of a watch, the expected seconds as e^z, and the chance of each action."""
-        logits, shifts = self.logits(self.network.inputs(pairs)[0]).T, self.calibration.shifts
+        logits, shifts = self.logits(self.network.inputs(pairs)[0], self.priors(pairs)).T, self.calibration.shifts
         predictions = sigmoid(logits + shifts[:, None])
         predictions[1] = np.exp(logits[1] + (shifts[1] if self.settings.loss == "corrected" else 0))
         return predictions

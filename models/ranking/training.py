@@ -71,7 +71,7 @@ class RankerTrainer(ModelTrainer):
             head=np.zeros(0, _REHEARSED),
             inputs=np.zeros((0, len(served.inputs.labels)), np.float16),
             labels=np.zeros((0, len(self._label_names)), np.float32),
-            biases=np.zeros((0, 1), np.float32),
+            biases=np.zeros((0, 2), np.float32),
         )
         super().__init__(self._network, ranker.layout.blank_impressions(0), replay)
         rate, count = settings.embedding_rate, settings.min_count
@@ -107,15 +107,16 @@ class RankerTrainer(ModelTrainer):
         self._embeddings.admit(batch.keys[new, : ranker.layout.history[0]])
         inputs, (lookup,) = self._network.inputs(batch)
         positions = self._position.look_up(batch)
+        biases = np.column_stack([positions.pooled, ranker.priors(batch)])
         self._update_base(labels)
         with self._precision(batch.size):
-            logits = ranker.logits(inputs)
+            logits = ranker.logits(inputs, biases[:, 1])
         if np.isfinite(logits).all():
             taken = head["audit"] @ _action_bits(head, len(self._actions))
             ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1], taken)
         # A partial batch is filled up with rehearsed samples.
         spare = min(self.settings.batch_size - batch.size, int(self._credit), len(self._replay))
-        fresh = [self._network.tensor(array) for array in (inputs, labels, positions.pooled)]
+        fresh = [self._network.tensor(array) for array in (inputs, labels, biases)]
         filled = [torch.cat(pair) for pair in zip(fresh, self._rehearsed(spare, random), strict=True)]
         gradients = self._step(filled[0].requires_grad_(), filled[1], filled[2].requires_grad_())
         if gradients is None:
@@ -125,7 +126,7 @@ class RankerTrainer(ModelTrainer):
             self._position.trainer.update(positions, gradients[1])
             ranker.samples += int(np.count_nonzero(head["weight"][new]))
         if self.settings.rehearsal:
-            self._remember(batch, to_host(fresh[0].half()), labels, positions.pooled)
+            self._remember(batch, to_host(fresh[0].half()), labels, biases)
 
     def _remember(self, batch: Rows, inputs: Array, labels: Array, biases: Array) -> None:
         late, head = batch.head["late"], batch.head[["number", "user"]].astype(_REHEARSED)
@@ -157,10 +158,10 @@ class RankerTrainer(ModelTrainer):
         logits = outputs + self._network.tensor(ranker.base)
         exposure, watched, seconds = labels.T[:3]
         negatives = watched if self._ranker.settings.loss == "corrected" else exposure - watched
-        loss = logistic_loss(logits[:, 0] + biases[:, 0], exposure, watched)
+        loss = logistic_loss(logits[:, 0] + biases.sum(dim=1), exposure, watched)
         loss = loss + TIME_SHARE * watch_time_loss(logits[:, 1], negatives, seconds)
         if self._actions:
-            loss = loss + logistic_loss(logits[:, 2:] + biases, labels[:, 3::2], labels[:, 4::2])
+            loss = loss + logistic_loss(logits[:, 2:] + biases[:, :1], labels[:, 3::2], labels[:, 4::2])
         gradients = self.optimiser.step(loss, len(labels), [inputs, biases] if inputs.requires_grad else [])
         if gradients is None:
             return None

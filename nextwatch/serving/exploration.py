@@ -38,21 +38,18 @@ class Explorer:
 
     def _spread(self, rows):
         features = self._features
-        evidence = features.evidence(rows)
+        appeal, spread = features.appeal(rows)
         items = features.catalogue.table["items"][rows]
         age = np.maximum(features.now - np.where(items["published"] != 0, items["published"], items["arrived"]), 0) / (86400 * SECOND)
-        mode = X("EV", 0)
-        n = evidence[:, 0] if mode == 0 else evidence[:, 1]
-        spread = 1 / np.sqrt(X("PRIOR", 2) + n)
-        spread = spread * (X("OLD", 1) + (1 - X("OLD", 1)) * np.exp(-age / X("FADE", 1)))
-        return spread.astype(np.float32), evidence, age
+        spread = spread * (X("OLD", 0.3) + (1 - X("OLD", 0.3)) * np.exp(-age / X("FADE", 1)))
+        return spread.astype(np.float32), appeal, age
 
     def optimistic(self, values: Array, users: Array, rows: Array, exploration: float) -> Array:
         if not exploration:
             return values
         noise = np.empty(len(rows), np.float32)
         _noise(self._salt(), users.copy(), self._features.catalogue.table.owners[rows], noise)
-        bonus = exploration * self._spread(rows)[0] * (X("A", 0.7) + X("B", 0.5) * noise)
+        bonus = exploration * self._spread(rows)[0] * (X("A", 0.7) + X("B", 0.2) * noise)
         return values + np.abs(values) * np.expm1(bonus)
 
     def _salt(self) -> int:
@@ -87,7 +84,7 @@ class Explorer:
             rows = rows[~items["withdrawn"][rows]]
             keys, popularity = features.items(rows)
             spread, evidence, age = self._spread(rows)
-            prior = X("Q", 1) * np.log(evidence[:, 2]) + X("NEW", 1) * np.exp(-age / X("FADE", 1))
+            prior = np.log(evidence)
             self._pool = _Pool(rows, self._towers.look_up_items(keys).pooled, popularity, prior.astype(np.float32), spread)
             self._pool_of = state
         return self._pool

@@ -4,7 +4,6 @@ import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.state import unnest
 from nextwatch.model import Model
-from nextwatch.storage.compatibility import fitted, for_serving
+from nextwatch.storage.compatibility import fitted, fitting, for_serving
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.forgets import Forgets, reflected
 from nextwatch.storage.snapshot import Damaged, Snapshot
@@ -58,7 +57,7 @@ class Follower(Servable):
         super().__init__(config, features, Model(config, features))
         self.features.restore(unnest("features", snapshot.state))
         self.features.restore_other_ranks(snapshot.parts)
-        self._fitted = partial(fitted, document=snapshot.document, config=config)  # Its deltas have the same features.
+        self._fitted = fitting(snapshot.document, config)  # Its deltas have the same features.
         self.model.restore(self._fitted(unnest("model", snapshot.state)))
         self.model.indexer.begin()
         self.version, self._lineage = snapshot.number, snapshot.document["lineage"]

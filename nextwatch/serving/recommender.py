@@ -105,13 +105,13 @@ class Recommender:
             return pl.concat(self._table(ids, found) for found, _ in self._search(requests, _checked(k), options))
 
     def score(
-        self, pairs: Any, *, objectives: Mapping[str, float] | None = None, keep_unused: bool = True
+        self, pairs: Any, *, objectives: Mapping[str, float] | None = None, keep_pairs: bool = True
     ) -> pl.DataFrame:
         """`pairs`, with the ranker's predictions, their `value`, and whether the item is `known`.
 
-        Without `keep_unused`, `pairs` is a list of dictionaries, and fields that the model does not read are left out.
+        Without `keep_pairs`, `pairs` is a list of dictionaries, and the answer has only the new columns.
         """
-        pairs = pairs if keep_unused else used_columns(pairs, self._served.features.schema)
+        pairs = pairs if keep_pairs else used_columns(pairs, self._served.features.schema)
         check_shape(pairs)
         raw = decode_frame(pairs)
         with self.lock:
@@ -122,8 +122,9 @@ class Recommender:
                 some = asked.between(start, start + _PAIRS_AT_ONCE)
                 requests, request_of = self._requests.distinct(some)
                 parts.append(self._rank(some, towers.query_vectors(features.queries(requests)), request_of))
-            known = features.catalogue.table.find(asked.head["item"]) >= 0
-            return raw.frame.with_columns(goals.columns(np.hstack(parts)), known=known)
+            known = pl.Series("known", features.catalogue.table.find(asked.head["item"]) >= 0)
+            answer = pl.DataFrame([*goals.columns(np.hstack(parts)), known])
+            return raw.frame.with_columns(answer) if keep_pairs else answer
 
     def recommend(
         self,

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -54,17 +54,23 @@ def fitted(state: State, document: Document, config: Config) -> State:
 
     A new feature gets weights of zero, so it starts with no effect.
     """
+    fit, stored = fitting(document, config), Config.stored(document["config"])
+    for name, budget in config.memory:  # A table never shrinks, so its budget cannot fall below what it holds.
+        if budget < getattr(stored.memory, name) and budget < (held := _held(state, config, name)):
+            raise ConfigError(f"memory.{name} is less than the {held} bytes that this model already holds")
+    return fit(state)
+
+
+def fitting(document: Document, config: Config) -> Callable[[State], State]:
+    """The slow part of `fitted`, for all the states that have the features of this document."""
     stored, computed = Config.stored(document["config"]), document.get("computed", FORMAT_1_COMPUTED)
     for name in FIXED:
         _refuse_change(name, *map(attrgetter(name), (stored, config)))
     for name in stored.features.keys() & config.features.keys():
         _refuse_change(f"features.{name}", stored.features[name].model_dump(), config.features[name].model_dump())
-    for name, budget in config.memory:  # A table never shrinks, so its budget cannot fall below what it holds.
-        if budget < getattr(stored.memory, name) and budget < (held := _held(state, config, name)):
-            raise ConfigError(f"memory.{name} is less than the {held} bytes that this model already holds")
     same_names = (stored.features, stored.actions) == (config.features, config.actions)
     if same_names and repr(computed) == repr(COMPUTED):  # The order counts too.
-        return state
+        return lambda state: state
     was, now = _feature_names(stored, computed), _feature_names(config, COMPUTED)
     # A user's module is kept as it is, if its weights still have their shapes. A swap of features would get past that.
     if (module := config.retrieval.module or config.ranker.module) and not (was < now or was > now):
@@ -76,7 +82,7 @@ def fitted(state: State, document: Document, config: Config) -> State:
         log.warning("objectives.%s is %s the model", name, "added to" if name in config.actions else "removed from")
     before = config.model_copy(update={"features": stored.features, "objectives": stored.objectives})
     old, new = TrainState(before, computed=computed).feature_axes(), TrainState(config).feature_axes()
-    return state | {name: _refitted(state[name], old[name], new[name]) for name in old.keys() & state.keys()}
+    return lambda state: state | {x: _refitted(state[x], old[x], new[x]) for x in old.keys() & state.keys()}
 
 
 def _feature_names(config: Config, computed: Computed) -> set[str]:

@@ -8,7 +8,9 @@ import numpy as np
 from nextwatch.config import Config, merge
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME, micros
-from nextwatch.core.state import State
+from nextwatch.core.state import State, nest, under
+from nextwatch.models.ranking.calibration import Calibration
+from nextwatch.stream.features.users import ACTION_COUNTS, ENTRY, HEAD
 from nextwatch.train_state import TrainState
 
 # Format 1 named each array after the attribute that held it. These patterns are replaced in order.
@@ -91,11 +93,18 @@ def migrated(document: dict[str, Any], state: State) -> State:
     for name in [name.removesuffix("first_layer") for name in state if name.endswith(".optimiser.first_layer")]:
         first_layer, others = state.pop(f"{name}first_layer"), state.pop(f"{name}others")
         state[f"{name}moments"] = np.hstack([first_layer.reshape(2, -1), others])
-    if f"{_JOIN}.head" not in state:
+    for name in [name.removesuffix("table.heads") for name in state if name.endswith("table.heads")]:
+        state |= {name + key: array for key, array in _users(state[f"{name}table.heads"], state[f"{name}pages"]).items()}
+    for name in [name.removesuffix("shifts") for name in state if name.endswith("calibration.shifts")]:
+        state = nest(name[:-1], Calibration(["watch", "watch_seconds"]).state()) | state
+    if "learner.ranker.totals" not in state:
         return state
     # Format 1 had only the built-in modules, and nothing that a file names may be imported.
     built_in = {"retrieval": {"module": None}, "ranker": {"module": None}}
-    return _checkpoint(state, Config.stored(merge(document["config"], built_in)))
+    config = Config.stored(merge(document["config"], built_in))
+    blank = TrainState(config).state()
+    state |= under(["learner.ranker.position"], blank)
+    return _checkpoint(state, blank, config) if f"{_JOIN}.head" in state else state
 
 
 def _renamed(name: str, array: Array) -> Array:
@@ -105,12 +114,22 @@ def _renamed(name: str, array: Array) -> Array:
     return array
 
 
-def _checkpoint(old: State, config: Config) -> State:
-    """Only checkpoints have gained state. What is new starts as it does in a new model, or is derived."""
-    blank, entries = TrainState(config).state(), old[f"{_JOIN}.head"]
+def _users(old_heads: Array, old_pages: Array) -> State:
+    """Users have gained a history of hidden items and counts of actions, and each impression its attention."""
+    heads, pages = np.zeros(len(old_heads), HEAD), _recast(old_pages, ENTRY)
+    heads["updated"], pages["attention"] = old_heads["updated"], pages["key"] != 0
+    for name in ("newest", "length"):
+        heads[name][:, : old_heads[name].shape[1]] = old_heads[name]
+    return {"table.heads": heads, "table.actions": np.zeros((len(heads), ACTION_COUNTS, 0), np.float32), "pages": pages}
+
+
+def _checkpoint(old: State, blank: State, config: Config) -> State:
+    """What only checkpoints hold. What is new starts as it does in a `blank` model, or is derived."""
+    entries = old[f"{_JOIN}.head"]
     state = blank | {name: _recast(array, blank[name].dtype) for name, array in old.items()}
     state[f"{_JOIN}.keys"] = np.zeros((len(entries), blank[f"{_JOIN}.keys"].shape[1]), np.int64)
     state[f"{_JOIN}.values"] = np.full((len(entries), blank[f"{_JOIN}.values"].shape[1]), np.nan, np.float32)
+    state["learner.ranker.rehearsal.biases"] = np.zeros((len(old[_REHEARSED]), 2), np.float32)
     state[_REHEARSED]["number"], users = old[_REHEARSED], np.append(entries["user"], 0)
     for name in (*_SAMPLES, _REHEARSED):  # The user of an impression that has left the join is not known.
         state[name]["user"] = users[(state[name]["number"] - old[f"{_JOIN}.first"]).clip(-1)]

@@ -2,8 +2,7 @@
 
 Watch time is counted as dwell, the square of log(1 + seconds), so that no single long watch swamps a counter.
 A lift is actual over expected engagement. What is expected of an impression is the baseline, its scene's average,
-times the attention that its position gets. A position's own counter expects the baseline times the item's lift, so that
-neither is credited with the other's effect.
+times the attention that its position gets.
 """
 
 import math
@@ -63,17 +62,6 @@ def dwell_of(seconds: float) -> float:
 @inner
 def scene_key(scene: int) -> int:
     return mix(5, scene)
-
-
-@inner
-def attention(counters: CounterArrays, position: int, scene: int) -> float:
-    """How often this place on the page is watched, against the average place. It is 1 if the position is unknown."""
-    return read(counters, position_key(position, scene), _PRIOR)[1].watches if position else 1.0
-
-
-@inner
-def position_key(position: int, scene: int) -> int:
-    return mix(mix(6, position), scene)
 
 
 @inner

@@ -96,6 +96,7 @@ class Layout:
         self.actions, given = schema.actions, [a.name for a in schema.numbers]
         self.impression_values = given + computed["ranker_numbers"] + action_numbers(self.actions)
         self.tower_scores = len(given) + np.array([RANKER_NUMBERS.index(name) for name in TOWER_SCORES])
+        self.prior = len(given) + RANKER_NUMBERS.index("all_factors")
         self.watch_values = [a.name for a in schema.numbers if a.owner != "item"] + computed["tower_numbers"]
         self.impression_keys = _labels("", self.item | self.profile | {"history": self.history})
         self.watch_keys = self.impression_keys + _labels("", self.lists) + _labels("negative", self.item)

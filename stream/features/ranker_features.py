@@ -13,12 +13,12 @@ from nextwatch.core.hashing import mix
 from nextwatch.core.jit import LANES, Array, Record, add_where, inner
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME, SECOND
-from nextwatch.stream.features import actions, counters, featurise, popularity
+from nextwatch.stream.features import actions, counters, factors, featurise, popularity
 from nextwatch.stream.features.catalogue import CatalogueArrays, popularity_of
 from nextwatch.stream.features.counters import Engagement
 from nextwatch.stream.features.featurise import FeatureState, loaded, seconds_between
 from nextwatch.stream.features.offsets import declare, declare_each
-from nextwatch.stream.features.users import IMPRESSIONS, WATCHES
+from nextwatch.stream.features.users import IMPRESSIONS, RECENT_IMPRESSIONS, WATCHES
 from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, LANGUAGE
 
 SESSION, DAY = 1800 * SECOND, 86400 * SECOND
@@ -34,19 +34,29 @@ class _Pair(NamedTuple):
     item: int
     tokens: Array  # the item's categories
     duration: float
-    published: int  # or else when it was first seen; NO_TIME if that was before the first event
+    published: int  # 0 if unknown
+    age: int  # see `factors.age_of`
     user_language: int
     scene: int
     baseline: Engagement  # of an average impression in this scene
 
 
+class Estimate(NamedTuple):
+    """What the counters expect of an impression."""
+
+    chance: float  # of a watch by an average user, in an average position
+    dwell_per_watch: float
+    affinity: float  # what this user's chance is multiplied by
+    earlier_attention: float  # what the user's earlier impressions of the item got
+
+
 @inner
 def featurise_pair(
     state: FeatureState, user: int, item: int, events: Rows, i: int, ts: int, keys: Array, values: Array
-) -> Engagement:
+) -> Estimate:
     """Fill one blank impression sample, for event `i` at time `ts`. Call `load_history` first.
 
-    `user` and `item` are rows, or -1 if unknown. Returns the engagement that an average user would give the impression.
+    `user` and `item` are rows, or -1 if unknown.
     """
     at, event = state.places.event, events.head[i]
     tokens, numbers, published = keys[1 : 1 + at.user_keys], values[: at.user_values], event.published
@@ -55,22 +65,25 @@ def featurise_pair(
     if item >= 0:
         featurise.overlay(state.catalogue.tokens[item], tokens, state.first_slots, 0, tokens)
         featurise.overlay_numbers(state.catalogue.numbers[item], numbers, numbers)
-        published = published or state.catalogue.items[item].published or state.catalogue.items[item].arrived
+        published = published or state.catalogue.items[item].published
     featurise.featurise_item(state, event.item, tokens, numbers, keys)
     featurise.featurise_user(state, user, events, i, ts, keys, values[at.user_values :])
 
     scene, out = events.keys[i, at.context_keys], values[at.values :]
     baseline = counters.baseline_in(state.counters, scene)
-    pair = _Pair(ts, event.item, tokens, numbers[DURATION], published or ts, keys[state.places.profile], scene, baseline)
+    age = factors.age_of(ts, published, state.catalogue.items[item].arrived if item >= 0 else ts)
+    pair = _Pair(ts, event.item, tokens, numbers[DURATION], published, age, keys[state.places.profile], scene, baseline)
     watches, impressions = loaded(state, WATCHES), loaded(state, IMPRESSIONS)
     _repeats(pair, watches, impressions, out)
     _context(pair, out)
-    _last_watch(pair, watches, impressions, out)
+    _last_watch(pair, watches, impressions[:RECENT_IMPRESSIONS], out)
     _popularity(state.catalogue, item, out)
-    _user_statistics(pair, watches, impressions, state.users.depths, state.sums, out)
+    _user_statistics(pair, watches, impressions[:RECENT_IMPRESSIONS], state.users.depths, state.sums, out)
     _counters(pair, state.counters, out)
     actions.featurise(state, user, event.item, tokens, scene, out[len(out) - actions.WIDTH * len(state.action_keys) :])
-    return _estimates(baseline, out)
+    dwell_per_watch, earlier_attention = _estimates(baseline, out), out[_REPEATS.previous_attention]
+    affinity = _affinity(pair, watches, impressions, state.users.depths, out)
+    return Estimate(_factors(pair, state.counters, affinity, out), dwell_per_watch, affinity, earlier_attention)
 
 
 _REPEATS = declare(
@@ -91,8 +104,8 @@ def _repeats(pair: _Pair, watches: Array, impressions: Array, out: Array) -> Non
         if entry.key == pair.item:
             if not out[_REPEATS.previous_impressions]:
                 out[_REPEATS.seconds_since_item_impression] = seconds_between(entry.ts, pair.ts)
+                out[_REPEATS.previous_attention] = entry.attention
             out[_REPEATS.previous_impressions] += 1
-            out[_REPEATS.previous_attention] += entry.attention
     for entry in watches:
         if channel and entry.channel == channel:
             out[_REPEATS.seconds_since_channel_watch] = seconds_between(entry.ts, pair.ts)
@@ -100,15 +113,23 @@ def _repeats(pair: _Pair, watches: Array, impressions: Array, out: Array) -> Non
 
 
 _CONTEXT = declare(
-    RANKER_NUMBERS, "days_since_upload", "same_language", "scene_watch_rate", "scene_dwell", "hour_of_day"
+    RANKER_NUMBERS,
+    "days_since_upload",
+    "days_since_upload_or_arrival",
+    "same_language",
+    "scene_watch_rate",
+    "scene_dwell",
+    "hour_of_day",
 )
 
 
 @inner
 def _context(pair: _Pair, out: Array) -> None:
     """The features that need no history."""
-    if pair.published != NO_TIME:
+    if pair.published:
         out[_CONTEXT.days_since_upload] = (pair.ts - pair.published) / DAY
+    if pair.age != NO_TIME:
+        out[_CONTEXT.days_since_upload_or_arrival] = pair.age / DAY
     if pair.user_language and pair.tokens[LANGUAGE]:
         out[_CONTEXT.same_language] = pair.tokens[LANGUAGE] == pair.user_language
     out[_CONTEXT.scene_watch_rate], out[_CONTEXT.scene_dwell] = pair.baseline
@@ -119,16 +140,72 @@ _ESTIMATES = declare(RANKER_NUMBERS, "likely_watches", "likely_dwell_per_watch")
 
 
 @inner
-def _estimates(baseline: Engagement, out: Array) -> Engagement:
-    """The baseline times the item's lifts and the user's, read from `out`. Returns it without the user's."""
+def _estimates(baseline: Engagement, out: Array) -> float:
+    """The baseline times the item's lifts and the user's, read from `out`. Returns an average user's dwell per watch."""
     watches = baseline.watches * out[_COUNTERS.item.watch_lift]
     dwell = baseline.dwell * out[_COUNTERS.item.dwell_lift]
     out[_ESTIMATES.likely_watches] = watches * out[_USER.user.watch_lift]
     out[_ESTIMATES.likely_dwell_per_watch] = dwell * out[_USER.user.dwell_lift] / out[_ESTIMATES.likely_watches]
-    return Engagement(watches, dwell)
+    return dwell / watches  # type: ignore[no-any-return]
 
 
-_POPULARITY = declare(RANKER_NUMBERS, "live_popularity", "popularity_trend", "lately_watch_lift", "today_watch_lift")
+_AFFINITY = declare(RANKER_NUMBERS, "user_factor", "user_topic_factor", "user_channel_factor")
+_USER_PRIOR, _TOPIC_PRIOR, _CHANNEL_PRIOR = 10.0, 1.5, 2.0  # A factor starts at 1, with the weight of so many watches.
+
+
+@inner
+def _affinity(pair: _Pair, watches: Array, impressions: Array, depths: Array, out: Array) -> float:
+    """The user's own part of the model in factors.py. Each factor explains what those before it have left over."""
+    since = _compared_since(watches, depths[WATCHES], impressions, depths[IMPRESSIONS])
+    actual, expected = _sums_by_likeness(pair, watches, since), _sums_by_likeness(pair, impressions, since)
+    user = (actual[0] + _USER_PRIOR) / (expected[0] + _USER_PRIOR)
+    topic = (actual[1] + _TOPIC_PRIOR) / (expected[1] * user + _TOPIC_PRIOR)
+    channel = (actual[2] + _CHANNEL_PRIOR) / (expected[2] * user * topic + _CHANNEL_PRIOR)
+    out[_AFFINITY.user_factor], out[_AFFINITY.user_topic_factor], out[_AFFINITY.user_channel_factor] = user, topic, channel
+    return user * topic * channel
+
+
+@inner
+def _compared_since(watches: Array, most_watches: int, impressions: Array, most_impressions: int) -> int:
+    """Watches are compared with impressions only as far back as both histories reach."""
+    since = NO_TIME
+    for entries, depth in ((watches, most_watches), (impressions, most_impressions)):
+        if len(entries) == depth:
+            since = max(since, entries[depth - 1].ts)
+    return since
+
+
+@inner
+def _sums_by_likeness(pair: _Pair, entries: Array, since: int) -> tuple[float, float, float]:
+    """The sum of the entries' `watches`: over all, over those of the item's topic, and over those of its channel."""
+    topic, channel = np.int32(pair.tokens[FIRST_TAG]), np.int32(pair.tokens[CHANNEL])
+    total = of_topic = of_channel = 0.0
+    for entry in entries:
+        if entry.ts < since:
+            break
+        total += entry.watches
+        of_topic += entry.watches * (entry.topic == topic)
+        of_channel += entry.watches * (entry.channel == channel)
+    return total, of_topic * (topic != 0), of_channel * (channel != 0)
+
+
+_FACTORS = declare(
+    RANKER_NUMBERS, "age_factor", "channel_factor", "item_factor", "fatigue_factor", "all_factors", "item_factor_watches"
+)
+
+
+@inner
+def _factors(pair: _Pair, table: counters.CounterArrays, affinity: float, out: Array) -> float:
+    """The shared part of the model in factors.py. Returns the chance of a watch by an average user."""
+    cells = factors.cells(pair.scene, 0, pair.age, pair.item, pair.tokens, out[_REPEATS.previous_attention])
+    of = factors.lifts(table, cells)
+    out[_FACTORS.age_factor], out[_FACTORS.channel_factor] = of.age, of.topic * of.channel
+    out[_FACTORS.item_factor], out[_FACTORS.item_factor_watches] = of.item, factors.item_watches(table, pair.item)
+    out[_FACTORS.fatigue_factor], out[_FACTORS.all_factors] = of.fatigue, factors.appeal(of) * of.fatigue * affinity
+    return factors.chance(of)
+
+
+_POPULARITY = declare(RANKER_NUMBERS, "popularity_lift", "trend_lift", "lately_watch_lift", "today_watch_lift")
 _HOURS, _DAY = 4, 2  # the scales of popularity whose half-lives are 2 hours and 34 hours
 
 
@@ -136,9 +213,9 @@ _HOURS, _DAY = 4, 2  # the scales of popularity whose half-lives are 2 hours and
 def _popularity(catalogue: CatalogueArrays, item: int, out: Array) -> None:
     """The item's popularity over an average item's, and its recent watches over those that were to be expected."""
     if item >= 0:
-        out[_POPULARITY.live_popularity] = popularity_of(catalogue, item) * catalogue.keys.meta[0].count
+        out[_POPULARITY.popularity_lift] = popularity_of(catalogue, item) * catalogue.keys.meta[0].count
         mixture, activity = catalogue.mixture[0], catalogue.activity[item]
-        out[_POPULARITY.popularity_trend] = _watch_lift(mixture, activity, _HOURS, _DAY, popularity.WATCHED)
+        out[_POPULARITY.trend_lift] = _watch_lift(mixture, activity, _HOURS, _DAY, popularity.WATCHED)
         out[_POPULARITY.lately_watch_lift] = _watch_lift(mixture, activity, _HOURS, _HOURS, popularity.SHOWN)
         out[_POPULARITY.today_watch_lift] = _watch_lift(mixture, activity, _DAY, _DAY, popularity.SHOWN)
 
@@ -197,10 +274,7 @@ SUMS_SHAPE = len(_SUM), LANES
 @inner
 def _user_statistics(pair: _Pair, watches: Array, impressions: Array, depths: Array, sums: Array, out: Array) -> None:
     """How the user has engaged with each subset of their history. A lift counts only watches that had an impression."""
-    since = NO_TIME  # Watches are compared with impressions only as far back as both histories reach.
-    for entries, depth in ((watches, depths[WATCHES]), (impressions, depths[IMPRESSIONS])):
-        if len(entries) == depth:
-            since = max(since, entries[depth - 1].ts)
+    since = _compared_since(watches, depths[WATCHES], impressions, RECENT_IMPRESSIONS)
     topic, channel = np.int32(pair.tokens[FIRST_TAG]), np.int32(pair.tokens[CHANNEL])
     sums[:] = 0
     for entry in watches:
@@ -233,7 +307,7 @@ COUNTERS = "item", "item_scene", "channel", "topic", "duration_scene"
 
 @inner
 def counter_keys(item: int, tokens: Array, duration: float, scene: int) -> tuple[int, ...]:
-    """The key of each of COUNTERS. The keys are stored, so their salts must not change. counters.py has 5 and 6."""
+    """The key of each of COUNTERS. The keys are stored, so their salts must not change. 5 and 6 are taken too."""
     band = featurise.bucket(4, duration)
     duration_scene = mix(band, scene) if band or scene else mix(4, 0)  # mix(0, 0) is SITE.
     return item, mix(item, scene), mix(2, tokens[CHANNEL]), mix(3, tokens[FIRST_TAG]), duration_scene

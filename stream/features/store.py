@@ -12,9 +12,9 @@ from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import Scope, State, Stateful, stored
 from nextwatch.core.team import rank_of
-from nextwatch.stream.features import actions, popularity
+from nextwatch.stream.features import actions, factors, popularity
 from nextwatch.stream.features.catalogue import Catalogue, popularity_of
-from nextwatch.stream.features.counters import SITE, Counters, average, read
+from nextwatch.stream.features.counters import SITE, Counters, average
 from nextwatch.stream.features.featurise import FeatureState, featurise_stored_item, load_history
 from nextwatch.stream.features.layout import COMPUTED, Computed, Layout
 from nextwatch.stream.features.ranker_features import COUNTERS, SUMS_SHAPE, featurise_pair
@@ -22,11 +22,12 @@ from nextwatch.stream.features.tower_features import featurise_query
 from nextwatch.stream.features.update import Shown, record_outputs
 from nextwatch.stream.features.users import END_OF_TIME, ENTRY, HIDDEN, PAGE, WATCHES, UserArrays, Users, list_keys, recent, set_item
 from nextwatch.stream.features.watches import WatchBuffers
-from nextwatch.stream.join.matching import Contexts
+from nextwatch.stream.join.matching import Contexts, Notes
 from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, PLAYED, REWEIGHTED, SHOWN
 from nextwatch.stream.schema import Schema
 from nextwatch.stream.settings import StreamSettings
 
+_MINUTES = 6  # the scale of popularity whose half-life is 8 minutes
 _OWN = np.zeros(1, np.int64)  # as a history, it means each user's own; no item has the key 0
 
 
@@ -59,7 +60,7 @@ class FeatureStore(Stateful):
             self.other_ranks.append(self._new_users())
             self.other_ranks[-1].restore(part)
 
-    def record(self, outputs: Array, events: Rows, contexts: Contexts) -> tuple[Shown, Rows]:
+    def record(self, outputs: Array, events: Rows, contexts: Contexts, notes: Notes) -> tuple[Shown, Rows]:
         """Apply the join's outputs. Returns the new impressions' samples, as yet unlabelled, and the watch samples."""
         kinds = np.bincount(outputs["kind"], minlength=FORGOTTEN + 1).tolist()
         size = kinds[SHOWN]
@@ -69,9 +70,9 @@ class FeatureStore(Stateful):
         buffers = WatchBuffers(watches, contexts, self.schema.blank_events(1), parts, self._seed)
         search_tokens = int(np.count_nonzero(events.keys[:, self.schema.offsets.query_keys :]))
         entries = size + kinds[PLAYED] + search_tokens + int(np.count_nonzero(events.head["hides"]))
-        counters = len(COUNTERS) + 3 + actions.COUNTERS * len(self._action_keys)  # 3: of site, scene and position
+        counters = len(COUNTERS) + 2 + factors.COUNT + actions.COUNTERS * len(self._action_keys)  # 2: site and scene
         state = self._state(self.users, events.size, entries, counters * (kinds[CLOSED] + kinds[CORRECTED]))
-        record_outputs(state, outputs, events, shown, buffers)
+        record_outputs(state, outputs, events, shown, buffers, notes)
         self.now = int(events.head["now"][-1])
         shown = shown._replace(queries=shown.queries.between(0, shown.query_of.max(initial=-1) + 1))
         return shown, watches.take(np.flatnonzero((watches.head["emphasis"] != 0) | watches.head["forget"]))
@@ -113,11 +114,11 @@ class FeatureStore(Stateful):
         _items(self._state(self.users), rows, keys, popularities)
         return keys, popularities
 
-    def evidence(self, rows: Array) -> Array:
-        """For these rows of the catalogue, how many watches an average item would have had from their impressions."""
-        evidence = np.zeros((len(rows), 3), np.float32)
-        _evidence(self._state(self.users), rows, evidence)
-        return evidence
+    def appeal(self, rows: Array) -> tuple[Array, Array]:
+        """For these rows of the catalogue, the item's lift for any user, and the standard deviation of its log."""
+        appeal, deviation = np.zeros((2, len(rows)), np.float32)
+        _appeal(self._state(self.users), rows, self.now, appeal, deviation)
+        return appeal, deviation
 
     def watched(self, users: Array) -> Array:
         """The items in each user's watch history, as keys int64[users, longest], newest first and padded with 0."""
@@ -195,15 +196,15 @@ def _items(state: FeatureState, rows: Array, keys: Array, popularities: Array) -
 
 
 @kernel
-def _evidence(state: FeatureState, rows: Array, evidence: Array) -> None:
-    catalogue = state.catalogue
-    mixture = catalogue.mixture[0]
-    rate = mixture.counts[0, popularity.WATCHED] / (mixture.counts[0, popularity.SHOWN] + 1)
-    baseline = average(state.counters, SITE)
+def _appeal(state: FeatureState, rows: Array, now: int, appeal: Array, deviation: Array) -> None:
+    catalogue, rate = state.catalogue, average(state.counters, SITE).watches
     for i, row in enumerate(rows):
-        evidence[i, 0] = rate * popularity.count_at(mixture, catalogue.activity[row], 0, popularity.SHOWN)
-        evidence[i, 1] = popularity.count_at(mixture, catalogue.activity[row], 0, popularity.WATCHED)
-        evidence[i, 2] = read(state.counters, catalogue.keys.owners[row].key, baseline)[1].dwell
+        item, key = catalogue.items[row], catalogue.keys.owners[row].key
+        cells = factors.cells(0, 0, factors.age_of(now, item.published, item.arrived), key, catalogue.tokens[row], 0.0)
+        appeal[i] = factors.appeal(factors.lifts(state.counters, cells))
+        # Impressions whose outcomes are still to come count too, or a busy site would try an item far too often.
+        awaited = popularity.count_at(catalogue.mixture[0], catalogue.activity[row], _MINUTES, popularity.SHOWN)
+        deviation[i] = (factors.ITEM_PRIOR + factors.item_watches(state.counters, key) + rate * awaited) ** -0.5
 
 
 @kernel

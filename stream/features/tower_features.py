@@ -7,7 +7,7 @@ from nextwatch.core.jit import Array, inner
 from nextwatch.core.rows import Rows
 from nextwatch.stream.features.featurise import SHARED_NUMBERS, FeatureState, copy, featurise_user, loaded
 from nextwatch.stream.features.offsets import declare, slices
-from nextwatch.stream.features.users import IMPRESSIONS, SEARCHES, WATCHES
+from nextwatch.stream.features.users import IMPRESSIONS, RECENT_IMPRESSIONS, SEARCHES, WATCHES
 
 TOWER_NUMBERS = [*SHARED_NUMBERS]
 _LENGTHS = declare(TOWER_NUMBERS, "known_watches", "known_impressions")
@@ -25,7 +25,7 @@ def featurise_query(state: FeatureState, user: int, events: Rows, i: int, ts: in
     numbers, lists = values[at.values - at.user_values :], keys[state.places.lists :]
 
     numbers[_LENGTHS.known_watches] = len(watches)
-    numbers[_LENGTHS.known_impressions] = min(len(impressions), 128)
+    numbers[_LENGTHS.known_impressions] = min(len(impressions), RECENT_IMPRESSIONS)
 
     copy(impressions["key"], lists[_LISTS.recently_shown])
     _widen(0, watches["topic"], lists[_LISTS.watched_topics])

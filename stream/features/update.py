@@ -11,13 +11,14 @@ from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, Record, inner, kernel, prefetch
 from nextwatch.core.keyed import find, prefetch_slot
 from nextwatch.core.rows import Rows
-from nextwatch.stream.features import actions, attributes, counters, popularity, users
+from nextwatch.stream.features import actions, attributes, counters, factors, popularity, users
 from nextwatch.stream.features.catalogue import claim_item
 from nextwatch.stream.features.counters import Engagement, dwell_of
 from nextwatch.stream.features.featurise import FeatureState, load_history
 from nextwatch.stream.features.ranker_features import counter_keys, featurise_pair
 from nextwatch.stream.features.tower_features import featurise_query
 from nextwatch.stream.features.watches import WatchBuffers, record_watch
+from nextwatch.stream.join.matching import Notes
 from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, NOTED, PLAYED, PROGRESSED, REWEIGHTED, SHOWN
 from nextwatch.stream.schema import DURATION
 
@@ -43,14 +44,16 @@ _NOBODY = _Loaded(0, 0, 0, 0)
 
 
 @kernel
-def record_outputs(state: FeatureState, outputs: Array, events: Rows, shown: Shown, buffers: WatchBuffers) -> None:
+def record_outputs(
+    state: FeatureState, outputs: Array, events: Rows, shown: Shown, buffers: WatchBuffers, notes: Notes
+) -> None:
     impressions, watches, last = 0, 0, _NOBODY
     for n, output in enumerate(outputs):
         now = events.head[output.event].now
         _prefetch(state, outputs, n)
         popularity.advance(state.catalogue.mixture[0], now)
         if output.kind == SHOWN:
-            last = _record_impression(state, output, events, shown, impressions, last)
+            last = _record_impression(state, output, events, shown, impressions, last, notes)
             impressions += 1
         elif output.kind in (PLAYED, REWEIGHTED):
             attributes.update_item(state, events, output.event)
@@ -60,7 +63,7 @@ def record_outputs(state: FeatureState, outputs: Array, events: Rows, shown: Sho
             user, last = users.claim_user(state.users, output.user), _NOBODY
             users.set_dwell(state.users, user, output.playback, dwell_of(output.seconds))
         elif output.kind in (CLOSED, CORRECTED) and not output.unheard:
-            _count_outcome(state, output, now)
+            _count_outcome(state, output, notes.entries[output.sample - notes.base], now)
         elif output.kind == NOTED:
             attributes.update_item(state, events, output.event)
             attributes.update_user(state, events, output.event)
@@ -95,7 +98,9 @@ def _prefetch(state: FeatureState, outputs: Array, n: int) -> None:
 
 
 @inner
-def _record_impression(state: FeatureState, output: Record, events: Rows, to: Shown, n: int, last: _Loaded) -> _Loaded:
+def _record_impression(
+    state: FeatureState, output: Record, events: Rows, to: Shown, n: int, last: _Loaded, notes: Notes
+) -> _Loaded:
     """Fill sample `n`, then add the impression to the user's history and the item's popularity."""
     catalogue, out, sample = state.catalogue, to.samples, to.samples.head[n]
     user, item = users.claim_user(state.users, output.user), claim_item(catalogue, output.item)
@@ -103,9 +108,9 @@ def _record_impression(state: FeatureState, output: Record, events: Rows, to: Sh
     same_history = last == (output.user, output.ts, output.playback, length)
     if not same_history:
         load_history(state, user, output.ts, output.playback)
-    expected = featurise_pair(state, user, item, events, output.event, output.ts, out.keys[n], out.values[n])
+    estimate = featurise_pair(state, user, item, events, output.event, output.ts, out.keys[n], out.values[n])
     sample.number, sample.event, sample.user, sample.ts = output.sample, output.event, output.user, output.ts
-    sample.position, attention = output.position, counters.attention(state.counters, output.position, output.scene)
+    sample.position, attention = output.position, factors.attention(state.counters, output.position, output.scene)
     if same_history and _same_context(state, out, n):
         to.query_of[n] = to.query_of[n - 1]
     else:
@@ -114,9 +119,11 @@ def _record_impression(state: FeatureState, output: Record, events: Rows, to: Sh
 
     entry = users.add_entry(state.users, user, users.IMPRESSIONS)
     users.set_item(entry, output.item, output.scene, out.keys[n, 1:], out.values[n])
-    entry.ts, entry.playback, entry.attention = output.ts, 0, attention
-    entry.watches, entry.dwell = counters.scaled(expected, 0.0 if output.unheard else attention)
-    entry.watches = min(entry.watches, 1.0)
+    entry.ts, entry.playback, entry.attention = output.ts, 0, estimate.earlier_attention + attention
+    entry.watches = 0.0 if output.unheard else min(estimate.chance * attention, 1.0)
+    entry.dwell = entry.watches * estimate.dwell_per_watch
+    note = notes.entries[output.sample - notes.base]
+    note.affinity, note.earlier_attention = estimate.affinity, estimate.earlier_attention
     exposure = output.scene_weight * output.damping * attention
     popularity.add(catalogue.mixture[0], catalogue.activity[item], popularity.SHOWN, exposure)
     return _Loaded(output.user, output.ts, np.int64(output.playback), length + 1)  # type: ignore[arg-type]
@@ -136,21 +143,22 @@ def _same_context(state: FeatureState, samples: Rows, n: int) -> bool:
 
 
 @inner
-def _count_outcome(state: FeatureState, output: Record, now: int) -> None:
+def _count_outcome(state: FeatureState, output: Record, note: Record, now: int) -> None:
     """Add a closed impression to its counters, or the change that a late correction makes."""
     shown, watches, dwell = 1.0 * output.damping, 1.0 * output.watched, dwell_of(output.seconds)
     if output.kind == CORRECTED:
         shown, watches, dwell = 0.0, watches - output.earlier_watched, dwell - dwell_of(output.earlier_seconds)
     actual = Engagement(watches * output.damping, dwell * output.damping)
     baseline, item = counters.baseline_in(state.counters, output.scene), find(state.catalogue.keys, output.item)
-    in_position = counters.scaled(baseline, counters.attention(state.counters, output.position, output.scene))
-    if output.position:
-        of_item = counters.scaled(baseline, counters.read(state.counters, output.item, baseline)[1].watches)
-        counters.count(state.counters, counters.position_key(output.position, output.scene), now, shown, actual, of_item)
+    in_position = counters.scaled(baseline, factors.attention(state.counters, output.position, output.scene))
     if item >= 0:
         tokens, duration = state.catalogue.tokens[item], state.catalogue.numbers[item, DURATION]
         for key in counter_keys(output.item, tokens, duration, output.scene):
             counters.count(state.counters, key, now, shown, actual, in_position)
+        if note.affinity:  # An impression from before an upgrade has no note.
+            age = factors.age_of(output.ts, state.catalogue.items[item].published, state.catalogue.items[item].arrived)
+            cells = factors.cells(output.scene, output.position, age, output.item, tokens, note.earlier_attention)
+            factors.count(state.counters, cells, note.affinity, now, shown, actual.watches)
         actions.count(state, output, tokens, now, shown)
     for key in (counters.SITE, counters.scene_key(output.scene)):
         counters.count(state.counters, key, now, shown, actual, baseline)

@@ -15,6 +15,7 @@ from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, Schema
 
 HISTORIES = 4
 WATCHES, IMPRESSIONS, SEARCHES, HIDDEN = range(HISTORIES)  # the kinds of history; features read all but the last
+RECENT_IMPRESSIONS = 128  # Most features read no more than these.
 MAX_HIDDEN = 10_000  # items for each user
 ACTION_COUNTS = 4  # see actions.py
 PAGE = 8  # entries
@@ -33,9 +34,9 @@ ENTRY = record(
     duration=np.float32,
     watches=np.float32,  # of an impression, as expected; of a watch, 1 if it had an impression and else 0
     dwell=np.float32,  # of an impression, as expected; of a watch, its own
-    attention=np.float32,  # of an impression, that of its position
+    attention=np.float32,  # of an impression, what its position got, summed over all those of the item so far
 )
-_HEAD = record(updated=np.int64, newest=(np.int32, HISTORIES), length=(np.int32, HISTORIES))
+HEAD = record(updated=np.int64, newest=(np.int32, HISTORIES), length=(np.int32, HISTORIES))
 _POOL = record(used=np.int64, limit=np.int64, free=np.int64)  # Page 0 stands for "none".
 
 
@@ -70,13 +71,12 @@ class Users(Stateful):
         self._schema, offsets = schema, schema.offsets
         self.table = KeyedTable(
             budget // 8,
-            heads=np.zeros(0, _HEAD),
+            heads=np.zeros(0, HEAD),
             tokens=np.zeros((0, offsets.context_keys - offsets.user_keys), np.int64),
             numbers=np.zeros((0, offsets.context_values - offsets.user_values), np.float32),
             actions=np.zeros((0, ACTION_COUNTS, len(schema.actions)), np.float32),
         )
-        import os
-        self.depths = np.array([max(history, 64), int(os.environ.get("X_DEPTH", 128)), 16, MAX_HIDDEN])
+        self.depths = np.array([max(history, 64), 512, 16, MAX_HIDDEN])
         self.longest = int(self.depths[:HIDDEN].max()) + SLACK + PAGE  # No history that features read is longer.
         self._pages, self._older = np.zeros((1, PAGE), ENTRY), np.zeros(1, np.int32)
         self._pool = np.array([(1, 0, 0)], _POOL)

@@ -8,7 +8,7 @@ from nextwatch.core.hashing import draw, mix
 from nextwatch.core.jit import Array, Record, inner
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import SECOND
-from nextwatch.stream.features import counters, featurise, popularity, users
+from nextwatch.stream.features import factors, featurise, popularity, users
 from nextwatch.stream.features.catalogue import claim_item, popularity_of
 from nextwatch.stream.features.counters import dwell_of
 from nextwatch.stream.features.featurise import FeatureState
@@ -89,7 +89,7 @@ def _update_popularity(state: FeatureState, item: int, output: Record, emphasis:
     catalogue = state.catalogue
     mixture, activity, items = catalogue.mixture[0], catalogue.activity[item], catalogue.keys.meta[0].count
     if output.kind == PLAYED and output.damping == 1:
-        attention = counters.attention(state.counters, output.position, output.scene)
+        attention = factors.attention(state.counters, output.position, output.scene)
         own_impression = output.scene_weight * attention * (output.sample != 0)
         own_arrival = catalogue.items[item].arrived >= min(output.ts, mixture.clock)
         before = popularity.learn(mixture, activity, items, own_impression, own_arrival, output.ts, parts)

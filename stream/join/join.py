@@ -7,12 +7,12 @@ import numpy as np
 
 from nextwatch.core.jit import Array
 from nextwatch.core.keyed import KeyedTable
-from nextwatch.core.rows import Queue, Rows
+from nextwatch.core.rows import BASE, Queue, Rows
 from nextwatch.core.settings import micros
 from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, joined, nest, stored, unnest
 from nextwatch.stream.join import output as kinds
 from nextwatch.stream.join.chains import Chains
-from nextwatch.stream.join.matching import CURSOR, ENTRY, Contexts, JoinArrays, Rules, match
+from nextwatch.stream.join.matching import CURSOR, ENTRY, Contexts, JoinArrays, Notes, Rules, match
 from nextwatch.stream.schema import (
     Schema,
 )
@@ -73,6 +73,11 @@ class Join(Stateful):
         """The rows that outputs name hold until the next `process`."""
         return Contexts(*self._entries.columns[1:])
 
+    @property
+    def notes(self) -> Notes:
+        """Like `contexts`, it holds until the next `process`."""
+        return Notes(self._entries.columns[0], int(self._entries.span[BASE]))
+
     def process(self, events: Rows) -> Array:
         """The outputs that follow from `events`. Marks repeated impressions as duplicates."""
         size = events.size
@@ -122,8 +127,9 @@ class Join(Stateful):
         entries, numbers = Rows(*self._entries.live()), np.arange(self._entries.first, self._entries.next)
         theirs = self._of_forgotten(entries.head["user"], numbers)
         entries.anonymise(theirs)
-        for name in ("item", "scene", "playback", "finished", "playing", "emitted_seconds", "acted", "emitted_acted"):
+        for name in ("item", "scene", "playback", "finished", "playing", "emitted_seconds"):
             entries.head[name][theirs] = 0
+        entries.head[["acted", "emitted_acted", "affinity", "earlier_attention"]][theirs] = 0
         entries.head["pair"][theirs] = numbers[theirs]  # The identity stays, so that a redelivery is recognised.
         self._forgotten = _nobody()
 

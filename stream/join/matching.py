@@ -49,6 +49,8 @@ ENTRY = record(
     scene_weight=np.float32,
     finished=np.float32,  # the seconds of earlier playbacks
     playing=np.float32,  # the seconds of the current one
+    affinity=np.float32,  # The feature store notes these two when it is shown, and reads them when its window closes.
+    earlier_attention=np.float32,
     action_weight=np.float32,
     acted=np.uint32,
     emitted_acted=np.uint32,
@@ -78,6 +80,13 @@ class Contexts(NamedTuple):
 
     keys: Array
     values: Array
+
+
+class Notes(NamedTuple):
+    """Where the feature store keeps its notes on the impression with the number `n`: in `entries[n - base]`."""
+
+    entries: Array
+    base: int
 
 
 class JoinArrays(NamedTuple):
@@ -208,6 +217,7 @@ def _renew(join: JoinArrays, number: int, event: Record) -> int:
     old, new = number - join.span[BASE], join.span[NEXT] - join.span[BASE]
     join.entries[new] = join.entries[old]
     _set_context(join.contexts, new, join.contexts.keys[old], join.contexts.values[old])
+    join.entries[new].affinity = join.entries[new].earlier_attention = 0  # They are read from the impression's entry.
     join.entries[old].stage = _MOVED
     return _enqueue(join, event)
 

@@ -21,6 +21,7 @@ class Item(NamedTuple):
     language: str | None
     duration: float | None
     published: float | None
+    arrived: float
 
 
 class Engagement(NamedTuple):
@@ -39,6 +40,11 @@ class Entry:
     seconds: float | None = None  # None for an impression that is unwatched so far
     was_shown: bool = True
     closed: bool = False
+    position: int | None = None
+    attention: float = 0  # what the user's earlier impressions of the item got
+    own_attention: float = 0
+    affinity: float = 1
+    liked: bool = False
 
 
 @dataclass
@@ -47,6 +53,7 @@ class User:
     impressions: list = field(default_factory=list)
     watches: list = field(default_factory=list)
     searches: list = field(default_factory=list)  # of times and words
+    likes: dict = field(default_factory=lambda: {1000: [0, 0], 10: [0, 0]})  # impressions and likes, by memory
 
 
 class Counter:
@@ -80,18 +87,107 @@ COUNTERS = {
 }
 
 
+# The priors of the factors that all users share.
+FACTORS = {"scene": 3, "position": 3, "age": 3, "topic": 10, "channel": 5, "item": 2, "fatigue": 3}
+HALF_LIVES = [120 * 4**n for n in range(8)]
+HOURS, MORE_THAN_A_DAY = HALF_LIVES[3], HALF_LIVES[5]
+
+
+class Popularity:
+    """Decayed counts of each item's watches, impressions and arrival, and their mixture, which is learned by EM."""
+
+    def __init__(self):
+        starts = {"watched": 0.8, "shown": 0.1, "arrived": 0.05}
+        self.weights = {(signal, life): weight / 8 for signal, weight in starts.items() for life in HALF_LIVES}
+        self.counts, self.uniform, self.updates, self.now = {}, 0.05, 0, 0
+
+    def advance(self, now):
+        for counts in self.counts.values():
+            for signal, life in counts:
+                counts[signal, life] *= 0.5 ** ((now - self.now) / life)
+        self.now = now
+
+    def add(self, item, signal, amount):
+        for life in HALF_LIVES:
+            self.counts.setdefault(item.id, dict.fromkeys(self.weights, 0))[signal, life] += amount
+
+    def total(self, part):
+        return sum(counts[part] for counts in self.counts.values())
+
+    def parts(self, item, own_impression=0, shown_at=0):
+        def count(signal, life):
+            own = own_impression * 0.5 ** ((self.now - shown_at) / life) * (signal == "shown")
+            return max(self.counts[item.id][signal, life] - own, 0)
+
+        return {part: weight * count(*part) / (self.total(part) + 1) for part, weight in self.weights.items()}
+
+    def learn(self, item, own_impression, shown_at):
+        parts, uniform = self.parts(item, own_impression, shown_at), self.uniform / len(self.counts)
+        total, self.updates = uniform + sum(parts.values()), self.updates + 1
+
+        def moved(weight, part):
+            return max(weight + (part / total - weight) / (self.updates + 50), 1e-4)
+
+        self.weights = {part: moved(weight, parts[part]) for part, weight in self.weights.items()}
+        self.uniform = moved(self.uniform, uniform)
+        self.add(item, "watched", 1)
+
+    def lift(self, item):
+        return self.uniform + sum(self.parts(item).values()) * len(self.counts)
+
+    def watch_lift(self, item, life, by):
+        expected = self.counts[item.id][by] / (self.total(by) + 1) * self.total(("watched", life))
+        return (self.counts[item.id]["watched", life] + PRIOR) / (expected + PRIOR)
+
+
 class Site:
     def __init__(self):
-        self.users, self.counters = defaultdict(User), defaultdict(Counter)
+        self.users, self.counters, self.popularity = defaultdict(User), defaultdict(Counter), Popularity()
+
+    def cells(self, entry):
+        """The counter of each factor that the impression says something of."""
+        age = entry.ts - (entry.item.published or entry.item.arrived)
+        cells = {
+            "scene": [entry.scene],
+            "position": entry.position and [entry.position, entry.scene],
+            "age": [int(2 * math.log2(1 + age / 7200))],
+            "topic": entry.item.topic and [entry.item.topic],
+            "channel": entry.item.channel and [entry.item.channel],
+            "item": [entry.item.id],
+            "fatigue": [min(math.ceil(entry.attention), 11)],
+        }
+        return {name: self.counters["factor", name, *cell] for name, cell in cells.items() if cell}
+
+    def factors(self, entry):
+        found = {x: (c.sums[1] + FACTORS[x]) / (c.sums[3] + FACTORS[x]) for x, c in self.cells(entry).items()}
+        return dict.fromkeys(FACTORS, 1) | found
+
+    def like_rate(self, scene):
+        return self.counters["like", "scene", scene].average(Engagement(0.02, 0.02))
+
+    def count_likes(self, now, user, entry, impressions, likes):
+        keys = [(name, COUNTERS[name](entry.item, None)) for name in ("item", "channel", "topic")]
+        rate = self.like_rate(entry.scene)
+        for key in [*keys, ("scene", entry.scene)]:
+            self.counters["like", *key].add(now, impressions, (likes, likes), rate)
+        for memory, (shown, liked) in user.likes.items():
+            decay = 1 - impressions / memory
+            user.likes[memory] = [shown * decay + impressions, liked * decay + likes]
 
     def baseline(self, scene):
         return self.counters["scene", scene].average(self.counters["site"].average(Engagement(0.2, 2.0)))
 
     def count(self, now, entry, impressions, actual):
-        baseline = self.baseline(entry.scene)
-        keys = [(name, key(entry.item, entry.scene)) for name, key in COUNTERS.items()]
-        for key in [*keys, "site", ("scene", entry.scene)]:
+        baseline, factors = self.baseline(entry.scene), self.factors(entry)
+        in_position = Engagement(*(usual * factors["position"] for usual in baseline))
+        for name, key in COUNTERS.items():
+            self.counters[name, key(entry.item, entry.scene)].add(now, impressions, actual, in_position)
+        for key in ["site", ("scene", entry.scene)]:
             self.counters[key].add(now, impressions, actual, baseline)
+        expected = min(0.1 * math.prod(factors.values()) * entry.affinity, 1)
+        for name, counter in self.cells(entry).items():
+            others = expected / factors[name] / (factors["position"] if name == "scene" else 1)
+            counter.add(now, impressions, actual, Engagement(others, 0))
 
 
 class Moment:
@@ -99,7 +195,12 @@ class Moment:
 
     def __init__(self, site, user, ts, item, scene):
         self.site, self.ts, self.item, self.scene, self.language = site, ts, item, scene, user.language
-        self.impressions = [entry for entry in reversed(user.impressions) if entry.ts < ts][:128]
+        self.remembered = [entry for entry in reversed(user.impressions) if entry.ts < ts][:512]
+        self.impressions, self.likes = self.remembered[:128], user.likes
+        self.repeats = [entry for entry in self.remembered if entry.item == item]
+        self.attention = self.repeats[0].attention + self.repeats[0].own_attention if self.repeats else 0
+        self.unplaced = Entry(ts, item, scene, attention=self.attention)
+        self.factors = site.factors(self.unplaced)
         self.watches = [entry for entry in reversed(user.watches) if entry.ts < ts][:64]
         self.words = [word for at, word in reversed(user.searches) if at < ts]
         self.baseline = site.baseline(scene)
@@ -116,6 +217,32 @@ class Moment:
     @cached_property
     def subsets(self):
         return {group: Statistics(self, belongs) for group, belongs in SUBSETS.items()}
+
+    @cached_property
+    def affinity(self):
+        """The user's own factors. Each expects what those before it have explained."""
+        full = [entries[-1].ts for entries, most in ((self.watches, 64), (self.remembered, 512)) if len(entries) == most]
+        factors = {}
+        for group, prior in (("user", 10), ("user_topic", 1.5), ("user_channel", 2)):
+            watches, impressions = (
+                [entry for entry in entries if SUBSETS[group](self, entry) and entry.ts >= max(full, default=0)]
+                for entries in (self.watches, self.remembered)
+            )
+            expected = sum(entry.expected.watches for entry in impressions) * math.prod(factors.values())
+            factors[group] = (sum(entry.was_shown for entry in watches) + prior) / (expected + prior)
+        return factors
+
+    def like_lift(self, counter):
+        sums = self.site.counters["like", counter, COUNTERS[counter](self.item, None)].sums
+        return (sums[1] + PRIOR) / (sums[3] + PRIOR)
+
+    def like_rate(self, memory):
+        (shown, liked), usual = self.likes[memory], self.site.like_rate(self.scene).watches
+        return (liked + 5 * usual) / (shown + 5) / usual
+
+    def like_last_watch(self, attribute):
+        own, last = getattr(self.item, attribute), self.watches and getattr(self.watches[0].item, attribute)
+        return own == last if own and last else None
 
     def likely(self, which):
         return self.baseline[which] * self.counter_lifts("item")[which] * self.subsets["user"].lifts[which]
@@ -174,12 +301,14 @@ COUNTER_STATS = {
 NUMBERS = {
     "seconds_since_watch": lambda m: m.since(m.watches),
     "seconds_since_impression": lambda m: m.since(m.impressions),
-    "seconds_since_item_impression": lambda m: m.since(entry for entry in m.impressions if entry.item == m.item),
+    "seconds_since_item_impression": lambda m: m.since(m.repeats),
     "seconds_since_channel_watch": lambda m: m.since(m.subsets["user_channel"].watches),
-    "previous_impressions": lambda m: sum(entry.item == m.item for entry in m.impressions),
+    "previous_impressions": lambda m: len(m.repeats),
+    "previous_attention": lambda m: m.attention,
     "known_watches": lambda m: len(m.watches),
     "known_impressions": lambda m: len(m.impressions),
     "days_since_upload": lambda m: m.item.published and (m.ts - m.item.published) / DAY,
+    "days_since_upload_or_arrival": lambda m: (m.ts - (m.item.published or m.item.arrived)) / DAY,
     "same_language": lambda m: m.language and m.item.language and m.language == m.item.language,
     "hour_of_day": lambda m: m.ts % DAY / 3600,
     "scene_watch_rate": lambda m: m.baseline.watches,
@@ -188,6 +317,22 @@ NUMBERS = {
     "likely_dwell_per_watch": lambda m: m.likely(1) / m.likely(0),
     "last_dwell": lambda m: dwell(m.watches[0].seconds) if m.watches else None,
     "unwatched_run": unwatched_run,
+    "last_watch_same_topic": lambda m: m.like_last_watch("topic"),
+    "last_watch_same_channel": lambda m: m.like_last_watch("channel"),
+    "popularity_lift": lambda m: m.site.popularity.lift(m.item),
+    "trend_lift": lambda m: m.site.popularity.watch_lift(m.item, HOURS, ("watched", MORE_THAN_A_DAY)),
+    "lately_watch_lift": lambda m: m.site.popularity.watch_lift(m.item, HOURS, ("shown", HOURS)),
+    "today_watch_lift": lambda m: m.site.popularity.watch_lift(m.item, MORE_THAN_A_DAY, ("shown", MORE_THAN_A_DAY)),
+    **{f"{x}_factor": lambda m, x=x: m.affinity[x] for x in ("user", "user_topic", "user_channel")},
+    **{f"{x}_factor": lambda m, x=x: m.factors[x] for x in ("age", "item", "fatigue")},
+    "channel_factor": lambda m: m.factors["topic"] * m.factors["channel"],
+    "all_factors": lambda m: math.prod([*m.factors.values(), *m.affinity.values()]) / m.factors["scene"],
+    "item_factor_watches": lambda m: m.site.cells(m.unplaced)["item"].sums[1],
+    "like.scene_rate": lambda m: m.site.like_rate(m.scene).watches,
+    **{f"like.{x}_lift": lambda m, x=x: m.like_lift(x) for x in ("item", "channel", "topic")},
+    "like.user_count": lambda m: m.likes[1000][1],
+    "like.user_rate": lambda m: m.like_rate(1000),
+    "like.user_recent_rate": lambda m: m.like_rate(10),
     **{f"{g}_{name}": lambda m, g=g, f=f: f(m.subsets[g]) for g in SUBSETS for name, f in USER_STATS.items()},
     **{f"{c}_{name}": lambda m, c=c, f=f: f(m, c) for c in COUNTERS for name, f in COUNTER_STATS.items()},
 }
@@ -206,28 +351,43 @@ def moments(events, window):
     site, items, impressions, watches = Site(), {}, {}, {}
     for event in events:
         now, user, key = event["ts"] / 1000, site.users[event["user_id"]], (event.get("request_id"), event["item_id"])
-        for entry in impressions.values():
+        site.popularity.advance(now)
+        for owner, entry in impressions.values():
             if not entry.closed and now > entry.ts + window:
                 entry.closed = True
                 site.count(now, entry, 1, Engagement(entry.seconds is not None, dwell(entry.seconds or 0)))
+                site.count_likes(now, owner, entry, 1, entry.liked)
         if event["type"] == "item":
-            known = (event[name] for name in ("language", "duration_seconds", "published_at"))
+            known = [*(event[name] for name in ("language", "duration_seconds", "published_at")), now]
             items[event["item_id"]] = Item(event["item_id"], event["channel"], (event["tags"] or [None])[0], *known)
+            site.popularity.add(items[event["item_id"]], "arrived", 1)
         user.language = event.get("user_language") or user.language
         user.searches += [(now, word) for word in event.get("query", "").split()]
         if event["type"] == "impression":
             yield "impression", (m := Moment(site, user, now, items[event["item_id"]], event["scene"]))
-            lift = m.counter_lifts("item")
-            expected = Engagement(min(m.baseline.watches * lift.watches, 1), m.baseline.dwell * lift.dwell)
-            impressions[key] = Entry(now, m.item, m.scene, expected)
-            user.impressions.append(impressions[key])
+            entry = Entry(now, m.item, m.scene, position=event["position"], attention=m.attention)
+            factors, lift = site.factors(entry), m.counter_lifts("item")
+            chance = min(0.1 * math.prod(factors.values()), 1)
+            entry.expected = Engagement(chance, chance * m.baseline.dwell * lift.dwell / m.baseline.watches / lift.watches)
+            entry.own_attention, entry.affinity = factors["position"], math.prod(m.affinity.values())
+            impressions[key] = user, entry
+            user.impressions.append(entry)
+            site.popularity.add(m.item, "shown", entry.own_attention)
+        shown = impressions[key][1] if key in impressions else None
+        if event["type"] == "action" and shown:
+            shown.liked = True
+            if shown.closed:
+                site.count(now, shown, 0, Engagement(0, 0))
+                site.count_likes(now, user, shown, 0, 1)
         if "watch_seconds" in event:
-            seconds, shown = event["watch_seconds"], impressions.get(key)
+            seconds = event["watch_seconds"]
             if key not in watches:  # A watch has the features of the moment when it was chosen.
                 chosen = shown or Entry(now, items[event["item_id"]], event.get("scene"))
                 yield "watch", Moment(site, user, chosen.ts, chosen.item, chosen.scene)
                 watches[key] = Entry(now, chosen.item, chosen.scene, was_shown=bool(shown))
                 user.watches.append(watches[key])
+                site.popularity.learn(chosen.item, site.factors(shown)["position"] if shown else 0, chosen.ts)
             if shown and shown.closed:
                 site.count(now, shown, 0, Engagement(shown.seconds is None, dwell(seconds) - dwell(shown.seconds or 0)))
+                site.count_likes(now, user, shown, 0, 0)
             watches[key].seconds = (shown or watches[key]).seconds = seconds

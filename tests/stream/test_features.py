@@ -10,12 +10,14 @@ import pytest
 
 from harness.helpers import KEEP_ALL, START, clean, configured, event, shown, time_passes, watch
 from nextwatch.core.hashing import key_of
+from nextwatch.stream.features.ranker_features import TOWER_SCORES
 from nextwatch.stream.pipeline import Pipeline
 from tests.stream import oracles
 
 WINDOW, LENGTH = 3000, 120_000
 # The short user_window keeps the busiest user from being damped as abnormal.
-CONFIG = configured(KEEP_ALL, f"join.window={WINDOW}", "join.horizon=9000", "sampling.user_window=1h", "history=12")
+RULES = f"join.window={WINDOW}", "join.horizon=9000", "sampling.user_window=1h", "history=12", "objectives.like=1"
+CONFIG = configured(KEEP_ALL, *RULES)
 SCENES, LANGUAGES = ["home", "next", None], ["en", "sv", None]
 
 
@@ -38,11 +40,13 @@ def random_stream(dice):
         user, scene, all_shown = f"u{number}", dice.choice(SCENES), dice.random() < 0.85
         if dice.random() < 0.4:
             events.append(event("search", at, user, None, query=f"q{page} {dice.choice(['', 'jazz', 'live rock'])}"))
-        for item in dice.sample(range(25), dice.randint(1, 5)):
+        for position, item in enumerate(dice.sample(range(25), dice.randint(1, 5)), 1):
             keys, watched = {"user": user, "item": f"v{item}", "request_id": f"r{page}"}, dice.random()
             if all_shown:
                 outcome = {"watch_seconds": dice.randint(1, 99)} if watched < 0.05 else {}
-                events.append(shown(at, **keys, scene=scene, **outcome))
+                events.append(shown(at, **keys, scene=scene, position=position if page % 5 else None, **outcome))
+                if dice.random() < 0.2:
+                    events.append(event("action", at + dice.randrange(WINDOW * 3 // 2) + 0.25, **keys, action="like"))
             if 0.05 < watched < (0.8 if number == 0 else 0.3):
                 delays = sorted({dice.choice([0, 100, dice.randrange(WINDOW * 3 // 2) + 0.5]) for _ in range(2)})
                 delays[1:] = [delay // 1 + 0.5 for delay in delays[1:]]  # No progress report ties with a page.
@@ -59,7 +63,7 @@ def computed(pipeline):
         spans = defaultdict(list)
         for place, (_, name, _) in enumerate(keys):
             spans[name].append(place)
-        numbers = {name: place for place, name in enumerate(values) if name not in attributes}
+        numbers = {name: place for place, name in enumerate(values) if name not in {*attributes, *TOWER_SCORES}}
         return numbers, {name: span for name, span in spans.items() if name not in attributes}
 
     return {

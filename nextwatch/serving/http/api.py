@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-import polars as pl
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from pydantic_core import to_json
 
@@ -43,12 +42,14 @@ def routes(loader: ModelLoader) -> APIRouter:
         return Response(heads[0] + b",".join(entries) + b"]}", media_type="application/json")
 
     @router.get("/recommend", response_model=bodies.Items)
-    async def recommend(user_id: str, k: K = 10, scene: str | None = None, include_watched: bool = False) -> Response:
-        """One user's best items, by expected watch time."""
+    async def recommend(
+        user_id: str, k: K = 10, scene: str | None = None, include_watched: bool = False, explore: bool = True
+    ) -> Response:
+        """One user's best items, by their value."""
 
         def work(recommender: Recommender, user: str) -> list[Any]:
             context = {"scene": scene} if scene else None
-            found = recommender.recommend([user], k, context=context, include_watched=include_watched)
+            found = recommender.recommend([user], k, context=context, include_watched=include_watched, explore=explore)
             return found.drop("user_id").to_dicts()
 
         return await answer("items", [user_id], work)
@@ -73,12 +74,13 @@ def routes(loader: ModelLoader) -> APIRouter:
     @router.post("/score", response_model=bodies.Scores, openapi_extra=bodies.Pairs.openapi())
     async def score(request: Request) -> Response:
         """The ranker's predictions, in the order of the pairs."""
+        ask = await bodies.Pairs.parse(request)
 
         def work(recommender: Recommender, pairs: list[bodies.Pair]) -> list[Any]:
-            found = recommender.score([dict(iter(pair)) for pair in pairs], keep_unused=False)
-            return found.select(pl.col(bodies.Prediction.model_fields)).to_dicts()
+            asked = [dict(iter(pair)) for pair in pairs]
+            return recommender.score(asked, objectives=ask.objectives, keep_pairs=False).to_dicts()
 
-        return await answer("scores", _in_parts((await bodies.Pairs.parse(request)).pairs, PAIRS_AT_ONCE), work)
+        return await answer("scores", _in_parts(ask.pairs, PAIRS_AT_ONCE), work)
 
     @router.get("/similar", response_model=bodies.Neighbours)
     async def similar(item_id: str, k: K = 10) -> Response:

@@ -20,6 +20,8 @@ T = TypeVar("T")
 Id = StrictStr | StrictInt
 Value = StrictStr | StrictInt | float | bool
 Many = Annotated[list[T], Field(fail_fast=True)]  # An error for each entry would take seconds to build.
+Worths = dict[str, Annotated[float, Field(strict=True)]]
+_WORTHS = "What outcomes are worth in seconds, in place of the settings."
 
 _reader = ThreadPoolExecutor(1, "read")
 
@@ -71,6 +73,8 @@ class Ask(_Body):
     exclude: Many[Id] = Field([], max_length=MAX_LIST)
     history: Many[Id] | None = Field(None, max_length=MAX_LIST, description="Oldest first; replaces the stored one.")
     include_watched: bool = False
+    objectives: Worths = Field({}, description=_WORTHS)
+    explore: bool = True
 
 
 class Pair(BaseModel):
@@ -84,11 +88,20 @@ class Pair(BaseModel):
 class Pairs(_Body):
     # The schema is in place, as `openapi` has nowhere to put one that is referred to.
     pairs: Many[Annotated[Pair, WithJsonSchema(Pair.model_json_schema())]] = Field(min_length=1, max_length=MAX_LIST)
+    objectives: Worths = Field({}, description=_WORTHS)
 
 
 class Prediction(BaseModel):
+    """There is also `NAME_probability` for each action among the objectives."""
+
+    model_config = ConfigDict(extra="allow")
     watch_probability: float | None
     expected_watch_seconds: float | None
+    value: float | None
+
+
+class Score(Prediction):
+    known: bool = Field(description="False for an item that the model has never met.")
 
 
 class Item(Prediction):
@@ -120,7 +133,7 @@ class Results(Answer):
 
 
 class Scores(Answer):
-    scores: list[Prediction]
+    scores: list[Score]
 
 
 class Neighbours(Answer):
