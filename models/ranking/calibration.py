@@ -6,10 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from nextwatch.core.jit import Array
+from nextwatch.core.settings import SECOND
 from nextwatch.core.state import FeatureAxis, Resharding, Role, Scope, State, Stateful, stored
 
-MEMORY = 20_000  # watches to average over; fewer while the model is young and changes fast
-ACTION_MEMORY = 2000  # likewise, the times that an action was taken
+# Traffic changes by the clock, so the memory is a time. But it holds at least enough watches, or times that an action
+# was taken, to be steady on a small site, and no more than a large one needs.
+MEMORY = 1800 * SECOND
+MIN_MEMORY, MAX_MEMORY = 500, 20_000
 _LOGITS = np.linspace(-16, 16, 257)
 
 
@@ -24,6 +27,9 @@ class Calibration(Stateful):
     It uses predictions that were made before their samples were trained on. The recent logits of a watch, and of each
     action, are kept as a decayed histogram, on which its shift is solved for. The shift of the watch time is the log of
     true over predicted seconds.
+
+    The totals are off by about a memory's worth of each change in traffic, so the memory is short. Long watches are not
+    clipped: under a heavy tail they are much of the total.
     """
 
     shifts: Array = stored("shifts", Scope.SHARED, Role.WEIGHTS)
@@ -33,6 +39,7 @@ class Calibration(Stateful):
     _traffic: Array = stored("traffic", Scope.USER, Role.STREAM)
     _action_histograms: Array = stored("action_histograms", Scope.LOCAL)
     _taken: Array = stored("taken", Scope.LOCAL)
+    _time: int = stored("time", Scope.LOCAL)  # of the last batch
 
     def __init__(self, outputs: list[str]) -> None:
         self._outputs, self._actions = outputs, outputs[2:]
@@ -41,6 +48,7 @@ class Calibration(Stateful):
         self._actual, self._traffic = np.zeros(3), np.zeros(3)  # impressions, watches and seconds: lately, and ever
         self._action_histograms = np.zeros((len(self._actions), len(_LOGITS)))
         self._taken = np.zeros((len(self._actions), 2))  # how often each action was taken: lately, and ever
+        self._time = 0
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
         by_action = dict.fromkeys(["action_histograms", "taken"], FeatureAxis(self._actions, axis=0))
@@ -49,14 +57,15 @@ class Calibration(Stateful):
     def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
         return super().combine(selected, resharding) | {"traffic": np.asarray(resharding.traffic)}
 
-    def observe(self, logits: Array, exposure: Array, traffic: Array, taken: Array) -> None:
+    def observe(self, logits: Array, exposure: Array, traffic: Array, taken: Array, now: int) -> None:
         """`logits` is [batch, outputs], and `exposure` [batch] is how many impressions each prediction stands for.
 
         `traffic` [3] is the exact total of impressions, watches and seconds so far, sampled or not. `taken` [actions]
-        is how often each action was taken in the impressions that this batch stands for.
+        is how often each action was taken in the impressions that this batch stands for. `now` is in stream time.
         """
         added, self._traffic = traffic - self._traffic, traffic.copy()
-        decay = math.exp(-added[1] / min(20 + traffic[1] / 4, MEMORY))
+        elapsed, self._time = now - self._time, now
+        decay = _decay(elapsed, added[1], traffic[1])
         self._histogram = self._histogram * decay + _histogram_of(logits[:, 0], exposure)
         self._predicted = self._predicted * decay + float(exposure @ np.exp(logits[:, 1]))
         self._actual = self._actual * decay + added
@@ -65,7 +74,7 @@ class Calibration(Stateful):
             self._solve(0, self._histogram, watches, shown)
             self.shifts[1] = math.log(max(seconds, 1e-3) / shown / (self._predicted / drawn))
         for n, (histogram, counts) in enumerate(zip(self._action_histograms, self._taken, strict=True)):
-            decay = math.exp(-taken[n] / min(20 + counts[1] / 4, ACTION_MEMORY))
+            decay = _decay(elapsed, taken[n], counts[1])
             histogram[:] = histogram * decay + _histogram_of(logits[:, 2 + n], exposure)
             counts[:] = counts * [decay, 1] + taken[n]
             if histogram.any():
@@ -78,6 +87,13 @@ class Calibration(Stateful):
             chances = sigmoid(_LOGITS + self.shifts[output])
             slope = histogram @ (chances * (1 - chances))
             self.shifts[output] += min(max((target - histogram @ chances) / (slope + 1e-9), -1), 1)
+
+
+def _decay(elapsed: int, positives: float, ever: float) -> float:
+    """What is left of the past after a batch that took `elapsed`, and had so many watches or actions out of `ever`."""
+    # Both bounds start low, because a young model changes fast.
+    shortest, longest = min(20 + ever / 16, MIN_MEMORY), min(20 + ever / 4, MAX_MEMORY)
+    return math.exp(-min(max(elapsed / MEMORY, positives / longest), positives / shortest))
 
 
 def _histogram_of(logits: Array, exposure: Array) -> Array:

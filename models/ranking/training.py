@@ -113,7 +113,7 @@ class RankerTrainer(ModelTrainer):
             logits = ranker.logits(inputs, biases[:, 1])
         if np.isfinite(logits).all():
             taken = head["audit"] @ _action_bits(head, len(self._actions))
-            ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1], taken)
+            ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1], taken, int(head["at"][-1]))
         # A partial batch is filled up with rehearsed samples.
         spare = min(self.settings.batch_size - batch.size, int(self._credit), len(self._replay))
         fresh = [self._network.tensor(array) for array in (inputs, labels, biases)]
