@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import contextlib
 import inspect
 import os
 import signal
@@ -212,20 +213,26 @@ def evaluate(
     common: Common,
     logs: Logs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE.html", help="Write a report.")] = None,
+    against: Annotated[Path | None, typer.Option(metavar="OTHER.toml", help="Settings to compare with.")] = None,
     items: Items = None,
     users: Users = None,
     maps: Maps = None,
 ) -> None:
-    """Test, then train, on log files: the online model against slower ones and against trending."""
+    """Test, then train, on log files: the online model against slower ones, trending, and your present system."""
     settings = common.configure(maps)
     if output and not (output.suffix.lower() in (".html", ".htm") and output.parent.is_dir()):
         raise ConfigError(f"{output}: the report's name must end in .html, and its folder must exist")
-    from nextwatch.evaluation.backtest import evaluate
+    from nextwatch.evaluation.against import load_against
+    from nextwatch.evaluation.results import Run, evaluate
+    from nextwatch.evaluation.tables import print_results
     from nextwatch.stream.sources.files.replay import Replay, find_logs
 
-    files = find_logs(settings, logs or [], items or [], users or [])
-    with Replay(settings, files) as events, console.progress_bar("Evaluating") as advance:
-        results = evaluate(settings, events, advance)
+    with contextlib.ExitStack() as stack:
+        runs = []
+        for config in [settings, *([load_against(against, settings, common.sets or [])] if against else [])]:
+            files = find_logs(config, logs or [], items or [], users or [])
+            runs.append(Run(config, stack.enter_context(Replay(config, files))))
+        results = evaluate(stack.enter_context(console.progress_bar("Evaluating")), *runs)
     if output:
         from nextwatch.evaluation.report import write_report
 
@@ -233,11 +240,7 @@ def evaluate(
     if common.as_json:
         console.print_facts(results, True)
     else:
-        console.print_rows([{"model": name} | figures for name, figures in results["models"].items()], False)
-        for name, rows in results["calibration"].items():
-            if len(rows) > 1:
-                print()
-                console.print_rows([{name: row.pop("group")} | row for row in rows], False)
+        print_results(results)
 
 
 @command

@@ -43,6 +43,7 @@ class MetricsSettings(Settings):
 class EvaluateSettings(Settings):
     warm_up: float = Field(0.5, ge=0, lt=1)
     step: Duration = Field(300, ge=1)
+    lists: int | None = Field(None, ge=0)
 
 
 class LogSettings(Settings):
@@ -79,7 +80,7 @@ class Config(BaseSettings, StreamSettings):
     @classmethod
     def load(cls, path: str | Path | None = None, assignments: Sequence[str] = (), **settings: Any) -> "Config":
         """From a TOML file, then `KEY=VALUE` assignments, then `settings`; the later wins."""
-        merged = _read(Path(path)) if path else {}
+        merged = read_settings(Path(path)) if path else {}
         for assignment in assignments:
             merged = merge(merged, _parse_assignment(assignment))
         return cls(**merge(merged, settings))
@@ -96,7 +97,7 @@ def _explain(error: Any) -> str:
     return f"{'.'.join(map(str, error['loc']))}: {reason.removeprefix('Value error, ')}"
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

@@ -1,20 +1,23 @@
 """Is streaming worth it? One pass over a log tests the online model, and copies of it that are refreshed less often."""
 
-import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from nextwatch.config import Config
-from nextwatch.console import iso_time
-from nextwatch.core.errors import InputError
-from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME, SECOND, micros
-from nextwatch.evaluation import measures
-from nextwatch.evaluation.predictions import PendingPredictions, distinct_watches, rank_watches
+from nextwatch.evaluation.judged import Judged
+from nextwatch.evaluation.predictions import (
+    NO_RANKS,
+    PendingPredictions,
+    distinct_watches,
+    first_impressions,
+    rank_watches,
+)
+from nextwatch.evaluation.served import ServedLists
 from nextwatch.model import Learner, Model
 from nextwatch.stream.pipeline import Pipeline, Samples
 from nextwatch.stream.sources.files.replay import CHUNK, Replay, is_traffic
@@ -24,18 +27,18 @@ STALE_MODELS = {"hourly": 3600 * SECOND, "daily": 86400 * SECOND, "frozen": -NO_
 MAX_STEPS = 4000
 MAX_WATCHES, MAX_IMPRESSIONS = 200_000, 1_000_000  # about so many are tested on
 MAX_PAIRS = 20_000_000_000  # Each watch is set against every item, so fewer are tested in a large catalogue.
-PERIODS = 24  # points in a plot over time
-_DURATIONS = (15, 30, 60, 120, 300, 600, 1800)
+EVENTS_PER_LIST, MIN_LISTS, MAX_LISTS = 100, 300, 10_000  # unless `evaluate.lists` says how many are served
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(config: Config, replay: Replay, on_progress: Callable[[int, int], None]) -> dict[str, Any]:
-    backtest = _Backtest(config, replay.traffic)
-    for events in _steps(replay, micros(config.evaluate.step), replay.traffic // MAX_STEPS):
-        backtest.step(events)
-        on_progress(backtest.pipeline.event_counts.events_read, replay.total)
-    return backtest.results()
+class Findings(NamedTuple):
+    judged: dict[str, Judged]  # for each model
+    covered: dict[str, int]  # for each model, how many items it retrieved for someone
+    items: int  # in the catalogue
+    refreshes: dict[str, int]  # for the hourly and the daily copy, after the warm-up
+    scenes: dict[int, str]  # names, by key
+    counts: dict[str, int]  # what became of the events
 
 
 def _steps(frames: Iterable[pl.DataFrame], step: int, at_least: int) -> Iterator[pl.DataFrame]:
@@ -57,29 +60,48 @@ def _steps(frames: Iterable[pl.DataFrame], step: int, at_least: int) -> Iterator
         yield rest
 
 
-class _Backtest:
+class Backtest:
     """Prequential evaluation: after a warm-up, each step of the log is first tested on and then learned from.
 
-    The online model is compared with copies of it that are refreshed hourly, daily and never, and with popularity.
+    The `rivals` of the online model are copies of it that are refreshed hourly, daily and never, and popularity.
     """
 
-    def __init__(self, config: Config, traffic: int) -> None:
-        self._config, self._warm_up = config, int(config.evaluate.warm_up * traffic)
-        self._taken, self._judged_events = 0, max(traffic - self._warm_up, 1)
-        self.pipeline = Pipeline(config, self._warn_once)
-        features = self._features = self.pipeline.features
+    def __init__(self, config: Config, replay: Replay, rivals: bool = True) -> None:
+        self._config, self._replay, traffic = config, replay, replay.traffic
+        self._taken, self._warm_up = 0, int(config.evaluate.warm_up * traffic)
+        self._judged_events = max(traffic - self._warm_up, 1)
+        self._pipeline = Pipeline(config, self._warn_once)
+        features = self._features = self._pipeline.features
         self._online = Model(config, features)
         self._learner = Learner(self._online, config)
-        # A model that never learns scores by popularity alone.
-        with_prior = config.retrieval.model_copy(update={"popularity_prior": True})
-        untrained = config.model_copy(update={"retrieval": with_prior})
-        self._models = dict.fromkeys(["online", *STALE_MODELS], self._online) | {"trending": Model(untrained, features)}
-        self._periods: dict[str, int] = {}
-        self._predictions = PendingPredictions(len(self._models), features)
-        self._ranks: dict[str, list[pl.DataFrame]] = {name: [] for name in self._models}
+        self._stale = STALE_MODELS if rivals else {}
+        self._models = dict.fromkeys(["online", *self._stale], self._online)
+        if rivals:  # A model that never learns scores by popularity alone.
+            with_prior = config.retrieval.model_copy(update={"popularity_prior": True})
+            self._models["trending"] = Model(config.model_copy(update={"retrieval": with_prior}), features)
+        self._periods: dict[str, list[int]] = {name: [] for name in self._stale}  # in which each copy was made
+        usual = min(max(traffic // EVENTS_PER_LIST, MIN_LISTS), MAX_LISTS)
+        self._lists_wanted, self._lists_served = usual if config.evaluate.lists is None else config.evaluate.lists, 0
+        self._lists = ServedLists(config, features, self._lists_wanted)
+        self._predictions = PendingPredictions(len(self._models), config, features)
+        self._ranks = {name: [NO_RANKS] for name in self._models}
         self._covered = {name: set[int]() for name in self._models}
         self._scenes: dict[int, str] = {}
-        self._warned = False
+        self._judging = self._warned = False
+
+    def run(self, on_progress: Callable[[int], None]) -> Findings:
+        for events in _steps(self._replay, micros(self._config.evaluate.step), self._replay.traffic // MAX_STEPS):
+            self._step(events)
+            on_progress(self._pipeline.event_counts.events_read)
+        self._predictions.label(self._pipeline.drain().outputs)
+        judged = {
+            name: Judged(pl.concat(self._ranks[name]), self._lists.table(column), self._predictions.table(column))
+            for column, name in enumerate(self._models)
+        }
+        covered = {name: len(items) for name, items in self._covered.items()}
+        refreshes = {name: len(periods) - 1 for name, periods in self._periods.items() if name != "frozen"}
+        counts = self._pipeline.event_counts.counts()
+        return Findings(judged, covered, len(self._features.catalogue), refreshes, self._scenes, counts)
 
     def _warn_once(self, letters: pl.DataFrame) -> None:
         if not self._warned:
@@ -87,27 +109,33 @@ class _Backtest:
             first = letters.row(0, named=True)
             log.warning("some events cannot be used, such as %(source)s:%(position)d: %(reason)s", first)
 
-    def step(self, events: pl.DataFrame) -> None:
-        times, judged = events["ts"].filter(is_traffic(events)), self._taken >= self._warm_up
+    def _step(self, events: pl.DataFrame) -> None:
+        times, warm = events["ts"].filter(is_traffic(events)), self._taken >= self._warm_up
         self._taken += len(times)
-        if judged and len(times):
+        if warm and len(times):
+            self._judging = True
             self._refresh(times[0])
-        samples = self.pipeline.process(events)
-        if judged and self._periods:
+            self._serve(events)
+        samples = self._pipeline.process(events)
+        if self._judging:
             self._test(samples, len(times) / self._judged_events)
             if "scene" in events.columns and len(self._scenes) < 1000:
                 scenes = events["scene"].drop_nulls().unique()
-                self._scenes |= zip(self.pipeline.encoder.keys("scene", scenes).tolist(), scenes, strict=True)
+                self._scenes |= zip(self._pipeline.encoder.keys("scene", scenes).tolist(), scenes, strict=True)
         self._learner.learn([samples])
 
     def _refresh(self, ts: int) -> None:
-        for name in ("online", "trending"):
+        for name in self._models.keys() - self._stale.keys():
             self._models[name].indexer.refresh()
         copy = None
-        for name, every in STALE_MODELS.items():
-            if self._periods.get(name) != ts // every:
-                copy = copy or self._copy()
-                self._models[name], self._periods[name] = copy, ts // every
+        for name, every in self._stale.items():
+            if self._periods[name][-1:] != [ts // every]:
+                self._models[name] = copy = copy or self._copy()
+                self._periods[name].append(ts // every)
+
+    def _serve(self, events: pl.DataFrame) -> None:
+        due = self._lists_wanted * (self._taken - self._warm_up) // self._judged_events
+        self._lists_served += self._lists.serve(events, due - self._lists_served, list(self._models.values()))
 
     def _copy(self) -> Model:
         copy = Model(self._config, self._features)
@@ -122,51 +150,7 @@ class _Backtest:
             ranks, covered = rank_watches(model, self._features, watches, model.indexer.unchanged())
             self._ranks[name].append(ranks)
             self._covered[name].update(covered.tolist())
-        rows: Array = np.arange(min(samples.shown.size, int(MAX_IMPRESSIONS * share) + 1))
+        rows = first_impressions(samples, int(MAX_IMPRESSIONS * share) + 1)
         self._predictions.predict(samples, rows, list(self._models.values()))
         self._predictions.label(samples.outputs)
-
-    def results(self) -> dict[str, Any]:
-        self._predictions.label(self.pipeline.drain().outputs)
-        nothing = pl.DataFrame(schema={"ts": pl.Int64, "item_age": pl.Float32, "rank": pl.Float64})
-        watches = {name: pl.concat([nothing, *parts]) for name, parts in self._ranks.items()}
-        impressions = {name: self._predictions.table(column) for column, name in enumerate(self._models)}
-        times = np.sort(np.concatenate([watches["online"]["ts"], impressions["online"]["ts"]]))
-        if not len(times):
-            raise InputError("there is nothing to judge: no watch or impression follows the warm-up")
-
-        def figures(name: str, start: int = NO_TIME, stop: int = -NO_TIME) -> measures.Figures:
-            within = pl.col("ts").is_between(start, stop, "left")
-            return measures.retrieval(watches[name].filter(within)) | measures.ranking(impressions[name].filter(within))
-
-        def coverage(name: str) -> float | None:
-            return len(self._covered[name]) / len(self._features.catalogue) if len(watches[name]) else None
-
-        edges = np.unique([*times[np.arange(PERIODS) * len(times) // PERIODS], times[-1] + 1]).tolist()
-        over_time = [
-            {"model": name, "from": iso_time(start / SECOND)} | figures(name, start, stop)
-            for name in self._models
-            for start, stop in itertools.pairwise(edges)
-        ]
-        judged = {"watches": len(watches["online"]), "impressions": len(impressions["online"])}
-        return self.pipeline.event_counts.counts() | {
-            "judged": judged | {"from": iso_time(edges[0] / SECOND), "to": iso_time(edges[-1] / SECOND)},
-            "models": {name: figures(name) | {"coverage": coverage(name)} for name in self._models},
-            "calibration": self._calibration(impressions["online"]),
-            "over_time": over_time,
-        }
-
-    def _calibration(self, impressions: pl.DataFrame) -> dict[str, Any]:
-        bounds = itertools.pairwise((0, *_DURATIONS))
-        labels = [*(f"{low}-{high} s" for low, high in bounds), f"over {_DURATIONS[-1]} s"]
-        busiest = impressions["scene"].value_counts().sort("count", "scene", descending=True)["scene"][:12]
-        scenes = {key: self._scenes[key] for key in busiest if key in self._scenes}
-        band = pl.sum_horizontal(pl.col("duration") > bound for bound in _DURATIONS)
-        groups = {
-            "decile": (pl.col("expected").rank("ordinal").cast(pl.Int64) - 1) * 10 // pl.len() + 1,
-            "duration": pl.when(pl.col("duration").is_not_null()).then(
-                band.replace_strict(dict(enumerate(labels)), return_dtype=pl.Enum(labels))
-            ),
-            "scene": pl.col("scene").replace_strict(scenes, default=None, return_dtype=pl.String),
-        }
-        return {name: measures.calibration(impressions, group) for name, group in groups.items()}
+        self._lists.label(samples.outputs)

@@ -89,9 +89,10 @@ class Daemon:
             trainer.checkpoint()
 
     def _start_monitor(self) -> None:
-        self._monitor = Monitor(self._trainer.model, self._trainer.pipeline)
+        trainer = self._trainer
+        self._monitor = Monitor(trainer.config, trainer.model, trainer.pipeline, self._team.size)
         if self._team.leads:
-            self._trainer.on_samples = self._monitor.observe
+            trainer.on_samples = self._monitor.observe
 
     def _poll(self) -> None:
         events = self._source.poll()
@@ -111,6 +112,8 @@ class Daemon:
     def _learn(self, events: pl.DataFrame) -> None:
         trainer, event_counts = self._trainer, self._trainer.pipeline.event_counts
         self._report_gap(events)
+        if self._team.leads:
+            self._monitor.preview(events)
         trainer.learn(events)
         # Good events may be queued behind a batch of late ones. Meanwhile, no checkpoint passes over it.
         if self._source.caught_up or not self._team.broadcast(event_counts.mostly_late):

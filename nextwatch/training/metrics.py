@@ -38,7 +38,7 @@ _TABLES = {
     "loss": (GaugeMetricFamily, "model", "Mean loss of the latest batch."),
     "occupancy": (GaugeMetricFamily, "table", "Share of the memory budget in use. At 1, stale rows are evicted."),
     "index": (GaugeMetricFamily, "measure", "Sampled recall@100 of the index, and the share of it that a query reads."),
-    "quality": (GaugeMetricFamily, "measure", "Rolling test-then-train quality."),
+    "quality": (GaugeMetricFamily, "measure", "Rolling test-then-train quality; served_* is of the ranked list."),
     "events": (CounterMetricFamily, "fate", "What became of the events."),
     "alert": (GaugeMetricFamily, "name", "1 while the alert stands."),
 }

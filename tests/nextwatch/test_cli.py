@@ -77,6 +77,7 @@ def test_ids_cannot_drive_the_terminal():
         ("run -m model --topic t --from lunchtime", 2, "earliest, latest, or a time"),
         ("run -m model --topic t --brokers 127.0.0.1:1 --set kafka.options.group_id=g", 2, "kafka.options.group_id"),
         ("evaluate x -o log.csv", 2, ".html"),
+        ("evaluate x --against none.toml", 2, "none.toml"),
         ("simulate -o day.xlsx", 2, ".parquet"),
     ],
 )

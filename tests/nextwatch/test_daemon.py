@@ -183,3 +183,16 @@ def test_kills_and_broker_restarts_lose_and_repeat_nothing():
     with broker_or_skip() as own_broker:
         found, expected = faults.run(own_broker, Path(), kills=5, restarts=1)
     assert found == expected and expected["accepted"] > 5000
+
+
+def test_the_daemon_judges_the_served_list(broker, new_topic):
+    topic, parts = new_topic(), simulated(100_000).iter_slices(1000)
+
+    def quality_after_more_events():
+        produce(broker, topic, next(parts))
+        time.sleep(1)
+        return status().get("quality", {})
+
+    with background(*run(broker, topic)):
+        wait_for(status)
+        wait_for(lambda: quality_after_more_events().get("served_recall"))

@@ -248,7 +248,7 @@ def test_a_model_whose_quality_collapses_is_held_back_until_it_recovers(part):
         for _ in range(40):
             trainer.feed(next(parts))
     with Trainer(configured(*BY_HAND, *frozen), "model") as trainer:
-        monitor, verdicts = Monitor(trainer.model, trainer.pipeline), []
+        monitor, verdicts = Monitor(trainer.config, trainer.model, trainer.pipeline), []
         monitor._searches.share, trainer.on_samples = np.inf, monitor.observe
         factor, sound = 1, 0
         getattr(trainer, part).network.module.register_forward_hook(lambda network, inputs, outputs: factor * outputs)

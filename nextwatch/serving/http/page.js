@@ -8,8 +8,11 @@ const CHARTS = [
   ["events_per_second", "Events a second", 0],
   ["lag", "Lag, in messages", 0],
   ["publish_age", "Seconds since the newest version", 1],
-  ["recall", "Recall@20", 3],
+  ["served_recall", "Logged recall@20 of the served list", 3],
+  ["recall", "Logged recall@20 of retrieval", 3],
+  ["served_new_share", "Share of served slots under a day old", 2],
   ["auc", "AUC", 3],
+  ["auc_in_request", "AUC within a request", 3],
   ["pcoc", "Predicted over true watch time", 2],
 ];
 const FATES = ["accepted", "duplicate", "filtered", "too_late", "rejected"];
