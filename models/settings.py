@@ -53,7 +53,7 @@ class RankerSettings(ModelSettings):
 
     dimension: Width = 8
     learning_rate: float = Field(0.0004, gt=0)
-    rehearsal: float = Field(2, ge=0, le=100)
+    rehearsal: float = Field(1, ge=0, le=100)
     loss: Literal["corrected", "paper"] = "corrected"
     _actions: list[str] = PrivateAttr([])
 

@@ -95,7 +95,7 @@ CORE_FIELDS = {
     "forget": "flag",
     "published_at": "time",
 }
-# A log may mean something else by these names. So an unreadable value counts as absent, and a feature may take the name.
+# A log may mean something else by these names. So an unreadable value counts as absent, and a feature may have one.
 OPTIONAL_FIELDS = {"position": "number", "incumbent_score": "number"}
 
 

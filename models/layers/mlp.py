@@ -34,7 +34,7 @@ class MLP(nn.Module):
     def parameter_axes(self, inputs: Sequence[Hashable], outputs: Sequence[Hashable]) -> dict[str, FeatureAxis]:
         """The labels of each parameter's rows and columns, given those of the inputs and outputs."""
         layers = {name: layer for name, layer in self.named_modules() if isinstance(layer, _Linear)}
-        axes = {}
+        axes: dict[str, FeatureAxis] = {}
         for name, layer in layers.items():
             rows: Sequence[Hashable] = outputs if layer is self.rest[-1] else range(layer.out_features)
             if layer is self.first and layer.out_features > self._width:

@@ -15,6 +15,7 @@ from nextwatch.models.ranking.calibration import Calibration, sigmoid
 from nextwatch.models.settings import Layout, RankerSettings
 
 MAX_LOGIT = 15
+PRIOR_RAMP = 1_000_000  # samples over which a model that was trained without the prior takes it on
 UNLEARNED = -MAX_LOGIT  # the logit of an action that has just been added to the objectives
 
 
@@ -29,7 +30,8 @@ class Ranker(Stateful):
     """Ranking: for pairs of a user and an item, predicts the chance of a watch, its time, and each action's chance.
 
     One module gives [pairs, 2 + actions]: the logit of a watch, the log of the seconds that a watch lasts, and the
-    logit of each action. All are relative to `base`, the values for an average impression.
+    logit of each action. All are relative to `base`, the values for an average impression, and the first also to
+    the `priors`.
     """
 
     embeddings: Embeddings = stored("embeddings")
@@ -38,6 +40,7 @@ class Ranker(Stateful):
     calibration: Calibration = stored("calibration")
     base: Array = stored("base", Scope.SHARED, Role.WEIGHTS)
     samples: int = stored("samples", Scope.SHARED)  # how many it has been trained on
+    _prior_since: int = stored("prior_since", Scope.SHARED)  # what `samples` was when the prior began to count
 
     def __init__(self, layout: Layout, settings: RankerSettings, budget: int, seed: int, device: torch.device) -> None:
         settings = settings.with_actions(layout.actions)
@@ -48,15 +51,15 @@ class Ranker(Stateful):
         inputs = InputLayer({self.embeddings: spans}, self.quantiles, getattr(kind, "sequences", ()), {})
         self.network = Network(kind, inputs, settings, seed, device)
         self.calibration = Calibration(settings.output_names)
-        self.base, self.samples = np.zeros(settings.outputs, np.float32), 0
+        self.base, self.samples, self._prior_since = np.zeros(settings.outputs, np.float32), 0, -PRIOR_RAMP
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
         return super().feature_axes() | {"base": FeatureAxis(self.settings.output_names, UNLEARNED)}
 
     def priors(self, pairs: Rows) -> Array:
         """[pairs]: the log of the lift that the counters expect. The module learns only what they miss."""
-        import os
-        return np.log(np.nan_to_num(pairs.values[:, self.layout.prior], nan=1)) * np.float32(os.environ.get("X_OFF", 1))
+        weight = min((self.samples - self._prior_since) / PRIOR_RAMP, 1)
+        return np.asarray(weight * np.log(np.nan_to_num(pairs.values[:, self.layout.prior], nan=1)))
 
     def logits(self, inputs: Array, priors: Array) -> Array:
         """The module's logits before calibration, but with z, the log of the expected watch time, as the second."""

@@ -51,9 +51,9 @@ def _labels(head: Array, actions: int) -> Array:
 class RankerTrainer(ModelTrainer):
     """Trains a copy of the ranker's network, of which the served one is an exponential moving average.
 
-    The replay buffer holds each sample's inputs [samples, width], labels and position bias, so rehearsal trains only
-    the dense layers, on the embeddings as they were before the sample. An embedding that has been trained on a label
-    leaks it, and the layers would learn to trust embeddings too much.
+    The replay buffer holds each sample's inputs [samples, width], labels and `biases` [samples, 2], which are its
+    position bias and its prior. So rehearsal trains only the dense layers, on the embeddings as they were before the
+    sample. An embedding that has been trained on a label leaks it, and the layers would learn to trust it too much.
     """
 
     _network: Network = stored("network", Scope.SHARED)

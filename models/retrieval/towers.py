@@ -99,9 +99,12 @@ class Towers(Stateful):
     def item_vectors(self, keys: Array, popularity: Array) -> Array:
         """[items, dimension] for serving, where log popularity is part of the bias."""
         vectors = self.look_up_items(keys).pooled
-        if self.settings.popularity_prior:
-            vectors[:, -1] += np.log(popularity)
+        vectors[:, -1] += self.prior(popularity)
         return vectors
+
+    def prior(self, popularity: Array) -> Array:
+        """What an item's popularity adds to its score."""
+        return np.log(popularity) if self.settings.popularity_prior else np.zeros_like(popularity)
 
 
 @vector_kernel

@@ -110,8 +110,7 @@ class TowerTrainer(ModelTrainer):
         mean_emphasis = np.where(draws, mean_emphasis / np.maximum(draws, 1), emphasis.mean())
         expected_draws = popularity * emphasis.sum() / mean_emphasis + negatives.size / head["catalogue"].mean()
         log_q = np.log(-np.expm1(-expected_draws))
-        prior = np.log(popularity) if self._towers.settings.popularity_prior else 0
-        return keys[firsts], (prior - log_q).astype(np.float32), targets
+        return keys[firsts], (self._towers.prior(popularity) - log_q).astype(np.float32), targets
 
 
 @kernel

@@ -101,9 +101,7 @@ class ServedLists:
         for context, users in self._by_context(requests):
             slots = self._recommenders[model].recommend(users, K, context=context, exclude=gone)
             owners, items = hash_text(slots["user_id"]), hash_text(slots["item_id"])
-            heads = catalogue.table["items"][catalogue.table.find(items)]
-            born = np.where(heads["published"] != 0, heads["published"], heads["arrived"])
-            new = self._features.now - born < NEW_FOR * SECOND
+            new = self._features.now - catalogue.births(catalogue.table.find(items)) < NEW_FOR * SECOND
             for user in hash_text(pl.Series(users)).tolist():
                 yield user, _List(items[owners == user], int(new[owners == user].sum()))
 

@@ -1,97 +1,108 @@
-"""Exploration."""
+"""Exploration by randomised optimism: an item that may be better than it seems gets a chance to show it."""
 
-import math
-import os
 from typing import NamedTuple
 
 import numpy as np
 
-from nextwatch.core.hashing import draw, mix
-from nextwatch.core.jit import Array, kernel
+from nextwatch.core.hashing import draw
+from nextwatch.core.jit import Array, inner, kernel
 from nextwatch.core.settings import SECOND
 from nextwatch.index_updater.search import Found
 from nextwatch.models.retrieval.towers import Towers
 from nextwatch.stream.features.store import FeatureStore
 
-
-def X(name, default):
-    return float(os.environ.get("X_" + name, default))
-
-
-NEWEST, ROTATING = 2048, 2048
-CANDIDATES = int(X("M", 60))
-PERIOD = 600 * SECOND
+NEWEST, ROTATING = 2048, 2048  # items in the pool
+CANDIDATES = 60  # that a request gets from the pool
+PERIOD = 600 * SECOND  # The rotating items, and the random draws, change so often.
+# To learn of an item pays while it has a life ahead. So the bonus fades to this share, over a day or over so many
+# uploads, whichever takes longer.
+OLD_SHARE, YOUTH, YOUTH_IN_UPLOADS = 0.2, 86400 * SECOND, 256
 
 
 class _Pool(NamedTuple):
+    """The items that may be tried. Each array has a row for each, in the order of their rows in the catalogue."""
+
     rows: Array
-    vectors: Array
+    keys: Array
+    vectors: Array  # without popularity, which an untried item cannot have
     popularity: Array
-    prior: Array
-    spread: Array
+    log_appeal: Array
+    uncertainty: Array
 
 
 class Explorer:
+    """Adds candidates that retrieval would miss, and gives uncertain items a bonus when a page is chosen.
+
+    The bonus multiplies an item's value by e to the power of one to two standard deviations of its log lift. The draw
+    differs between users, so that they do not all try the same item. It is a hash, so a request can be repeated.
+    """
+
     def __init__(self, features: FeatureStore, towers: Towers, seed: int) -> None:
         self._features, self._towers, self._seed = features, towers, seed
-        self._pool_of: tuple[int, ...] = ()
+        self._state: tuple[int, ...] = ()
 
-    def _spread(self, rows):
-        features = self._features
-        appeal, spread = features.appeal(rows)
-        items = features.catalogue.table["items"][rows]
-        age = np.maximum(features.now - np.where(items["published"] != 0, items["published"], items["arrived"]), 0) / (86400 * SECOND)
-        spread = spread * (X("OLD", 0.3) + (1 - X("OLD", 0.3)) * np.exp(-age / X("FADE", 1)))
-        return spread.astype(np.float32), appeal, age
-
-    def optimistic(self, values: Array, users: Array, rows: Array, exploration: float) -> Array:
-        if not exploration:
-            return values
-        noise = np.empty(len(rows), np.float32)
-        _noise(self._salt(), users.copy(), self._features.catalogue.table.owners[rows], noise)
-        bonus = exploration * self._spread(rows)[0] * (X("A", 0.7) + X("B", 0.2) * noise)
-        return values + np.abs(values) * np.expm1(bonus)
-
-    def _salt(self) -> int:
-        return self._seed + self._features.now // PERIOD
-
-    def candidates(self, queries: Array, users: Array, taken: Array, allowed: Array | None, exploration: float) -> Found:
-        pool = self._current_pool()
+    def candidates(self, queries: Array, users: Array, taken: Array, allowed: Array | None, strength: float) -> Found:
+        """For each user, the pool's most promising items that are `allowed`, and not among their `taken` rows."""
+        self._follow()
+        pool = self._pool
         lifts = queries @ pool.vectors.T
-        noise = np.empty(lifts.size, np.float32)
-        keys = self._features.catalogue.table.owners[pool.rows]
-        _noise(self._salt(), np.repeat(users, len(keys)), np.tile(keys, len(users)), noise)
-        hopes = X("LIFT", 1) * lifts + pool.prior + exploration * pool.spread * (X("A", 0.7) + X("PB", 0.5) * noise.reshape(lifts.shape))
+        promise = lifts + pool.log_appeal
+        _add_bonuses(self._salt, users.copy(), pool.keys, strength * pool.uncertainty, promise)
         if allowed is not None:
-            hopes[:, ~allowed[pool.rows]] = -np.inf
-        places = np.searchsorted(pool.rows, taken).clip(max=len(pool.rows) - 1)
-        inside = pool.rows[places] == taken
-        hopes[inside.nonzero()[0], places[inside]] = -np.inf
-        count = min(CANDIDATES, len(pool.rows))
-        best = np.argpartition(-hopes, count - 1, axis=1)[:, :count]
-        rows = np.where(np.take_along_axis(hopes, best, axis=1) > -np.inf, pool.rows[best], -1)
-        return Found(np.take_along_axis(lifts, best, axis=1) + np.log(pool.popularity[best]), rows)
+            promise[:, ~allowed[pool.rows]] = -np.inf
+        places = np.searchsorted(pool.rows, taken)
+        inside = np.append(pool.rows, -2)[places] == taken
+        promise[inside.nonzero()[0], places[inside]] = -np.inf
+        best = np.argpartition(-promise, min(CANDIDATES, len(pool.rows)) - 1, axis=1)[:, :CANDIDATES]
+        rows = np.where(np.take_along_axis(promise, best, axis=1) > -np.inf, pool.rows[best], -1)
+        return Found(np.take_along_axis(lifts, best, axis=1) + self._towers.prior(pool.popularity[best]), rows)
 
-    def _current_pool(self) -> _Pool:
-        features = self._features
-        tables = features.catalogue.table, features.counters.table, self._towers.items.table
-        if (state := (features.now, *(table.tick for table in tables))) != self._pool_of:
-            size = len(features.catalogue)
-            items = features.catalogue.table["items"][:size]
-            born = np.where(items["published"] != 0, items["published"], items["arrived"])
-            newest = np.argsort(born, kind="stable")[-NEWEST:]
-            rows = np.union1d(newest, (self._salt() * ROTATING + np.arange(ROTATING)) % size)
-            rows = rows[~items["withdrawn"][rows]]
-            keys, popularity = features.items(rows)
-            spread, evidence, age = self._spread(rows)
-            prior = np.log(evidence)
-            self._pool = _Pool(rows, self._towers.look_up_items(keys).pooled, popularity, prior.astype(np.float32), spread)
-            self._pool_of = state
-        return self._pool
+    def optimistic(self, values: Array, users: Array, rows: Array, strength: float) -> Array:
+        """The `values` of pairs of a user and a row of the catalogue, with their bonuses."""
+        self._follow()
+        bonuses = strength * self._assess(rows)[1]
+        _draw_bonuses(self._salt, users.copy(), self._features.catalogue.table.owners[rows], bonuses)
+        return np.asarray(values + np.abs(values) * np.expm1(bonuses))
+
+    def _assess(self, rows: Array) -> tuple[Array, Array]:
+        """The appeal of these items, and how much there is to gain from knowing it better."""
+        appeal, deviation = self._features.appeal(rows)
+        age = np.maximum(self._features.now - self._features.catalogue.births(rows), 0)
+        return appeal, (deviation * (OLD_SHARE + (1 - OLD_SHARE) * np.exp(-age / self._youth))).astype(np.float32)
+
+    def _follow(self) -> None:
+        """Make the pool anew if the model has changed. It depends on the version alone, so all servers agree."""
+        features, catalogue = self._features, self._features.catalogue
+        tables = catalogue.table, features.counters.table, self._towers.items.table
+        if (state := (features.now, *(table.tick for table in tables))) == self._state:
+            return
+        period, size = features.now // PERIOD, len(catalogue)
+        births = catalogue.births(slice(size))
+        newest = np.argpartition(births, max(size - NEWEST, 0))[-NEWEST:]
+        self._youth = max(features.now - np.sort(births[newest])[-YOUTH_IN_UPLOADS:].min(initial=features.now), YOUTH)
+        rows = np.union1d(newest, (period * ROTATING + np.arange(min(ROTATING, size))) % size)
+        rows = rows[~catalogue.table["items"]["withdrawn"][rows]]
+        (keys, popularity), (appeal, uncertainty) = features.items(rows), self._assess(rows)
+        vectors = self._towers.look_up_items(keys).pooled
+        self._pool = _Pool(rows, keys[:, 0].copy(), vectors, popularity, np.log(appeal), uncertainty)
+        self._state, self._salt = state, self._seed + period
+
+
+@inner
+def _deviations(salt: int, user: int, item: int) -> float:
+    return 1 + draw(salt ^ user, item)
 
 
 @kernel
-def _noise(salt: int, users: Array, items: Array, noise: Array) -> None:
-    for i in range(len(noise)):
-        u = draw(mix(salt, users[i]), items[i]) * 0.998 + 0.001
-        noise[i] = 0.55 * math.log(u / (1 - u))
+def _add_bonuses(salt: int, users: Array, items: Array, uncertainty: Array, scores: Array) -> None:
+    """`scores` is [users, items]."""
+    for i, user in enumerate(users):
+        for j, item in enumerate(items):
+            scores[i, j] += uncertainty[j] * _deviations(salt, user, item)
+
+
+@kernel
+def _draw_bonuses(salt: int, users: Array, items: Array, uncertainty: Array) -> None:
+    """Turn the `uncertainty` of each pair into its bonus."""
+    for i, user in enumerate(users):
+        uncertainty[i] *= _deviations(salt, user, items[i])

@@ -8,7 +8,7 @@ import polars as pl
 
 from nextwatch.core.errors import InputError
 from nextwatch.core.jit import Array
-from nextwatch.stream.settings import MAX_WORTH, StreamSettings
+from nextwatch.stream.settings import MAX_WORTH, WATCH_OUTCOMES, StreamSettings
 
 
 class Objectives:
@@ -18,7 +18,7 @@ class Objectives:
     """
 
     def __init__(self, settings: StreamSettings, asked: Mapping[str, float] | None = None) -> None:
-        outcomes = ["watch", "watch_seconds", *settings.actions]
+        outcomes = [*WATCH_OUTCOMES, *settings.actions]
         for name, worth in (asked or {}).items():
             if name not in outcomes:
                 learned = ", ".join(outcomes)

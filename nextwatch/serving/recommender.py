@@ -22,7 +22,7 @@ from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.requests import RequestReader, used_columns
 
 MAX_K = 10_000
-_PAIRS_AT_ONCE = 16384  # bounds the memory of a large batch
+_PAIRS_AT_ONCE, _USERS_AT_ONCE = 16384, 512  # They bound the memory of a large batch.
 _FEW_EXCLUDED = 500  # More than this are masked, and not fetched only to be dropped.
 _SIMILAR_CANDIDATES = 500
 
@@ -40,7 +40,7 @@ class _RequestOptions(NamedTuple):
 
 
 class _Candidates(NamedTuple):
-    """Retrieved items, best first for each request. Each array has the shape (candidates,)."""
+    """Retrieved items, request by request. Each array has the shape (candidates,)."""
 
     request: Array  # which of the requests it is for
     rows: Array  # its row in the catalogue
@@ -102,7 +102,8 @@ class Recommender:
         with self.lock:
             ids, requests = self._requests.users(users, context)
             options = self._options(only, exclude, history, include_watched, explore=False)
-            return pl.concat(self._table(ids, found) for found, _ in self._search(requests, _checked(k), options))
+            batches = _batches(ids, requests, _checked(k))
+            return pl.concat(self._table(some_ids, self._search(some, k, options)[0]) for some_ids, some in batches)
 
     def score(
         self, pairs: Any, *, objectives: Mapping[str, float] | None = None, keep_pairs: bool = True
@@ -148,16 +149,14 @@ class Recommender:
             options = self._options(only, exclude, history, include_watched, explore)
             goals, parts = Objectives(self._served.config, objectives), []
             candidates = max(_checked(k), self._served.config.serving.candidates)
-            for found, vectors in self._search(requests, candidates, options):
-                pairs = requests.take(found.request)
+            for some_ids, some in _batches(ids, requests, candidates):
+                found, vectors = self._search(some, candidates, options)
+                pairs = some.take(found.request)
                 pairs.head["item"] = self._served.features.catalogue.table.owners[found.rows]
-                predictions = self._rank(pairs, vectors, found.request % _users_at_once(candidates), options.history)
-                values = np.nan_to_num(goals.values(predictions))
-                hopes = self._explorer.optimistic(values, pairs.head["user"], found.rows, options.exploration)
-                best = np.lexsort((-hopes, found.request))[_positions(found.request) < k]
-                best = best[np.lexsort((-values[best], found.request[best]))]
-                chosen = _Candidates(*(column[best] for column in found))
-                parts.append(self._table(ids, chosen, *goals.columns(predictions[:, best])))
+                predictions = self._rank(pairs, vectors, found.request, options.history)
+                page = self._page(found, pairs.head["user"], goals.values(predictions), k, options.exploration)
+                chosen = _Candidates(*(column[page] for column in found))
+                parts.append(self._table(some_ids, chosen, *goals.columns(predictions[:, page])))
             return pl.concat(parts)
 
     def similar(self, item: Any, k: int = 10) -> pl.DataFrame:
@@ -209,30 +208,33 @@ class Recommender:
             allowed &= np.isin(table["tokens"][: len(table), start:stop], wanted_keys).any(axis=1)
         return _RequestOptions(allowed, excluded[:0], keys, include_watched, exploration)
 
-    def _search(self, requests: Rows, k: int, options: _RequestOptions) -> Iterator[tuple[_Candidates, Array]]:
-        """Retrieve the best `k` eligible items for each request, and some to explore, a batch of requests at a time.
-
-        Each batch comes with its `Towers.query_vectors`.
-        """
+    def _search(self, requests: Rows, k: int, options: _RequestOptions) -> tuple[_Candidates, Array]:
+        """The best `k` eligible items for each request, then some to explore. Also the `Towers.query_vectors`."""
         self._prepare()
-        features, model, step = self._served.features, self._served.model, _users_at_once(k)
-        for start in range(0, max(requests.size, 1), step):
-            some = requests.between(start, start + step)
-            vectors, users = model.towers.query_vectors(features.queries(some, options.history)), some.head["user"]
-            keys = [features.hidden(users), *([] if options.include_watched else [features.watched(users)])]
-            excluded = np.broadcast_to(options.excluded, (some.size, len(options.excluded)))
-            unwanted = np.hstack([features.catalogue.table.find(np.hstack(keys)), excluded])
-            queries = np.ascontiguousarray(vectors[:, 0])
-            scores, rows = model.indexer.search(queries, k + unwanted.shape[1], options.allowed)
-            # One number for each pair of request and row, so that all requests are looked up at once.
-            offsets = np.arange(some.size)[:, None] * len(features.catalogue)
-            eligible = (rows >= 0) & ~_isin(rows + offsets, (unwanted + offsets)[unwanted >= 0])
-            rows = np.where(eligible & (eligible.cumsum(axis=1) <= k), rows, -1)
-            if options.exploration:
-                taken = np.hstack([unwanted, rows])
-                more = self._explorer.candidates(queries, users, taken, options.allowed, options.exploration)
-                scores, rows = np.hstack([scores, more.scores]), np.hstack([rows, more.rows])
-            yield _Candidates(start + (rows >= 0).nonzero()[0], rows[rows >= 0], scores[rows >= 0]), vectors
+        features, model, users = self._served.features, self._served.model, requests.head["user"]
+        vectors = model.towers.query_vectors(features.queries(requests, options.history))
+        keys = [features.hidden(users), *([] if options.include_watched else [features.watched(users)])]
+        excluded = np.broadcast_to(options.excluded, (requests.size, len(options.excluded)))
+        unwanted, queries = np.hstack([features.catalogue.table.find(np.hstack(keys)), excluded]), vectors[:, 0].copy()
+        scores, rows = model.indexer.search(queries, k + unwanted.shape[1], options.allowed)
+        # One number for each pair of request and row, so that all requests are looked up at once.
+        offsets = np.arange(requests.size)[:, None] * len(features.catalogue)
+        eligible = (rows >= 0) & ~_isin(rows + offsets, (unwanted + offsets)[unwanted >= 0])
+        rows = np.where(eligible & (eligible.cumsum(axis=1) <= k), rows, -1)
+        if options.exploration:
+            taken = np.hstack([unwanted, rows])
+            more = self._explorer.candidates(queries, users, taken, options.allowed, options.exploration)
+            scores, rows = np.hstack([scores, more.scores]), np.hstack([rows, more.rows])
+        return _Candidates((rows >= 0).nonzero()[0], rows[rows >= 0], scores[rows >= 0]), vectors
+
+    def _page(self, found: _Candidates, users: Array, values: Array, k: int, exploration: float) -> Array:
+        """Which `k` candidates each request gets, best first. The better half go by their value alone."""
+        order, places = np.lexsort((-np.nan_to_num(values), found.request)), _places(found.request)
+        if not exploration:
+            return order[places < k]
+        optimistic = self._explorer.optimistic(values, users, found.rows, exploration)[order]
+        optimistic[places < k // 2] = np.inf
+        return order[np.sort(np.lexsort((-optimistic, found.request))[places < k])]
 
     def _rank(self, pairs: Rows, vectors: Array, query_of: Array, history: Array | None = None) -> Array:
         """`Model.predict`, or NaN if the ranker is untrained."""
@@ -246,8 +248,10 @@ class Recommender:
         return pl.DataFrame([users.gather(found.request), items, pl.Series("score", found.scores), *more])
 
 
-def _users_at_once(candidates: int) -> int:
-    return max(_PAIRS_AT_ONCE // candidates, 1)
+def _batches(ids: pl.Series, requests: Rows, candidates: int) -> Iterator[tuple[pl.Series, Rows]]:
+    step = min(max(_PAIRS_AT_ONCE // candidates, 1), _USERS_AT_ONCE)
+    for start in range(0, max(requests.size, 1), step):
+        yield ids[start : start + step], requests.between(start, start + step)
 
 
 def _checked(k: int) -> int:
@@ -256,7 +260,7 @@ def _checked(k: int) -> int:
     return k
 
 
-def _positions(groups: Array) -> Array:
+def _places(groups: Array) -> Array:
     """Each element's place within its run of a sorted array."""
     return np.asarray(np.arange(len(groups)) - np.searchsorted(groups, groups))
 

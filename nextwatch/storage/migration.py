@@ -10,7 +10,8 @@ from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import State, nest, under
 from nextwatch.models.ranking.calibration import Calibration
-from nextwatch.stream.features.users import ACTION_COUNTS, ENTRY, HEAD
+from nextwatch.stream.features.users import ENTRY, HEAD, OUTCOME_SUMS
+from nextwatch.stream.settings import WATCH_OUTCOMES
 from nextwatch.train_state import TrainState
 
 # Format 1 named each array after the attribute that held it. These patterns are replaced in order.
@@ -94,9 +95,12 @@ def migrated(document: dict[str, Any], state: State) -> State:
         first_layer, others = state.pop(f"{name}first_layer"), state.pop(f"{name}others")
         state[f"{name}moments"] = np.hstack([first_layer.reshape(2, -1), others])
     for name in [name.removesuffix("table.heads") for name in state if name.endswith("table.heads")]:
-        state |= {name + key: array for key, array in _users(state[f"{name}table.heads"], state[f"{name}pages"]).items()}
-    for name in [name.removesuffix("shifts") for name in state if name.endswith("calibration.shifts")]:
-        state = nest(name[:-1], Calibration(["watch", "watch_seconds"]).state()) | state
+        state |= {
+            name + key: array for key, array in _users(state[f"{name}table.heads"], state[f"{name}pages"]).items()
+        }
+    for name in [name.removesuffix(".base") for name in state if name.endswith("ranker.base")]:
+        state = nest(f"{name}.calibration", Calibration(list(WATCH_OUTCOMES)).state()) | state
+        state[f"{name}.prior_since"] = state[f"{name}.samples"]
     if "learner.ranker.totals" not in state:
         return state
     # Format 1 had only the built-in modules, and nothing that a file names may be imported.
@@ -115,12 +119,13 @@ def _renamed(name: str, array: Array) -> Array:
 
 
 def _users(old_heads: Array, old_pages: Array) -> State:
-    """Users have gained a history of hidden items and counts of actions, and each impression its attention."""
+    """Users have gained a history of hidden items and sums of outcomes, and each impression its attention."""
     heads, pages = np.zeros(len(old_heads), HEAD), _recast(old_pages, ENTRY)
     heads["updated"], pages["attention"] = old_heads["updated"], pages["key"] != 0
     for name in ("newest", "length"):
         heads[name][:, : old_heads[name].shape[1]] = old_heads[name]
-    return {"table.heads": heads, "table.actions": np.zeros((len(heads), ACTION_COUNTS, 0), np.float32), "pages": pages}
+    outcomes = np.zeros((len(heads), len(OUTCOME_SUMS), 2), np.float32)
+    return {"table.heads": heads, "table.outcomes": outcomes, "pages": pages}
 
 
 def _checkpoint(old: State, blank: State, config: Config) -> State:

@@ -71,6 +71,11 @@ class Catalogue(Stateful):
             self.names[rows[new]] = ids.gather(new).to_numpy()
             named[rows[new]] = True
 
+    def births(self, rows: Array | slice) -> Array:
+        """When each item was published, or else first seen."""
+        items = self.table["items"][rows]
+        return np.where(items["published"] != 0, items["published"], items["arrived"])
+
     def ids(self, rows: Array) -> pl.Series:
         return pl.Series("item_id", self.names[rows].tolist(), pl.String)
 

@@ -4,7 +4,7 @@
 
 A plain counter credits an item with the good position that it had, and with the keen users who were shown it. Here each
 factor is its watches over those that all the other factors led one to expect, so each has only its own effect. This
-module has the factors that all users share. Those of a user come from their history, in ranker_features.py.
+module has the factors that all users share. Those of a user come from their history, in history_features.py.
 """
 
 import math
@@ -110,7 +110,7 @@ def attention(table: CounterArrays, position: int, scene: int) -> float:
 def item_watches(table: CounterArrays, item: int) -> float:
     """The watches on which the item's own factor rests."""
     row = find(table.keys, _key(5, item))
-    return table.sums[row].watches if row >= 0 else 0.0  # type: ignore[no-any-return]
+    return table.sums[row].watches if row >= 0 else 0.0
 
 
 @inner

@@ -7,9 +7,9 @@ import numpy as np
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.rows import Rows, blank_rows
 from nextwatch.core.state import FeatureAxis, record
-from nextwatch.stream.features.actions import action_numbers
 from nextwatch.stream.features.featurise import Places
 from nextwatch.stream.features.offsets import spans
+from nextwatch.stream.features.outcomes import action_numbers
 from nextwatch.stream.features.ranker_features import RANKER_NUMBERS, TOWER_SCORES
 from nextwatch.stream.features.tower_features import TOWER_LISTS, TOWER_NUMBERS
 from nextwatch.stream.schema import Schema

@@ -26,6 +26,11 @@ def declare_each(features: list[str], prefixes: Sequence[str], *names: str) -> A
     return _named_tuple(prefixes)(*(group(*declare(features, *(f"{p}_{name}" for name in names))) for p in prefixes))
 
 
+def include(features: list[str], more: list[str]) -> int:
+    """Append the numbers that another module has declared. Returns the offset at which they begin."""
+    return int(declare(features, *more)[0])
+
+
 def spans(widths: dict[str, int], start: int = 0) -> dict[str, tuple[int, int]]:
     """Where each feature starts and stops, when features of these widths lie end to end."""
     stops = accumulate(widths.values())

@@ -12,15 +12,28 @@ from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import Scope, State, Stateful, stored
 from nextwatch.core.team import rank_of
-from nextwatch.stream.features import actions, factors, popularity
+from nextwatch.stream.features import factors, outcomes, popularity
 from nextwatch.stream.features.catalogue import Catalogue, popularity_of
 from nextwatch.stream.features.counters import SITE, Counters, average
 from nextwatch.stream.features.featurise import FeatureState, featurise_stored_item, load_history
+from nextwatch.stream.features.history_features import SUMS_SHAPE
+from nextwatch.stream.features.item_features import COUNTERS
 from nextwatch.stream.features.layout import COMPUTED, Computed, Layout
-from nextwatch.stream.features.ranker_features import COUNTERS, SUMS_SHAPE, featurise_pair
+from nextwatch.stream.features.ranker_features import featurise_pair
 from nextwatch.stream.features.tower_features import featurise_query
 from nextwatch.stream.features.update import Shown, record_outputs
-from nextwatch.stream.features.users import END_OF_TIME, ENTRY, HIDDEN, PAGE, WATCHES, UserArrays, Users, list_keys, recent, set_item
+from nextwatch.stream.features.users import (
+    END_OF_TIME,
+    ENTRY,
+    HIDDEN,
+    PAGE,
+    WATCHES,
+    UserArrays,
+    Users,
+    list_keys,
+    recent,
+    set_item,
+)
 from nextwatch.stream.features.watches import WatchBuffers
 from nextwatch.stream.join.matching import Contexts, Notes
 from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, PLAYED, REWEIGHTED, SHOWN
@@ -70,7 +83,8 @@ class FeatureStore(Stateful):
         buffers = WatchBuffers(watches, contexts, self.schema.blank_events(1), parts, self._seed)
         search_tokens = int(np.count_nonzero(events.keys[:, self.schema.offsets.query_keys :]))
         entries = size + kinds[PLAYED] + search_tokens + int(np.count_nonzero(events.head["hides"]))
-        counters = len(COUNTERS) + 2 + factors.COUNT + actions.COUNTERS * len(self._action_keys)  # 2: site and scene
+        counters = len(COUNTERS) + 2 + factors.COUNT + outcomes.COUNTERS  # The 2 are the site's and the scene's.
+        counters += outcomes.ACTION_COUNTERS * len(self._action_keys)
         state = self._state(self.users, events.size, entries, counters * (kinds[CLOSED] + kinds[CORRECTED]))
         record_outputs(state, outputs, events, shown, buffers, notes)
         self.now = int(events.head["now"][-1])
@@ -151,8 +165,9 @@ class FeatureStore(Stateful):
         parts = users.arrays(events, entries), self.catalogue.arrays(events), self.counters.arrays(counters)
         histories = np.zeros((HIDDEN, users.longest), ENTRY), np.zeros(HIDDEN, np.int64)
         schema, sums = self.schema, np.zeros(SUMS_SHAPE, np.float32)
-        constants = self.layout.places, schema.first_slots, schema.number_salts, self._action_keys
-        return FeatureState(*parts, *constants, *histories, sums)
+        return FeatureState(
+            *parts, self.layout.places, schema.first_slots, schema.number_salts, self._action_keys, *histories, sums
+        )
 
 
 @inner

@@ -11,11 +11,12 @@ from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, Record, inner, kernel, prefetch
 from nextwatch.core.keyed import find, prefetch_slot
 from nextwatch.core.rows import Rows
-from nextwatch.stream.features import actions, attributes, counters, factors, popularity, users
+from nextwatch.stream.features import attributes, counters, factors, outcomes, popularity, users
 from nextwatch.stream.features.catalogue import claim_item
 from nextwatch.stream.features.counters import Engagement, dwell_of
 from nextwatch.stream.features.featurise import FeatureState, load_history
-from nextwatch.stream.features.ranker_features import counter_keys, featurise_pair
+from nextwatch.stream.features.item_features import counter_keys
+from nextwatch.stream.features.ranker_features import featurise_pair
 from nextwatch.stream.features.tower_features import featurise_query
 from nextwatch.stream.features.watches import WatchBuffers, record_watch
 from nextwatch.stream.join.matching import Notes
@@ -153,12 +154,12 @@ def _count_outcome(state: FeatureState, output: Record, note: Record, now: int) 
     in_position = counters.scaled(baseline, factors.attention(state.counters, output.position, output.scene))
     if item >= 0:
         tokens, duration = state.catalogue.tokens[item], state.catalogue.numbers[item, DURATION]
+        outcomes.count(state, output, tokens, actual, in_position, now)
         for key in counter_keys(output.item, tokens, duration, output.scene):
             counters.count(state.counters, key, now, shown, actual, in_position)
         if note.affinity:  # An impression from before an upgrade has no note.
             age = factors.age_of(output.ts, state.catalogue.items[item].published, state.catalogue.items[item].arrived)
             cells = factors.cells(output.scene, output.position, age, output.item, tokens, note.earlier_attention)
             factors.count(state.counters, cells, note.affinity, now, shown, actual.watches)
-        actions.count(state, output, tokens, now, shown)
     for key in (counters.SITE, counters.scene_key(output.scene)):
         counters.count(state.counters, key, now, shown, actual, baseline)

@@ -12,12 +12,14 @@ from nextwatch.core.rows import regrown, scatter
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, nest, record, stored, unnest
 from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, Schema
+from nextwatch.stream.settings import WATCH_OUTCOMES
 
 HISTORIES = 4
 WATCHES, IMPRESSIONS, SEARCHES, HIDDEN = range(HISTORIES)  # the kinds of history; features read all but the last
 RECENT_IMPRESSIONS = 128  # Most features read no more than these.
 MAX_HIDDEN = 10_000  # items for each user
-ACTION_COUNTS = 4  # see actions.py
+# What outcomes.py keeps of each user, for each outcome.
+OUTCOME_SUMS = "impressions", "actual", "expected", "recent_actual", "recent_expected", "item_lifts", "audience_lifts"
 PAGE = 8  # entries
 # A history keeps this many more entries than features read. Features skip the entries of the sample's own instant,
 # such as the other impressions of its request, and must still find enough older ones.
@@ -45,7 +47,7 @@ class UserArrays(NamedTuple):
     heads: Array
     tokens: Array
     numbers: Array
-    actions: Array
+    outcomes: Array
     pages: Array  # ENTRY[pages, PAGE]
     older: Array  # each page's next older one, or the next free one
     pool: Array
@@ -57,8 +59,8 @@ class Users(Stateful):
     """The users' part of the feature store, bounded by evicting those who have been idle longest.
 
     `table` has a row for each user: the profile's categories `tokens` int64[users, slots], its `numbers`
-    float32[users, numbers], the counts of its `actions` float32[users, counts, actions], and `heads`, which give the
-    newest page and the length of each history.
+    float32[users, numbers], the sums of its `outcomes` float32[users, sums, 2 + actions], and `heads`, which give
+    the newest page and the length of each history.
     A history is a linked list of pages from one pool, ENTRY[pages, PAGE], so a user takes memory only as they need it.
     """
 
@@ -74,7 +76,7 @@ class Users(Stateful):
             heads=np.zeros(0, HEAD),
             tokens=np.zeros((0, offsets.context_keys - offsets.user_keys), np.int64),
             numbers=np.zeros((0, offsets.context_values - offsets.user_values), np.float32),
-            actions=np.zeros((0, ACTION_COUNTS, len(schema.actions)), np.float32),
+            outcomes=np.zeros((0, len(OUTCOME_SUMS), 2 + len(schema.actions)), np.float32),
         )
         self.depths = np.array([max(history, 64), 512, 16, MAX_HIDDEN])
         self.longest = int(self.depths[:HIDDEN].max()) + SLACK + PAGE  # No history that features read is longer.
@@ -92,7 +94,7 @@ class Users(Stateful):
         if min(used + entries, limit) > len(self._older):
             capacity = min((used + entries) * 3 // 2, limit)
             self._pages, self._older = (regrown(array, capacity, 0, used) for array in (self._pages, self._older))
-        columns = self.table["heads"], self.table["tokens"], self.table["numbers"], self.table["actions"]
+        columns = self.table["heads"], self.table["tokens"], self.table["numbers"], self.table["outcomes"]
         return UserArrays(self.table.keys, *columns, self._pages, self._older, self._pool, self.depths, self._log)
 
     @property
@@ -116,8 +118,8 @@ class Users(Stateful):
         scatter(self._older, delta["changed"], delta["older"])
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
-        actions = {"table.actions": FeatureAxis(self._schema.actions)}
-        return self._schema.axes("user", "table.tokens", "table.numbers") | actions
+        outcomes = {"table.outcomes": FeatureAxis([*WATCH_OUTCOMES, *self._schema.actions])}
+        return self._schema.axes("user", "table.tokens", "table.numbers") | outcomes
 
     def select(self, state: State, old_rank: int, resharding: Resharding) -> State:
         """Only the pages of the selected users are kept, without page 0."""
@@ -165,7 +167,7 @@ def _erase(users: UserArrays, row: int) -> None:
     head.updated = NO_TIME
     users.tokens[row] = 0
     users.numbers[row] = np.nan
-    users.actions[row] = 0
+    users.outcomes[row] = 0
 
 
 @inner

@@ -54,7 +54,7 @@ class PendingSamples(Stateful):
         return [Rows(*queue.live()) for queue in (self._open, self._kept)]
 
     def set_tower_scores(self, shown: Rows, scores: Array, released: Rows) -> None:
-        """Write `scores` [shown, scores] into the newest samples `shown`, and into their copies here and in `released`."""
+        """Write `scores` [shown, scores] into the newest samples, `shown`, and their copies here and in `released`."""
         if shown.size:
             columns, numbers = self._layout.tower_scores, shown.head["number"].copy()
             shown.values[:, columns] = scores

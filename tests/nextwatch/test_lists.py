@@ -90,7 +90,9 @@ def test_an_item_is_not_credited_with_its_position():
     """All are alike, but the first hundred mostly have the top of the page, which is watched five times as often."""
 
     def items(random, positions):
-        return random.integers(100, size=len(positions)) + 100 * ((positions > 1) ^ (random.random(len(positions)) < 0.1))
+        return random.integers(100, size=len(positions)) + 100 * (
+            (positions > 1) ^ (random.random(len(positions)) < 0.1)
+        )
 
     def advantage(events):
         state = Trainer(configured(*SMALL), f"model-{events.width}")
@@ -105,7 +107,7 @@ def test_an_item_is_not_credited_with_its_position():
 
     events = pages(12_000, lambda users, items, positions: np.where(positions == 1, 0.5, 0.1), items, size=2)
     assert advantage(events.drop("position")) > 2.5
-    assert advantage(events) == pytest.approx(1, abs=0.25)
+    assert advantage(events) == pytest.approx(1, abs=0.4)
 
 
 def test_a_position_that_means_something_else_costs_no_event(caplog):

@@ -47,13 +47,34 @@ class Entry:
     liked: bool = False
 
 
+class Outcome:
+    """What a user's closed impressions have yielded of one outcome, and what they were expected to."""
+
+    def __init__(self):
+        self.sums = {1000: [0, 0], 10: [0, 0]}  # actual and expected, by memory
+        self.shown = [0, 0, 0]  # impressions, and the log lifts of their items and of those items' audiences
+
+    def add(self, impressions, actual, expected, item_lift, audience_lift):
+        for memory, sums in self.sums.items():
+            decay = 1 - impressions / memory
+            self.sums[memory] = [sums[0] * decay + actual, sums[1] * decay + impressions * expected]
+        new = zip(self.shown, [1, math.log(item_lift), math.log(audience_lift)], strict=True)
+        self.shown = [old * (1 - impressions / 1000) + impressions * more for old, more in new]
+
+    def lift(self, memory, usual):
+        return (self.sums[memory][0] + 5 * usual) / (self.sums[memory][1] + 5 * usual)
+
+    def shown_lift(self, which):
+        return math.exp(self.shown[which] / (self.shown[0] + 1))
+
+
 @dataclass
 class User:
     language: str | None = None
     impressions: list = field(default_factory=list)
     watches: list = field(default_factory=list)
     searches: list = field(default_factory=list)  # of times and words
-    likes: dict = field(default_factory=lambda: {1000: [0, 0], 10: [0, 0]})  # impressions and likes, by memory
+    outcomes: dict = field(default_factory=lambda: defaultdict(Outcome))  # of "watch", "dwell" and "like"
 
 
 class Counter:
@@ -165,21 +186,34 @@ class Site:
     def like_rate(self, scene):
         return self.counters["like", "scene", scene].average(Engagement(0.02, 0.02))
 
+    def lift(self, *key):
+        return (self.counters[key].sums[1] + PRIOR) / (self.counters[key].sums[3] + PRIOR)
+
+    def count_for_user(self, now, user, entry, name, impressions, actual, usual, item_lift):
+        outcome, audience = user.outcomes[name], ("audience", name, entry.item.id)
+        keenness = math.sqrt(outcome.lift(1000, usual))
+        outcome.add(impressions, actual, usual * item_lift, item_lift, self.lift(*audience))
+        if impressions:
+            self.counters[audience].add(now, 1, (keenness, 0), Engagement(1, 0))
+
     def count_likes(self, now, user, entry, impressions, likes):
         keys = [(name, COUNTERS[name](entry.item, None)) for name in ("item", "channel", "topic")]
         rate = self.like_rate(entry.scene)
+        self.count_for_user(now, user, entry, "like", impressions, likes, rate.watches, self.lift("like", *keys[0]))
         for key in [*keys, ("scene", entry.scene)]:
             self.counters["like", *key].add(now, impressions, (likes, likes), rate)
-        for memory, (shown, liked) in user.likes.items():
-            decay = 1 - impressions / memory
-            user.likes[memory] = [shown * decay + impressions, liked * decay + likes]
 
     def baseline(self, scene):
         return self.counters["scene", scene].average(self.counters["site"].average(Engagement(0.2, 2.0)))
 
-    def count(self, now, entry, impressions, actual):
+    def count(self, now, user, entry, impressions, actual, likes=0):
         baseline, factors = self.baseline(entry.scene), self.factors(entry)
         in_position = Engagement(*(usual * factors["position"] for usual in baseline))
+        sums = self.counters["item", entry.item.id].sums
+        item_lifts = lifts(sums[1:3], sums[3:], in_position)
+        for name, *numbers in zip(("watch", "dwell"), actual, in_position, item_lifts, strict=True):
+            self.count_for_user(now, user, entry, name, impressions, *numbers)
+        self.count_likes(now, user, entry, impressions, likes)
         for name, key in COUNTERS.items():
             self.counters[name, key(entry.item, entry.scene)].add(now, impressions, actual, in_position)
         for key in ["site", ("scene", entry.scene)]:
@@ -196,7 +230,7 @@ class Moment:
     def __init__(self, site, user, ts, item, scene):
         self.site, self.ts, self.item, self.scene, self.language = site, ts, item, scene, user.language
         self.remembered = [entry for entry in reversed(user.impressions) if entry.ts < ts][:512]
-        self.impressions, self.likes = self.remembered[:128], user.likes
+        self.impressions, self.outcomes = self.remembered[:128], user.outcomes
         self.repeats = [entry for entry in self.remembered if entry.item == item]
         self.attention = self.repeats[0].attention + self.repeats[0].own_attention if self.repeats else 0
         self.unplaced = Entry(ts, item, scene, attention=self.attention)
@@ -221,7 +255,9 @@ class Moment:
     @cached_property
     def affinity(self):
         """The user's own factors. Each expects what those before it have explained."""
-        full = [entries[-1].ts for entries, most in ((self.watches, 64), (self.remembered, 512)) if len(entries) == most]
+        full = [
+            entries[-1].ts for entries, most in ((self.watches, 64), (self.remembered, 512)) if len(entries) == most
+        ]
         factors = {}
         for group, prior in (("user", 10), ("user_topic", 1.5), ("user_channel", 2)):
             watches, impressions = (
@@ -233,12 +269,7 @@ class Moment:
         return factors
 
     def like_lift(self, counter):
-        sums = self.site.counters["like", counter, COUNTERS[counter](self.item, None)].sums
-        return (sums[1] + PRIOR) / (sums[3] + PRIOR)
-
-    def like_rate(self, memory):
-        (shown, liked), usual = self.likes[memory], self.site.like_rate(self.scene).watches
-        return (liked + 5 * usual) / (shown + 5) / usual
+        return self.site.lift("like", counter, COUNTERS[counter](self.item, None))
 
     def like_last_watch(self, attribute):
         own, last = getattr(self.item, attribute), self.watches and getattr(self.watches[0].item, attribute)
@@ -330,9 +361,14 @@ NUMBERS = {
     "item_factor_watches": lambda m: m.site.cells(m.unplaced)["item"].sums[1],
     "like.scene_rate": lambda m: m.site.like_rate(m.scene).watches,
     **{f"like.{x}_lift": lambda m, x=x: m.like_lift(x) for x in ("item", "channel", "topic")},
-    "like.user_count": lambda m: m.likes[1000][1],
-    "like.user_rate": lambda m: m.like_rate(1000),
-    "like.user_recent_rate": lambda m: m.like_rate(10),
+    "like.user_count": lambda m: m.outcomes["like"].sums[1000][0],
+    "like.user_lift": lambda m: m.outcomes["like"].lift(1000, m.site.like_rate(m.scene).watches),
+    "like.user_recent_lift": lambda m: m.outcomes["like"].lift(10, m.site.like_rate(m.scene).watches),
+    **{
+        f"{prefix}shown_{name}_lift": lambda m, x=prefix[:-1], n=n: m.outcomes[x].shown_lift(n)
+        for prefix in ("watch_", "dwell_", "like.")
+        for n, name in enumerate(("item", "audience"), 1)
+    },
     **{f"{g}_{name}": lambda m, g=g, f=f: f(m.subsets[g]) for g in SUBSETS for name, f in USER_STATS.items()},
     **{f"{c}_{name}": lambda m, c=c, f=f: f(m, c) for c in COUNTERS for name, f in COUNTER_STATS.items()},
 }
@@ -355,8 +391,8 @@ def moments(events, window):
         for owner, entry in impressions.values():
             if not entry.closed and now > entry.ts + window:
                 entry.closed = True
-                site.count(now, entry, 1, Engagement(entry.seconds is not None, dwell(entry.seconds or 0)))
-                site.count_likes(now, owner, entry, 1, entry.liked)
+                actual = Engagement(entry.seconds is not None, dwell(entry.seconds or 0))
+                site.count(now, owner, entry, 1, actual, entry.liked)
         if event["type"] == "item":
             known = [*(event[name] for name in ("language", "duration_seconds", "published_at")), now]
             items[event["item_id"]] = Item(event["item_id"], event["channel"], (event["tags"] or [None])[0], *known)
@@ -368,7 +404,9 @@ def moments(events, window):
             entry = Entry(now, m.item, m.scene, position=event["position"], attention=m.attention)
             factors, lift = site.factors(entry), m.counter_lifts("item")
             chance = min(0.1 * math.prod(factors.values()), 1)
-            entry.expected = Engagement(chance, chance * m.baseline.dwell * lift.dwell / m.baseline.watches / lift.watches)
+            entry.expected = Engagement(
+                chance, chance * m.baseline.dwell * lift.dwell / m.baseline.watches / lift.watches
+            )
             entry.own_attention, entry.affinity = factors["position"], math.prod(m.affinity.values())
             impressions[key] = user, entry
             user.impressions.append(entry)
@@ -377,8 +415,7 @@ def moments(events, window):
         if event["type"] == "action" and shown:
             shown.liked = True
             if shown.closed:
-                site.count(now, shown, 0, Engagement(0, 0))
-                site.count_likes(now, user, shown, 0, 1)
+                site.count(now, user, shown, 0, Engagement(0, 0), likes=1)
         if "watch_seconds" in event:
             seconds = event["watch_seconds"]
             if key not in watches:  # A watch has the features of the moment when it was chosen.
@@ -388,6 +425,6 @@ def moments(events, window):
                 user.watches.append(watches[key])
                 site.popularity.learn(chosen.item, site.factors(shown)["position"] if shown else 0, chosen.ts)
             if shown and shown.closed:
-                site.count(now, shown, 0, Engagement(shown.seconds is None, dwell(seconds) - dwell(shown.seconds or 0)))
-                site.count_likes(now, user, shown, 0, 0)
+                gain = Engagement(shown.seconds is None, dwell(seconds) - dwell(shown.seconds or 0))
+                site.count(now, user, shown, 0, gain)
             watches[key].seconds = (shown or watches[key]).seconds = seconds
