@@ -35,7 +35,9 @@ class Ranker(nn.Module):
     def __init__(self, shapes, settings):
         super().__init__()
         width = sum(shapes[name][0] for name in self.inputs)
-        self.layers = nn.Sequential(nn.Linear(width, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, settings.outputs))
+        self.layers = nn.Sequential(
+            nn.Linear(width, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, settings.outputs)
+        )
 
     def forward(self, batch):
         return self.layers(torch.cat([batch[name] for name in self.inputs], dim=1))

@@ -6,7 +6,7 @@ from nextwatch.core.jit import Array, inner
 from nextwatch.core.rows import Rows
 from nextwatch.stream.features.catalogue import claim_item
 from nextwatch.stream.features.featurise import FeatureState, overlay, overlay_numbers
-from nextwatch.stream.features.users import SEARCHES, add_entry, claim_user, hide
+from nextwatch.stream.features.users import SEARCHES, add_entry, claim_user
 from nextwatch.stream.schema import NO, UNSET
 from nextwatch.stream.screening.clock import supersedes
 
@@ -41,8 +41,6 @@ def update_user(state: FeatureState, events: Rows, i: int) -> None:
             if token:
                 entry = add_entry(users, row, SEARCHES)
                 entry.ts, entry.key = event.ts, token
-        if event.hides and event.item:
-            hide(users, row, event.item, event.ts)
 
 
 @inner

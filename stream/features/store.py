@@ -35,6 +35,7 @@ from nextwatch.stream.features.users import (
     set_item,
 )
 from nextwatch.stream.features.watches import WatchBuffers
+from nextwatch.stream.join import output as join_output
 from nextwatch.stream.join.matching import Contexts, Notes
 from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, PLAYED, REWEIGHTED, SHOWN
 from nextwatch.stream.schema import Schema
@@ -82,7 +83,7 @@ class FeatureStore(Stateful):
         parts = np.zeros((popularity.SCALES, popularity.SIGNALS))
         buffers = WatchBuffers(watches, contexts, self.schema.blank_events(1), parts, self._seed)
         search_tokens = int(np.count_nonzero(events.keys[:, self.schema.offsets.query_keys :]))
-        entries = size + kinds[PLAYED] + search_tokens + int(np.count_nonzero(events.head["hides"]))
+        entries = size + kinds[PLAYED] + search_tokens + kinds[join_output.HIDDEN]
         counters = len(COUNTERS) + 2 + factors.COUNT + outcomes.COUNTERS  # The 2 are the site's and the scene's.
         counters += outcomes.ACTION_COUNTERS * len(self._action_keys)
         state = self._state(self.users, events.size, entries, counters * (kinds[CLOSED] + kinds[CORRECTED]))

@@ -20,7 +20,17 @@ from nextwatch.stream.features.ranker_features import featurise_pair
 from nextwatch.stream.features.tower_features import featurise_query
 from nextwatch.stream.features.watches import WatchBuffers, record_watch
 from nextwatch.stream.join.matching import Notes
-from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, NOTED, PLAYED, PROGRESSED, REWEIGHTED, SHOWN
+from nextwatch.stream.join.output import (
+    CLOSED,
+    CORRECTED,
+    FORGOTTEN,
+    HIDDEN,
+    NOTED,
+    PLAYED,
+    PROGRESSED,
+    REWEIGHTED,
+    SHOWN,
+)
 from nextwatch.stream.schema import DURATION
 
 
@@ -65,10 +75,13 @@ def record_outputs(
             users.set_dwell(state.users, user, output.playback, dwell_of(output.seconds))
         elif output.kind in (CLOSED, CORRECTED) and not output.unheard:
             _count_outcome(state, output, notes.entries[output.sample - notes.base], now)
+        elif output.kind == HIDDEN:
+            users.hide(state.users, users.claim_user(state.users, output.user), output.item, output.ts)
+            last = _NOBODY
         elif output.kind == NOTED:
             attributes.update_item(state, events, output.event)
             attributes.update_user(state, events, output.event)
-            if events.head[output.event].hides or events.keys[output.event, state.places.event.query_keys]:
+            if events.keys[output.event, state.places.event.query_keys]:
                 last = _NOBODY
         elif output.kind == FORGOTTEN:
             users.forget(state.users, output.user)

@@ -235,6 +235,8 @@ def _apply(join: JoinArrays, number: int, event: Record, i: int) -> None:
     if reweighted and had_playback and had_playback == entry.playback:
         output = _emit(join, kinds.REWEIGHTED, entry, i)
         output.earlier_action_weight, output.earlier_hidden = earlier_action_weight, earlier_hidden
+    if event.hides:
+        _emit(join, kinds.HIDDEN, entry, i)
     for output in join.outputs[first_output : join.cursor[0].outputs]:
         output.context = number - join.span[BASE]
     if entry.stage == _OPEN and event.ts <= entry.ts + join.rules.window:

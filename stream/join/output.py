@@ -16,9 +16,10 @@ from nextwatch.core.state import record
     CLOSED,  # an impression's window closed
     DROPPED,  # likewise, but it gives no sample: `sampling.conflict` drops it, or its user has been forgotten
     CORRECTED,  # a closed impression's outcome changed
+    HIDDEN,  # the user took an action of `serving.hide_after`
     NOTED,  # the event's attributes, query or withdrawal take effect
     FORGOTTEN,  # the user is to be forgotten
-) = range(10)
+) = range(11)
 
 OUTPUT = record(
     event=np.int64,  # the row of the event that brought it about

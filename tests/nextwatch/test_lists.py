@@ -114,6 +114,7 @@ def test_a_position_that_means_something_else_costs_no_event(caplog):
     events = [shown(n, item=f"v{n}", position=position) for n, position in enumerate(["top", "1", "-3", "1e99"])]
     assert sample(events).counts["accepted"] == 4 and "position is ignored" in caplog.text
     assert sample(events, "map.position=position").counts["rejected"] == 2
+    assert sample(events, "map.position='NULL'").counts["accepted"] == 4
     own = sample(events, KEEP_ALL, "features.position={kind='category', owner='context'}")
     assert own.samples["position"].to_list() == ["top", "1", "-3", "1e99"]
 
@@ -160,3 +161,14 @@ def test_exploration_keeps_to_what_a_request_allows(with_uploads):
     assert sorted(reader.recommend(["u1"], 50, only={"channel": "new"})["item_id"]) == sorted(new)
     everything = reader.recommend(["u1"], 2000)["item_id"]
     assert everything.is_unique().all() and not set(everything) & set(reader.history("u1"))
+    assert reader.recommend([]).is_empty()
+
+
+def test_a_withdrawn_item_is_not_explored():
+    events = pages(300, by_taste, items=20)
+    withdrawals = events.select("item_id", ts=pl.max("ts"), type=pl.lit("item"), available=False).unique()
+    with trained(events, *SMALL) as trainer:
+        trainer.feed(withdrawals.filter(pl.col("item_id") > 0))
+        assert trainer.recommender().recommend(["new"])["item_id"].to_list() == ["0"]
+        trainer.feed(withdrawals.filter(item_id=0))
+        assert trainer.recommender().recommend(["new"]).is_empty()

@@ -124,6 +124,7 @@ WATCHED = [shown(0), watch(5, watch_seconds=5)]
         [*WATCHED, action(9, "dislike")],
         [shown(0), action(3, "not_interested"), watch(5, watch_seconds=5)],
         [watch(5, actions=["hide"])],
+        [*WATCHED, shown(0, actions=["dislike"])],
         [*WATCHED, *time_passes(10, 900), action(900, "report"), action(901, "dislike")],
     ],
 )

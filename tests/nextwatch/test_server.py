@@ -71,7 +71,7 @@ def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     with serving(folder) as client:
         assert client.health() == 503 and client.ask("/recommend", user_id="u1")[0] == 503
-        with Trainer(configured(*SMALL, "publish.every=1d"), folder / "model") as trainer:
+        with Trainer(configured(*SMALL, "publish.every=1d", "objectives.like=30"), folder / "model") as trainer:
             trainer.feed(simulated(40_000))
             trainer.publish()
             trainer.jobs.report()
@@ -97,6 +97,22 @@ def happen(client, trainer, *events):
 
 def ids(items):
     return [item["item_id"] for item in items]
+
+
+def test_a_request_can_weigh_the_objectives_and_turn_exploration_off(client, trainer):
+    options = {"objectives": {"like": 5000, "watch_seconds": 0}, "explore": False}
+    expected = trainer.recommender().recommend(["u1"], **options).drop("user_id").to_dicts()
+    items = client.ok("/recommend", {"user_ids": ["u1"]} | options)["results"][0]["items"]
+    assert items == [pytest.approx(item) for item in expected]
+    greedy = trainer.recommender().recommend(["u1"], explore=False)["item_id"].to_list()
+    assert ids(client.ok("/recommend", user_id="u1", explore="false")["items"]) == greedy != ids(items)
+    asked = {"pairs": [PAIR, PAIR | {"item_id": "never met"}], "objectives": options["objectives"]}
+    scores = client.ok("/score", asked)["scores"]
+    assert [score["known"] for score in scores] == [True, False]
+    assert scores[0]["value"] == pytest.approx(5000 * scores[0]["like_probability"], rel=1e-5)
+    for objectives in ({"share": 1}, {"like": "much"}, {"like": 1e300}):
+        status, answer = client.ask("/recommend", {"user_ids": ["u1"], "objectives": objectives})
+        assert status == 422 and "objectives" in str(answer)
 
 
 def test_http_answers_as_python_does_and_changes_nothing(client, trainer):
