@@ -61,7 +61,7 @@ class MemorySettings(Settings):
 
     join: ByteSize = ByteSize(2 * 2**30)
     users: ByteSize = ByteSize(2 * 2**30)
-    items: ByteSize = ByteSize(4 * 2**30)
+    items: ByteSize = ByteSize(6 * 2**30)
     embeddings: ByteSize = ByteSize(8 * 2**30)
 
 

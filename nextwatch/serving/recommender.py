@@ -233,7 +233,7 @@ class Recommender:
         if not exploration:
             return order[places < k]
         optimistic = self._explorer.optimistic(values, users, found.rows, exploration)[order]
-        optimistic[places < k // 2] = np.inf
+        optimistic[places < k / 2] = np.inf
         return order[np.sort(np.lexsort((-optimistic, found.request))[places < k])]
 
     def _rank(self, pairs: Rows, vectors: Array, query_of: Array, history: Array | None = None) -> Array:

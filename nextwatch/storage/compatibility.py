@@ -108,11 +108,13 @@ def _refitted(array: Array, old: FeatureAxis, new: FeatureAxis) -> Array:
 
 
 def check_changes(stored: Config, config: Config) -> None:
-    """Log the settings that have changed, and refuse to drop a feature unasked: the user may have forgotten `-c`."""
-    if missing := sorted(stored.features.keys() - config.features.keys() - set(config.drop_features)):
+    """Log the settings that have changed, and drop no feature or objective unasked: `-c` may have been forgotten."""
+    gone = {name: "features" for name in stored.features if name not in config.features}
+    gone |= {name: "objectives" for name in stored.actions if name not in config.actions}
+    if missing := sorted(gone.keys() - set(config.drop_features)):
         raise ConfigError(
-            f"this model has features.{missing[0]}, and these settings lack it. Give its config with -c, or remove "
-            f"it for good with --set 'drop_features={json.dumps(missing)}'"
+            f"this model has {gone[missing[0]]}.{missing[0]}, and these settings lack it. Give its config with -c, or "
+            f"remove it for good with --set 'drop_features={json.dumps(missing)}'"
         )
     before, now = (dict(_flat(one.model_dump(mode="json", exclude={"features"}))) for one in (stored, config))
     for name in sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name)):

@@ -131,4 +131,4 @@ def claim_item(catalogue: CatalogueArrays, key: int) -> int:
 
 @inner
 def popularity_of(catalogue: CatalogueArrays, row: int) -> float:
-    return popularity.probability(catalogue.mixture[0], catalogue.activity[row], catalogue.keys.meta[0].count)
+    return popularity.probability(catalogue.mixture[0], catalogue.activity[row], catalogue.keys.meta[0].count, 0.0)

@@ -2,11 +2,13 @@
 
 from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, Record, inner
+from nextwatch.core.keyed import find
 from nextwatch.stream.features import counters, factors, popularity
-from nextwatch.stream.features.catalogue import CatalogueArrays, popularity_of
+from nextwatch.stream.features.catalogue import CatalogueArrays
 from nextwatch.stream.features.featurise import FeatureState, bucket
 from nextwatch.stream.features.offsets import declare, declare_each
 from nextwatch.stream.features.pair import Pair
+from nextwatch.stream.features.popularity import SHOWN, WATCHED
 from nextwatch.stream.schema import CHANNEL, FIRST_TAG
 
 NUMBERS: list[str] = []
@@ -16,7 +18,7 @@ NUMBERS: list[str] = []
 def featurise(state: FeatureState, item: int, pair: Pair, affinity: float, attention: float, out: Array) -> float:
     """Returns an average user's chance of a watch. `item` is a row or -1, and the user's history gives the numbers."""
     _counters(pair, state.counters, out)
-    _popularity(state.catalogue, item, out)
+    _popularity(state.catalogue, item, pair.own_watch, out)
     return _factors(pair, state.counters, affinity, attention, out)
 
 
@@ -47,22 +49,22 @@ _HOURS, _DAY = 4, 2  # the scales of popularity whose half-lives are 2 hours and
 
 
 @inner
-def _popularity(catalogue: CatalogueArrays, item: int, out: Array) -> None:
+def _popularity(catalogue: CatalogueArrays, item: int, own_watch: float, out: Array) -> None:
     """The item's popularity over an average item's, and its recent watches over those that were to be expected."""
     if item >= 0:
-        out[_POPULARITY.popularity_lift] = popularity_of(catalogue, item) * catalogue.keys.meta[0].count
-        mixture, activity = catalogue.mixture[0], catalogue.activity[item]
-        out[_POPULARITY.trend_lift] = _watch_lift(mixture, activity, _HOURS, _DAY, popularity.WATCHED)
-        out[_POPULARITY.lately_watch_lift] = _watch_lift(mixture, activity, _HOURS, _HOURS, popularity.SHOWN)
-        out[_POPULARITY.today_watch_lift] = _watch_lift(mixture, activity, _DAY, _DAY, popularity.SHOWN)
+        mixture, activity, items = catalogue.mixture[0], catalogue.activity[item], catalogue.keys.meta[0].count
+        out[_POPULARITY.popularity_lift] = popularity.probability(mixture, activity, items, own_watch) * items
+        out[_POPULARITY.trend_lift] = _watch_lift(mixture, activity, own_watch, _HOURS, _DAY, WATCHED)
+        out[_POPULARITY.lately_watch_lift] = _watch_lift(mixture, activity, own_watch, _HOURS, _HOURS, SHOWN)
+        out[_POPULARITY.today_watch_lift] = _watch_lift(mixture, activity, own_watch, _DAY, _DAY, SHOWN)
 
 
 @inner
-def _watch_lift(mixture: Record, activity: Record, scale: int, by_scale: int, by_signal: int) -> float:
+def _watch_lift(mixture: Record, activity: Record, own_watch: float, scale: int, by_scale: int, by: int) -> float:
     """The item's watches at `scale`, over those that its share of another count leads one to expect."""
-    share = popularity.count_at(mixture, activity, by_scale, by_signal) / (mixture.counts[by_scale, by_signal] + 1)
-    watches = popularity.count_at(mixture, activity, scale, popularity.WATCHED)
-    expected = share * mixture.counts[scale, popularity.WATCHED]
+    share = popularity.count_at(mixture, activity, by_scale, by, own_watch) / (mixture.counts[by_scale, by] + 1)
+    watches = popularity.count_at(mixture, activity, scale, WATCHED, own_watch)
+    expected = share * mixture.counts[scale, WATCHED]
     return (watches + counters.PRIOR_WATCHES) / (expected + counters.PRIOR_WATCHES)  # type: ignore[no-any-return]
 
 
@@ -79,10 +81,13 @@ _FACTORS = declare(
 
 @inner
 def _factors(pair: Pair, table: counters.CounterArrays, affinity: float, attention: float, out: Array) -> float:
-    """The shared part of the model in factors.py. Returns the chance of a watch by an average user."""
+    """The shared part of the model in factors.py. Returns an average user's chance of a watch.
+
+    Until the scene has a factor, as after an upgrade, that is the baseline.
+    """
     cells = factors.cells(pair.scene, 0, pair.age, pair.item, pair.tokens, attention)
     of = factors.lifts(table, cells)
     out[_FACTORS.age_factor], out[_FACTORS.channel_factor] = of.age, of.topic * of.channel
     out[_FACTORS.item_factor], out[_FACTORS.item_factor_watches] = of.item, factors.item_watches(table, pair.item)
     out[_FACTORS.fatigue_factor], out[_FACTORS.all_factors] = of.fatigue, factors.appeal(of) * of.fatigue * affinity
-    return factors.chance(of)
+    return factors.chance(of) if find(table.keys, cells[0]) >= 0 else pair.baseline.watches

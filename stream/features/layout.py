@@ -16,6 +16,8 @@ from nextwatch.stream.schema import Schema
 
 COLUMNS = ("history", "weight", "emphasis", "late", "earlier_seconds", "earlier_emphasis")  # of the samples file
 
+_READ_BY_NAME = ("previous_impressions", "likely_watches")
+
 # The features that this code computes. Snapshots record them, so that later code can fit a stored model to its own.
 Computed = dict[str, Any]
 COMPUTED: Computed = {"ranker_numbers": RANKER_NUMBERS, "tower_numbers": TOWER_NUMBERS, "tower_lists": TOWER_LISTS}
@@ -94,7 +96,11 @@ class Layout:
         self.history = (history_start, lists_start)
         self.lists = spans(lists, lists_start)
         self.actions, given = schema.actions, [a.name for a in schema.numbers]
-        self.impression_values = given + computed["ranker_numbers"] + action_numbers(self.actions)
+        self.impression_values = given + [
+            # A stored model may have a feature of its own whose name a later release came to compute.
+            f"{name}.computed" if name in schema.kinds else name
+            for name in computed["ranker_numbers"] + action_numbers(self.actions)
+        ]
         self.tower_scores = len(given) + np.array([RANKER_NUMBERS.index(name) for name in TOWER_SCORES])
         self.prior = len(given) + RANKER_NUMBERS.index("all_factors")
         self.watch_values = [a.name for a in schema.numbers if a.owner != "item"] + computed["tower_numbers"]
@@ -103,7 +109,7 @@ class Layout:
         acted = {"head": FeatureAxis(self.actions, bits=("acted", "earlier_acted"))}
         self.impression_axes = _axes(self.impression_keys, self.impression_values) | acted
         self.watch_axes = _axes(self.watch_keys, self.watch_values)
-        if taken := set(COLUMNS).union(*computed.values(), action_numbers(self.actions)) & schema.kinds.keys():
+        if taken := {*COLUMNS, *_READ_BY_NAME, *computed["tower_numbers"], *lists} & schema.kinds.keys():
             raise ConfigError(f"features.{min(taken)}: nextwatch computes a feature of that name; rename it with --map")
 
     def blank_impressions(self, size: int) -> Rows:

@@ -20,4 +20,5 @@ class Pair(NamedTuple):
     age: int  # see `factors.age_of`
     user_language: int
     scene: int
+    own_watch: float  # what its own watch has added to popularity, if that arrived first
     baseline: Engagement  # of an average impression in this scene

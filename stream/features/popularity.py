@@ -83,22 +83,24 @@ def retract(mixture: Record, activity: Record, amount: float, watched_at: int) -
 
 
 @inner
-def probability(mixture: Record, activity: Record, items: int) -> float:
-    """The item's popularity at the mixture's time. It changes nothing, so serving may ask."""
+def probability(mixture: Record, activity: Record, items: int, own_watch: float) -> float:
+    """The item's popularity at the mixture's time, without `own_watch`. It changes nothing, so serving may ask."""
     total, factor = mixture.uniform / items, _decay_factor(activity.at, mixture.at)
     for scale in range(SCALES):
         for signal in range(SIGNALS):
-            part = activity.counts[scale, signal] * factor / (mixture.counts[scale, signal] + 1)
+            count = max(activity.counts[scale, signal] * factor - own_watch * (signal == WATCHED), 0)
+            part = count / (mixture.counts[scale, signal] + 1)
             total += mixture.weights[scale, signal] * part
         factor = (factor * factor) ** 2 if factor > 1e-20 else 0.0
     return total  # type: ignore[no-any-return]
 
 
 @inner
-def count_at(mixture: Record, activity: Record, scale: int, signal: int) -> float:
-    """One of the item's counts at the mixture's time. It changes nothing, so serving may ask."""
+def count_at(mixture: Record, activity: Record, scale: int, signal: int, own_watch: float) -> float:
+    """One of the item's counts at the mixture's time, without `own_watch`. It changes nothing."""
     half_lives = max(mixture.at - activity.at, 0) / SLOWEST_HALF_LIFE * (1 << 2 * scale)
-    return activity.counts[scale, signal] * math.exp2(-half_lives)  # type: ignore[no-any-return]
+    count = activity.counts[scale, signal] * math.exp2(-half_lives)
+    return max(count - own_watch * (signal == WATCHED), 0)
 
 
 @inner

@@ -35,11 +35,19 @@ class Estimate(NamedTuple):
 
 @inner
 def featurise_pair(
-    state: FeatureState, user: int, item: int, events: Rows, i: int, ts: int, keys: Array, values: Array
+    state: FeatureState,
+    user: int,
+    item: int,
+    events: Rows,
+    i: int,
+    ts: int,
+    own_watch: float,
+    keys: Array,
+    values: Array,
 ) -> Estimate:
     """Fill one blank impression sample, for event `i` at time `ts`. Call `load_history` first.
 
-    `user` and `item` are rows, or -1 if unknown.
+    `user` and `item` are rows, or -1 if unknown. `own_watch` is as in `Pair`.
     """
     at, event = state.places.event, events.head[i]
     tokens, numbers, published = keys[1 : 1 + at.user_keys], values[: at.user_values], event.published
@@ -55,7 +63,8 @@ def featurise_pair(
     scene, out = events.keys[i, at.context_keys], values[at.values :]
     baseline = counters.baseline_in(state.counters, scene)
     age = factors.age_of(ts, published, state.catalogue.items[item].arrived if item >= 0 else ts)
-    pair = Pair(ts, event.item, tokens, numbers[DURATION], published, age, keys[state.places.profile], scene, baseline)
+    language = keys[state.places.profile]
+    pair = Pair(ts, event.item, tokens, numbers[DURATION], published, age, language, scene, own_watch, baseline)
     _context(pair, out)
     affinity, earlier_attention = history_features.featurise(state, pair, out[_HISTORY:])
     chance = item_features.featurise(state, item, pair, affinity, earlier_attention, out[_ITEM:])

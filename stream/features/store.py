@@ -64,8 +64,8 @@ class FeatureStore(Stateful):
         self.users = self._new_users()
         self.other_ranks: list[Users] = []  # a server's copies of the users of the trainer's further ranks
         self.forgotten = np.zeros(0, np.int64)  # in a server, the users who have been forgotten since its version
-        self.catalogue = Catalogue(self.schema, settings.memory.items * 3 // 4)
-        self.counters = Counters(settings.memory.items // 4)
+        self.catalogue = Catalogue(self.schema, settings.memory.items // 2)
+        self.counters = Counters(settings.memory.items // 2)
         self.now = NO_TIME
         self._seed, self._action_keys = settings.seed, np.array([key_of(name) for name in settings.actions], np.int64)
 
@@ -201,7 +201,7 @@ def _pairs(state: FeatureState, requests: Rows, history: Array, now: int, out: R
         user, item = find(state.users.keys, request.user), find(state.catalogue.keys, request.item)
         if i == 0 or request.user != requests.head[i - 1].user:
             _load_for_request(state, user, history, now)
-        featurise_pair(state, user, item, requests, i, now, out.keys[i], out.values[i])
+        featurise_pair(state, user, item, requests, i, now, 0.0, out.keys[i], out.values[i])
 
 
 @kernel
@@ -219,7 +219,7 @@ def _appeal(state: FeatureState, rows: Array, now: int, appeal: Array, deviation
         cells = factors.cells(0, 0, factors.age_of(now, item.published, item.arrived), key, catalogue.tokens[row], 0.0)
         appeal[i] = factors.appeal(factors.lifts(state.counters, cells))
         # Impressions whose outcomes are still to come count too, or a busy site would try an item far too often.
-        awaited = popularity.count_at(catalogue.mixture[0], catalogue.activity[row], _MINUTES, popularity.SHOWN)
+        awaited = popularity.count_at(catalogue.mixture[0], catalogue.activity[row], _MINUTES, popularity.SHOWN, 0.0)
         deviation[i] = (factors.ITEM_PRIOR + factors.item_watches(state.counters, key) + rate * awaited) ** -0.5
 
 

@@ -31,6 +31,7 @@ from nextwatch.stream.join.output import (
     REWEIGHTED,
     SHOWN,
 )
+from nextwatch.stream.sampling.sampler import action_factor
 from nextwatch.stream.schema import DURATION
 
 
@@ -122,7 +123,10 @@ def _record_impression(
     same_history = last == (output.user, output.ts, output.playback, length)
     if not same_history:
         load_history(state, user, output.ts, output.playback)
-    estimate = featurise_pair(state, user, item, events, output.event, output.ts, out.keys[n], out.values[n])
+    own_watch = 1.0 * (output.watched and not output.hidden) * output.damping * action_factor(output.action_weight)
+    own_watch *= output.scene_weight
+    keys, values = out.keys[n], out.values[n]
+    estimate = featurise_pair(state, user, item, events, output.event, output.ts, own_watch, keys, values)
     sample.number, sample.event, sample.user, sample.ts = output.sample, output.event, output.user, output.ts
     sample.position, attention = output.position, factors.attention(state.counters, output.position, output.scene)
     if same_history and _same_context(state, out, n):

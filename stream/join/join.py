@@ -129,7 +129,7 @@ class Join(Stateful):
         entries.anonymise(theirs)
         for name in ("item", "scene", "playback", "finished", "playing", "emitted_seconds"):
             entries.head[name][theirs] = 0
-        entries.head[["acted", "emitted_acted", "affinity", "earlier_attention"]][theirs] = 0
+        entries.head[["acted", "emitted_acted", "hidden", "position", "affinity", "earlier_attention"]][theirs] = 0
         entries.head["pair"][theirs] = numbers[theirs]  # The identity stays, so that a redelivery is recognised.
         self._forgotten = _nobody()
 

@@ -9,7 +9,6 @@ import pyarrow as pa
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
-from nextwatch.stream.features.ranker_features import TOWER_SCORES
 from nextwatch.stream.pipeline import Pipeline
 
 
@@ -94,5 +93,6 @@ class SampleTable:
             "history": words.lists(keys[:, slice(*layout.history)][:, ::-1]),
         }
         numbers = dict(zip(layout.impression_values, values.T.copy(), strict=True))
-        frame = pl.DataFrame(columns | categories | numbers, nan_to_null=True).drop(TOWER_SCORES)
+        frame = pl.DataFrame(columns | categories | numbers, nan_to_null=True)
+        frame = frame.drop(layout.impression_values[column] for column in layout.tower_scores)
         return frame.cast({"previous_impressions": pl.Int64})

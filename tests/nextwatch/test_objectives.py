@@ -89,7 +89,9 @@ def test_an_objective_can_be_added_to_a_stored_model_and_taken_out_again():
         after = predictions(trainer.recommender())
     assert after["like_probability"].mean() == pytest.approx(0.11, rel=0.15)
     assert concordance(after["odd"].to_numpy(), after["like_probability"].to_numpy()) > 0.95
-    with Trainer(configured(*SMALL, LIKE), "model") as trainer:
+    with pytest.raises(ConfigError, match=r"this model has objectives\.report"):
+        Trainer(configured(*SMALL, LIKE), "model")
+    with Trainer(configured(*SMALL, LIKE, "drop_features=['report']"), "model") as trainer:
         assert "report_probability" not in predictions(trainer.recommender()).columns
         trainer.feed(traffic(2000, start=40_000))
 

@@ -403,7 +403,8 @@ def moments(events, window):
             yield "impression", (m := Moment(site, user, now, items[event["item_id"]], event["scene"]))
             entry = Entry(now, m.item, m.scene, position=event["position"], attention=m.attention)
             factors, lift = site.factors(entry), m.counter_lifts("item")
-            chance = min(0.1 * math.prod(factors.values()), 1)
+            known = any(site.cells(entry)["scene"].sums)
+            chance = min(0.1 * math.prod(factors.values()), 1) if known else m.baseline.watches
             entry.expected = Engagement(
                 chance, chance * m.baseline.dwell * lift.dwell / m.baseline.watches / lift.watches
             )

@@ -8,7 +8,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from harness.helpers import KEEP_ALL, START, clean, configured, event, shown, time_passes, watch
+from harness.helpers import KEEP_ALL, START, clean, configured, event, sample, shown, time_passes, watch
 from nextwatch.core.hashing import key_of
 from nextwatch.stream.features.ranker_features import TOWER_SCORES
 from nextwatch.stream.pipeline import Pipeline
@@ -109,3 +109,16 @@ def test_every_computed_feature_agrees_with_its_oracle(seed):
         assert len(pairs) == len(dict(pairs)) == len({key for _, key in pairs}) > 2 and (None, 0) in pairs, name
     for name in ("history", "recently_shown", "search_tokens"):
         assert all(key == key_of(text) for text, key in keys_of[name] if text)
+
+
+def test_a_watch_that_arrives_before_its_impression_does_not_give_itself_away():
+    keys = {"item": "early", "request_id": "r"}
+    events = [event("item", 0, None, item) for item in ("early", "other")] + time_passes(0, 100)
+    events += [watch(101, **keys), shown(100, "v", "other"), shown(100, **keys)]
+    other, early = sample(events, KEEP_ALL).samples.select("watched", "^.*_lift$").rows(named=True)
+    assert (other.pop("watched"), early.pop("watched")) == (False, True) and early == pytest.approx(other)
+
+
+def test_a_feature_may_have_the_name_of_a_computed_one():
+    samples = sample([shown(0, trend_lift=7)], KEEP_ALL, "features.trend_lift={kind='number', owner='item'}").samples
+    assert samples.select("trend_lift", "trend_lift.computed").row(0) == (7, 1)
