@@ -12,6 +12,7 @@ from nextwatch.core.rows import Rows
 from nextwatch.core.settings import micros
 from nextwatch.core.state import Scope, State, Stateful, stored
 from nextwatch.stream.features.layout import COMPUTED, Computed
+from nextwatch.stream.features.popularity import new_mixture
 from nextwatch.stream.features.store import FeatureStore
 from nextwatch.stream.join.dedup import Dedup
 from nextwatch.stream.join.join import Join
@@ -64,6 +65,7 @@ class Pipeline(Stateful):
     outage: Outage = stored("outage")
     _sampler: Sampler = stored("sampler")
     pending: PendingSamples = stored("pending")
+    _mixture: Array = stored("popularity_before", Scope.LOCAL)
 
     def __init__(
         self, settings: StreamSettings, dead_letters: Callable[[pl.DataFrame], None], computed: Computed = COMPUTED
@@ -79,7 +81,7 @@ class Pipeline(Stateful):
         self.outage = Outage(settings.join)
         self._sampler = Sampler(settings, settings.memory.users // 8)
         self.pending = PendingSamples(self.features.layout, budget // 2)
-        self._warned = False
+        self._mixture, self._warned = new_mixture(), False
 
     def state(self) -> State:
         self._join.scrub(self.pending.samples())
@@ -164,7 +166,7 @@ class Pipeline(Stateful):
         self.outage.mark(outputs, events.head)
         self._sampler.weigh(outputs, events.head)
         (shown, queries, query_of), watches = self.features.record(
-            outputs, events, self._join.contexts, self._join.notes
+            outputs, events, self._join.contexts, self._join.notes, self._mixture
         )
         for samples in (shown, watches):
             samples.head["event"] += self.event_counts.events_read

@@ -17,6 +17,9 @@ PERIOD = 600 * SECOND  # The rotating items, and the random draws, change so oft
 # To learn of an item pays while it has a life ahead. So the bonus fades to this share, over a day or over so many
 # uploads, whichever takes longer.
 OLD_SHARE, YOUTH, YOUTH_IN_UPLOADS = 0.2, 86400 * SECOND, 256
+# Where few items are untried, each could get onto every page. So an item gets its bonus from a share of the users,
+# which grows with the number of untried items from this least one, and is all of them at so many.
+MIN_SHARE, MANY_UNTRIED, UNTRIED = 0.05, 50, 0.5  # The last is an uncertainty.
 
 
 class _Pool(NamedTuple):
@@ -28,6 +31,11 @@ class _Pool(NamedTuple):
     popularity: Array
     log_appeal: Array
     uncertainty: Array
+
+
+class _Draws(NamedTuple):
+    salt: int
+    share: float
 
 
 class Explorer:
@@ -47,7 +55,7 @@ class Explorer:
         pool = self._pool
         lifts = queries @ pool.vectors.T
         promise = lifts + pool.log_appeal
-        _add_bonuses(self._salt, users.copy(), pool.keys, strength * pool.uncertainty, promise)
+        _add_bonuses(self._draws, users.copy(), pool.keys, strength * pool.uncertainty, promise)
         if allowed is not None:
             promise[:, ~allowed[pool.rows]] = -np.inf
         places = np.searchsorted(pool.rows, taken)
@@ -61,7 +69,7 @@ class Explorer:
         """The `values` of pairs of a user and a row of the catalogue, with their bonuses."""
         self._follow()
         bonuses = strength * self._assess(rows)[1]
-        _draw_bonuses(self._salt, users.copy(), self._features.catalogue.table.owners[rows], bonuses)
+        _draw_bonuses(self._draws, users.copy(), self._features.catalogue.table.owners[rows], bonuses)
         return np.asarray(values + np.abs(values) * np.expm1(bonuses))
 
     def _assess(self, rows: Array) -> tuple[Array, Array]:
@@ -85,24 +93,26 @@ class Explorer:
         (keys, popularity), (appeal, uncertainty) = features.items(rows), self._assess(rows)
         vectors = self._towers.look_up_items(keys).pooled
         self._pool = _Pool(rows, keys[:, 0].copy(), vectors, popularity, np.log(appeal), uncertainty)
-        self._state, self._salt = state, self._seed + period
+        share = min(max(np.count_nonzero(uncertainty > UNTRIED) / MANY_UNTRIED, MIN_SHARE), 1.0)
+        self._state, self._draws = state, _Draws(self._seed + period, float(share))
 
 
 @inner
-def _deviations(salt: int, user: int, item: int) -> float:
-    return 1 + draw(salt ^ user, item)
+def _deviations(draws: _Draws, user: int, item: int) -> float:
+    random = draw(draws.salt ^ user, item) / draws.share
+    return 1 + random if random < 1 else 0.0
 
 
 @kernel
-def _add_bonuses(salt: int, users: Array, items: Array, uncertainty: Array, scores: Array) -> None:
+def _add_bonuses(draws: _Draws, users: Array, items: Array, uncertainty: Array, scores: Array) -> None:
     """`scores` is [users, items]."""
     for i, user in enumerate(users):
         for j, item in enumerate(items):
-            scores[i, j] += uncertainty[j] * _deviations(salt, user, item)
+            scores[i, j] += uncertainty[j] * _deviations(draws, user, item)
 
 
 @kernel
-def _draw_bonuses(salt: int, users: Array, items: Array, uncertainty: Array) -> None:
+def _draw_bonuses(draws: _Draws, users: Array, items: Array, uncertainty: Array) -> None:
     """Turn the `uncertainty` of each pair into its bonus."""
     for i, user in enumerate(users):
-        uncertainty[i] *= _deviations(salt, user, items[i])
+        uncertainty[i] *= _deviations(draws, user, items[i])

@@ -36,7 +36,9 @@ class Factors(NamedTuple):
 
 
 COUNT = len(Factors._fields)
-_PRIORS = (3.0, 3.0, 3.0, 10.0, 5.0, 2.0, 3.0)  # A lift starts at 1, with the weight of so many watches.
+# A lift starts at 1, with the weight of so many watches. The scene's is the lightest, so that it is the one to take up
+# the site's overall rate. Had another done so, a cell of it that is new would be far off.
+_PRIORS = (0.5, 3.0, 20.0, 10.0, 5.0, 2.0, 3.0)
 ITEM_PRIOR = Factors(*_PRIORS).item
 
 
@@ -53,7 +55,7 @@ def cells(scene: int, position: int, age: int, item: int, tokens: Array, attenti
         _key(3, tokens[FIRST_TAG]) if tokens[FIRST_TAG] else 0,
         _key(4, tokens[CHANNEL]) if tokens[CHANNEL] else 0,
         _key(5, item),
-        _key(6, min(math.ceil(attention), _MOST_FATIGUE)),
+        _key(6, min(math.ceil(attention), _MOST_FATIGUE)) if attention else 0,
     )
 
 

@@ -38,6 +38,7 @@ class FeatureState(NamedTuple):
     users: UserArrays
     catalogue: CatalogueArrays
     counters: CounterArrays
+    mixture: Array  # of popularity, as it was before the present instant, so that no outcome of that instant shows
     places: Places
     first_slots: Array  # see `Schema`
     number_salts: Array

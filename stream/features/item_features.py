@@ -4,7 +4,6 @@ from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, Record, inner
 from nextwatch.core.keyed import find
 from nextwatch.stream.features import counters, factors, popularity
-from nextwatch.stream.features.catalogue import CatalogueArrays
 from nextwatch.stream.features.featurise import FeatureState, bucket
 from nextwatch.stream.features.offsets import declare, declare_each
 from nextwatch.stream.features.pair import Pair
@@ -18,7 +17,7 @@ NUMBERS: list[str] = []
 def featurise(state: FeatureState, item: int, pair: Pair, affinity: float, attention: float, out: Array) -> float:
     """Returns an average user's chance of a watch. `item` is a row or -1, and the user's history gives the numbers."""
     _counters(pair, state.counters, out)
-    _popularity(state.catalogue, item, pair.own_watch, out)
+    _popularity(state, item, pair.own_watch, out)
     return _factors(pair, state.counters, affinity, attention, out)
 
 
@@ -49,10 +48,10 @@ _HOURS, _DAY = 4, 2  # the scales of popularity whose half-lives are 2 hours and
 
 
 @inner
-def _popularity(catalogue: CatalogueArrays, item: int, own_watch: float, out: Array) -> None:
+def _popularity(state: FeatureState, item: int, own_watch: float, out: Array) -> None:
     """The item's popularity over an average item's, and its recent watches over those that were to be expected."""
     if item >= 0:
-        mixture, activity, items = catalogue.mixture[0], catalogue.activity[item], catalogue.keys.meta[0].count
+        mixture, activity, items = state.mixture[0], state.catalogue.activity[item], state.catalogue.keys.meta[0].count
         out[_POPULARITY.popularity_lift] = popularity.probability(mixture, activity, items, own_watch) * items
         out[_POPULARITY.trend_lift] = _watch_lift(mixture, activity, own_watch, _HOURS, _DAY, WATCHED)
         out[_POPULARITY.lately_watch_lift] = _watch_lift(mixture, activity, own_watch, _HOURS, _HOURS, SHOWN)

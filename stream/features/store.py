@@ -74,8 +74,13 @@ class FeatureStore(Stateful):
             self.other_ranks.append(self._new_users())
             self.other_ranks[-1].restore(part)
 
-    def record(self, outputs: Array, events: Rows, contexts: Contexts, notes: Notes) -> tuple[Shown, Rows]:
-        """Apply the join's outputs. Returns the new impressions' samples, as yet unlabelled, and the watch samples."""
+    def record(
+        self, outputs: Array, events: Rows, contexts: Contexts, notes: Notes, mixture: Array
+    ) -> tuple[Shown, Rows]:
+        """Apply the join's outputs. Returns the new impressions' samples, as yet unlabelled, and the watch samples.
+
+        `mixture` is the caller's place for `FeatureState.mixture`, which servers do not need.
+        """
         kinds = np.bincount(outputs["kind"], minlength=FORGOTTEN + 1).tolist()
         size = kinds[SHOWN]
         shown = Shown(self.layout.blank_impressions(size), self.layout.blank_watches(size), np.zeros(size, np.int64))
@@ -87,7 +92,7 @@ class FeatureStore(Stateful):
         counters = len(COUNTERS) + 2 + factors.COUNT + outcomes.COUNTERS  # The 2 are the site's and the scene's.
         counters += outcomes.ACTION_COUNTERS * len(self._action_keys)
         state = self._state(self.users, events.size, entries, counters * (kinds[CLOSED] + kinds[CORRECTED]))
-        record_outputs(state, outputs, events, shown, buffers, notes)
+        record_outputs(state._replace(mixture=mixture), outputs, events, shown, buffers, notes)
         self.now = int(events.head["now"][-1])
         shown = shown._replace(queries=shown.queries.between(0, shown.query_of.max(initial=-1) + 1))
         return shown, watches.take(np.flatnonzero((watches.head["emphasis"] != 0) | watches.head["forget"]))
@@ -167,7 +172,14 @@ class FeatureStore(Stateful):
         histories = np.zeros((HIDDEN, users.longest), ENTRY), np.zeros(HIDDEN, np.int64)
         schema, sums = self.schema, np.zeros(SUMS_SHAPE, np.float32)
         return FeatureState(
-            *parts, self.layout.places, schema.first_slots, schema.number_salts, self._action_keys, *histories, sums
+            *parts,
+            self.catalogue.mixture,
+            self.layout.places,
+            schema.first_slots,
+            schema.number_salts,
+            self._action_keys,
+            *histories,
+            sums,
         )
 
 

@@ -64,6 +64,8 @@ def record_outputs(
         now = events.head[output.event].now
         _prefetch(state, outputs, n)
         popularity.advance(state.catalogue.mixture[0], now)
+        if state.mixture[0].clock != now:
+            state.mixture[0] = state.catalogue.mixture[0]
         if output.kind == SHOWN:
             last = _record_impression(state, output, events, shown, impressions, last, notes)
             impressions += 1

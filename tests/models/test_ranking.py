@@ -84,7 +84,8 @@ def test_the_ranker_does_not_learn_that_nobody_watches_when_watches_stop(caplog)
     trainer.feed(during.filter(type="impression"))
     steps = trainer.status()["steps"]["ranker"]
     assert "no_watches" in trainer.status()["alerts"] and "the ranker is paused" in caplog.text
-    assert trainer.recommender().score(pairs)["watch_probability"].mean() == pytest.approx(0.3, rel=0.1)
+    # The weights stand still, but over these four hours the items age and their popularity fades.
+    assert trainer.recommender().score(pairs)["watch_probability"].mean() == pytest.approx(0.3, rel=0.15)
     trainer.feed(after[:5000])
     assert trainer.status()["alerts"] == {} and trainer.status()["steps"]["ranker"] > steps
     assert trainer.status()["unheard"] == pytest.approx(30_000, rel=0.03)

@@ -149,7 +149,7 @@ def test_no_older_file_serves_a_forgotten_user(mishap):
     with Trainer(CONFIG, "live") as trainer:
         trainer.feed(with_ann(0, 1000))
         trainer.checkpoint()
-        stranger = trainer.recommender().recommend(["nobody"]).drop("user_id")
+        stranger = trainer.recommender().recommend(["nobody"], explore=False).drop("user_id")
         trainer.feed([forget(1000)])
         trainer.checkpoint()
         if mishap == "snapshot":
@@ -163,7 +163,7 @@ def test_no_older_file_serves_a_forgotten_user(mishap):
         roll_back(directory, 1, trainer=True)
     reader = Recommender.open("model")
     assert reader.history(ANN) == [] and reader.history("u3")
-    assert reader.recommend([ANN]).drop("user_id").equals(stranger)
+    assert reader.recommend([ANN], explore=False).drop("user_id").equals(stranger)
     with Trainer(CONFIG, "model") as trainer:
         assert trainer.recommender().history(ANN) == []
         trainer.feed([watch(1001, ANN, "later")])

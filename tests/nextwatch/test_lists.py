@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from harness.helpers import KEEP_ALL, SMALL, START, assert_same_state, clean, configured, copied, sample, shown
+from harness.helpers import KEEP_ALL, SMALL, START, assert_same_state, clean, configured, copied, sample, shown, watch
 from nextwatch import Recommender, Trainer
 from nextwatch.evaluation.measures import concordance
 from nextwatch.train_state import TrainState
@@ -37,6 +37,8 @@ def trained(events, *assignments):
 def test_the_list_keeps_the_taste_that_the_towers_found_in_items_with_no_attributes():
     with trained(pages(6000, by_taste, items=400)) as trainer:
         lists = trainer.recommender().recommend(USERS, 10)
+        trainer.feed([watch(30_000, "u0", "stray", watch_seconds=60)])
+        assert len(trainer.recommender().recommend(USERS, 10).filter(item_id="stray")) <= 10
     own = pl.col("user_id").str.slice(1).cast(int) % 4 == pl.col("item_id").cast(int) % 4
     assert lists.select(own.mean()).item() > 0.9
 
@@ -134,7 +136,8 @@ def test_new_items_get_onto_some_pages_but_do_not_take_them_over(with_uploads):
     lists = Recommender.open(with_uploads).recommend(USERS, 10)
     new = lists.filter(pl.col("item_id").cast(int) >= 1000)
     greedy = Recommender.open(with_uploads).recommend(USERS, 10, explore=False)
-    assert (greedy["item_id"].cast(int) >= 1000).sum() < len(new) < 300 and new["item_id"].n_unique() >= 10
+    assert (greedy["item_id"].cast(int) >= 1000).sum() < len(new) <= 500
+    assert new["item_id"].n_unique() == 20 and new["item_id"].unique_counts().max() < 50
     assert lists["value"].mean() > 0.85 * greedy["value"].mean()
     for page in lists.partition_by("user_id"):
         assert page["item_id"].n_unique() == 10 and page["value"].is_sorted(descending=True)

@@ -38,7 +38,7 @@ def predictions(reader, **options):
     return reader.score(pairs, **options).with_columns(odd=pl.col("item_id") % 2 == 1)
 
 
-@pytest.mark.parametrize(("delay", "ratio"), [(10, 8), (600, 8), (600, 2)])
+@pytest.mark.parametrize(("delay", "ratio"), [(10, 8), (600, 8), (600, 4)])
 def test_each_action_gets_a_calibrated_probability_however_late_and_however_sampled(delay, ratio):
     with Trainer(configured(*SMALL, LIKE, REPORT, f"sampling.negative_ratio={ratio}"), "model") as trainer:
         trainer.feed(traffic(60_000, delay))

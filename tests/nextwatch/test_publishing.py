@@ -288,7 +288,8 @@ def test_a_forgotten_user_leaves_servers_and_then_the_disk(events):
         assert reader.history("secret user") and on_disk()
         step(trainer, [event("user", 0, "secret user", None, forget=True) | now(trainer)])
         assert reader.refresh() and reader.history("secret user") == []
-        assert reader.recommend(["secret user"]).drop("user_id").equals(reader.recommend(["nobody"]).drop("user_id"))
+        theirs, strangers = (reader.recommend([user], explore=False) for user in ("secret user", "nobody"))
+        assert theirs.drop("user_id").equals(strangers.drop("user_id"))
         for part in events[10_000:].iter_slices(2500):
             trainer.feed(part)
             trainer.publish(whole=True)

@@ -51,7 +51,7 @@ def test_ten_watches_give_recommendations_in_retrieval_order():
 def test_an_empty_model_recommends_nothing():
     with Trainer(Config(), "model") as trainer:
         trainer.feed(pl.DataFrame())
-    assert Recommender.open("model").recommend(["u"]).shape == (0, 5)
+    assert Recommender.open("model").recommend(["u"]).shape == (0, 6)
 
 
 def test_a_quiet_site_learns_before_a_batch_is_full():

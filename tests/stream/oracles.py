@@ -1,5 +1,6 @@
 """What each computed feature means, in plain Python. For a stream in time order, with a request id on every event."""
 
+import copy
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -109,7 +110,7 @@ COUNTERS = {
 
 
 # The priors of the factors that all users share.
-FACTORS = {"scene": 3, "position": 3, "age": 3, "topic": 10, "channel": 5, "item": 2, "fatigue": 3}
+FACTORS = {"scene": 0.5, "position": 3, "age": 20, "topic": 10, "channel": 5, "item": 2, "fatigue": 3}
 HALF_LIVES = [120 * 4**n for n in range(8)]
 HOURS, MORE_THAN_A_DAY = HALF_LIVES[3], HALF_LIVES[5]
 
@@ -126,6 +127,9 @@ class Popularity:
         for counts in self.counts.values():
             for signal, life in counts:
                 counts[signal, life] *= 0.5 ** ((now - self.now) / life)
+        if now > self.now:
+            self.before = copy.copy(self)  # Features read the totals and the weights from the start of their instant.
+            self.before.counts = {item: dict(counts) for item, counts in self.counts.items()}
         self.now = now
 
     def add(self, item, signal, amount):
@@ -154,10 +158,13 @@ class Popularity:
         self.add(item, "watched", 1)
 
     def lift(self, item):
-        return self.uniform + sum(self.parts(item).values()) * len(self.counts)
+        parts = (
+            weight * self.counts[item.id][x] / (self.before.total(x) + 1) for x, weight in self.before.weights.items()
+        )
+        return self.before.uniform + sum(parts) * len(self.counts)
 
     def watch_lift(self, item, life, by):
-        expected = self.counts[item.id][by] / (self.total(by) + 1) * self.total(("watched", life))
+        expected = self.counts[item.id][by] / (self.before.total(by) + 1) * self.before.total(("watched", life))
         return (self.counts[item.id]["watched", life] + PRIOR) / (expected + PRIOR)
 
 
@@ -175,7 +182,7 @@ class Site:
             "topic": entry.item.topic and [entry.item.topic],
             "channel": entry.item.channel and [entry.item.channel],
             "item": [entry.item.id],
-            "fatigue": [min(math.ceil(entry.attention), 11)],
+            "fatigue": entry.attention and [min(math.ceil(entry.attention), 11)],
         }
         return {name: self.counters["factor", name, *cell] for name, cell in cells.items() if cell}
 
