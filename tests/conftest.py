@@ -1,9 +1,16 @@
+import gc
 import os
 import uuid
 
 import pytest
 
 from harness.broker import Unavailable, new_broker
+
+
+def pytest_runtest_logreport(report):
+    """A trainer's parts refer back to it, and the collector seldom runs by itself, as it does not count bytes."""
+    if report.when == "call" and report.duration > 1:
+        gc.collect()
 
 
 def unavailable(reason):
