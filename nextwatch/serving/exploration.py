@@ -20,6 +20,14 @@ OLD_SHARE, YOUTH, YOUTH_IN_UPLOADS = 0.2, 86400 * SECOND, 256
 # Where few items are untried, each could get onto every page. So an item gets its bonus from a share of the users,
 # which grows with the number of untried items from this least one, and is all of them at so many.
 MIN_SHARE, MANY_UNTRIED, UNTRIED = 0.05, 50, 0.5  # The last is an uncertainty.
+# A young ranker is unsure of every item, so its best guesses explore already. It starts with this share of the bonus,
+# and has all of it after so many samples.
+FIRST_STRENGTH, MATURE_SAMPLES = 0.3, 60_000
+
+
+def strength_of(setting: float, samples: int) -> float:
+    """What scales the bonus, given `serving.exploration` and the number of samples that the ranker has learned."""
+    return setting * min(max(samples / MATURE_SAMPLES, FIRST_STRENGTH), 1) if samples else 0
 
 
 class _Pool(NamedTuple):

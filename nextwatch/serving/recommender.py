@@ -14,7 +14,7 @@ from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.nesting import check_shape
 from nextwatch.core.rows import Rows
-from nextwatch.serving.exploration import Explorer
+from nextwatch.serving.exploration import Explorer, strength_of
 from nextwatch.serving.follower import Follower, Servable
 from nextwatch.serving.objectives import Objectives
 from nextwatch.storage.directory import ModelDirectory
@@ -193,7 +193,7 @@ class Recommender:
         include_watched: bool,
         explore: bool,
     ) -> _RequestOptions:
-        exploration = self._served.config.serving.exploration if explore and self._served.model.ranker.samples else 0
+        exploration = strength_of(self._served.config.serving.exploration * explore, self._served.model.ranker.samples)
         table = self._served.features.catalogue.table
         keys = None if history is None else self._requests.item_keys(history)[::-1].copy()
         unwanted = [self._requests.item_keys(exclude), *([] if keys is None or include_watched else [keys])]

@@ -67,7 +67,7 @@ def count(state: FeatureState, output: Record, tokens: Array, actual: Engagement
         rate, keys = counters.average(table, scene, _ACTION_PRIOR), _counter_keys(action, output.item, tokens)
         lift = counters.read(table, keys[0], rate)[1].watches
         _count_for_user(state, output, user, _FIRST_ACTION + bit, action, taken, rate.watches, lift, now)
-        for key in (scene, *keys):
+        for key in (scene, keys[0], keys[1], keys[2]):
             counters.count(table, key, now, 1.0 * output.damping * (not late), Engagement(taken, taken), rate)
     if user >= 0:
         touch(state.users.keys, user)
