@@ -21,7 +21,7 @@ ACCEPTED, DUPLICATE, FILTERED, TOO_LATE, REJECTED = range(5)
 
 UNSET, NO, YES = range(3)  # a flag that an event may leave out
 
-LIST_WIDTH = 8
+WIDTHS = {"category": 1, "number": 1, "list": 8, "text": 64, "vector": 64}  # slots, for each kind of attribute
 QUERY_WIDTH = 12
 
 EVENT = record(
@@ -57,10 +57,11 @@ class Attribute:
     name: str
     kind: str
     owner: str
+    slots: int | None = None  # if not those of its kind
 
     @property
     def width(self) -> int:
-        return LIST_WIDTH if self.kind == "list" else 1
+        return WIDTHS[self.kind] if self.slots is None else self.slots
 
 
 # Kernels rely on this order: each owner's built-in attributes come first.
@@ -114,8 +115,8 @@ class Schema:
     """The fields of an event: the built-in ones, and those that `[features]` adds.
 
     A batch of events is `Rows`: heads EVENT[n], keys int64[n, slots + QUERY_WIDTH] and values float32[n, numbers].
-    A category takes one slot of the keys, and a list LIST_WIDTH. `spans` gives each attribute's slots, and
-    `first_slots` gives for each slot the first slot of its attribute, whose key is 0 if the attribute is absent.
+    Every attribute but a number takes slots of the keys. `spans` gives each attribute's slots, and `first_slots`
+    gives for each slot the first slot of its attribute, whose key is 0 if the attribute is absent.
     """
 
     def __init__(self, settings: StreamSettings) -> None:
@@ -123,6 +124,9 @@ class Schema:
         if taken := self.kinds.keys() & settings.features.keys():
             raise ConfigError(f"features.{min(taken)}: that name belongs to a built-in field")
         own = [Attribute(name, feature.kind, feature.owner) for name, feature in sorted(settings.features.items())]
+        if "title" not in settings.features:  # A feature may have that name, and then takes its place.
+            own.insert(0, Attribute("title", "text", "item", settings.title_words))
+        self.dimensions = {name: feature.dimension for name, feature in settings.features.items() if feature.dimension}
         self.kinds |= OPTIONAL_FIELDS | {attribute.name: attribute.kind for attribute in own}
         self.optional, self.actions = OPTIONAL_FIELDS.keys() - settings.features.keys(), settings.actions
         self.attributes = sorted([*BUILT_IN, *own], key=lambda attribute: OWNERS.index(attribute.owner))

@@ -1,9 +1,9 @@
 """The settings of the stream."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, ByteSize, ConfigDict, Field, SecretStr, model_validator
 
 from nextwatch.core.settings import Duration, Settings
 
@@ -13,6 +13,7 @@ Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 WATCH_OUTCOMES = ("watch", "watch_seconds")  # Any other objective is an action.
 MAX_ACTIONS = 32  # An event holds them as bits.
 MAX_WORTH = 1e9
+MAX_DIMENSION = 4096  # of a vector
 
 
 def _with_watch_time(objectives: dict[str, float]) -> dict[str, float]:
@@ -66,8 +67,15 @@ class MemorySettings(Settings):
 
 
 class FeatureSettings(Settings):
-    kind: Literal["category", "list", "number"]
+    kind: Literal["category", "list", "number", "text", "vector"]
     owner: Literal["user", "item", "context"]
+    dimension: int | None = Field(None, ge=2, le=MAX_DIMENSION)
+
+    @model_validator(mode="after")
+    def _check_dimension(self) -> Self:
+        if self.dimension and self.kind != "vector":
+            raise ValueError("only a vector has a dimension")
+        return self
 
 
 class InputSettings(Settings):
@@ -117,6 +125,7 @@ class KafkaSettings(Settings):
 class StreamSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**62)
     history: int = Field(30, ge=1, le=200)
+    title_words: int = Field(12, ge=0, le=64)
     map: dict[str, str] = {}
     objectives: Objectives = {}
     serving: HidingSettings = HidingSettings()

@@ -12,7 +12,7 @@ from nextwatch.config import Config, merge
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.jit import Array
 from nextwatch.core.state import FeatureAxis, State, under
-from nextwatch.storage.migration import FORMAT_1_COMPUTED
+from nextwatch.storage.migration import FORMAT_1_COMPUTED, FORMAT_1_SETTINGS
 from nextwatch.storage.snapshot import Document, size_of
 from nextwatch.stream.features.layout import COMPUTED, Computed
 from nextwatch.train_state import TrainState
@@ -30,6 +30,7 @@ FIXED = (
     "ranker.layers",
     "ranker.loss",
 )
+_REFITTED = ("features", "objectives", "title_words")
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def for_serving(stored: dict[str, Any], own: Config | None) -> Config:
 
     To import a module is to run its code, so a server must itself name each module that the model needs.
     """
-    config = Config.stored(merge(stored, own.model_dump(include={"serving"}, exclude_unset=True) if own else {}))
+    config = _stored(merge(stored, own.model_dump(include={"serving"}, exclude_unset=True) if own else {}))
     for name in MODULES:
         if (needed := attrgetter(name)(config)) and not (own and attrgetter(name)(own) == needed):
             raise ConfigError(
@@ -54,7 +55,7 @@ def fitted(state: State, document: Document, config: Config) -> State:
 
     A new feature gets weights of zero, so it starts with no effect.
     """
-    fit, stored = fitting(document, config), Config.stored(document["config"])
+    fit, stored = fitting(document, config), _stored(document["config"])
     for name, budget in config.memory:  # A table never shrinks, so its budget cannot fall below what it holds.
         if budget < getattr(stored.memory, name) and budget < (held := _held(state, config, name)):
             raise ConfigError(f"memory.{name} is less than the {held} bytes that this model already holds")
@@ -63,15 +64,15 @@ def fitted(state: State, document: Document, config: Config) -> State:
 
 def fitting(document: Document, config: Config) -> Callable[[State], State]:
     """The slow part of `fitted`, for all the states that have the features of this document."""
-    stored, computed = Config.stored(document["config"]), document.get("computed", FORMAT_1_COMPUTED)
+    stored, computed = _stored(document["config"]), document.get("computed", FORMAT_1_COMPUTED)
     for name in FIXED:
         _refuse_change(name, *map(attrgetter(name), (stored, config)))
     for name in stored.features.keys() & config.features.keys():
-        _refuse_change(f"features.{name}", stored.features[name].model_dump(), config.features[name].model_dump())
-    same_names = (stored.features, stored.actions) == (config.features, config.actions)
-    if same_names and repr(computed) == repr(COMPUTED):  # The order counts too.
-        return lambda state: state
+        both = (one.features[name].model_dump(exclude={"dimension"}) for one in (stored, config))
+        _refuse_change(f"features.{name}", *both)
     was, now = _feature_names(stored, computed), _feature_names(config, COMPUTED)
+    if was == now and repr(computed) == repr(COMPUTED):  # The order counts too.
+        return lambda state: state
     # A user's module is kept as it is, if its weights still have their shapes. A swap of features would get past that.
     if (module := config.retrieval.module or config.ranker.module) and not (was < now or was > now):
         changed = ", ".join(sorted(was ^ now)) or "the order of the features"
@@ -80,13 +81,18 @@ def fitting(document: Document, config: Config) -> Callable[[State], State]:
         log.warning("features.%s is %s the model", name, "added to" if name in config.features else "removed from")
     for name in sorted({*stored.actions} ^ {*config.actions}):
         log.warning("objectives.%s is %s the model", name, "added to" if name in config.actions else "removed from")
-    before = config.model_copy(update={"features": stored.features, "objectives": stored.objectives})
+    before = config.model_copy(update={name: getattr(stored, name) for name in _REFITTED})
     old, new = TrainState(before, computed=computed).feature_axes(), TrainState(config).feature_axes()
     return lambda state: state | {x: _refitted(state[x], old[x], new[x]) for x in old.keys() & state.keys()}
 
 
+def _stored(settings: dict[str, Any]) -> Config:
+    return Config.stored(FORMAT_1_SETTINGS | settings)
+
+
 def _feature_names(config: Config, computed: Computed) -> set[str]:
     groups = computed | {"features": config.features, "objectives": config.actions}
+    groups["title_words"] = range(config.title_words)
     return {f"{group}.{name}" for group, names in groups.items() for name in names}
 
 

@@ -57,6 +57,7 @@ _RENAMED = {
     },
     "sampler.totals": {"settled": "past", "gathering": "current", "gathered": "current_size"},
 }
+FORMAT_1_SETTINGS = {"title_words": 0}  # how format 1 behaved, where its files have no such setting
 # The features that format 1 computed, which its files do not list.
 FORMAT_1_COMPUTED = {
     "ranker_numbers": [

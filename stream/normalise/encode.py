@@ -9,18 +9,18 @@ from nextwatch.core.hashing import hash_text, key_of
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
+from nextwatch.stream.normalise.tokens import tokens_of
 from nextwatch.stream.normalise.values import read_category
 from nextwatch.stream.schema import IMPRESSION, NO, QUERY_WIDTH, UNSET, WATCH, YES, Schema
 from nextwatch.stream.settings import StreamSettings
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー"
 _EXACT_POSITIONS = 32  # Further down a page, each doubling has four buckets.
 
 
 class Encoder:
     """Turns clean events into the `Rows` that the rest of the stream works on.
 
-    `head` has shape [events] and the type EVENT. `keys` is [events, key slots] of hashed categories and query words,
+    `head` has shape [events] and the type EVENT. `keys` is [events, key slots] of hashed categories and tokens,
     with 0 for absent. `values` is [events, numeric features], with NaN for absent. `Schema` says what each slot holds.
     """
 
@@ -54,15 +54,14 @@ class Encoder:
                 head[flag] = (columns[flag].cast(pl.UInt8) + NO).fill_null(UNSET).to_numpy()
         for attribute, (start, stop) in self._schema.spans.items():
             if attribute.name in columns:
-                _spread(columns[attribute.name], self._salts[attribute.name], events.keys[:, start:stop])
+                _spread(
+                    attribute.kind, columns[attribute.name], self._salts[attribute.name], events.keys[:, start:stop]
+                )
         for slot, attribute in enumerate(self._schema.numbers):
             if attribute.name in columns:
                 events.values[:, slot] = columns[attribute.name].to_numpy()
         if "query" in columns:
-            asked = np.flatnonzero(columns["query"].is_not_null())
-            tokens = np.zeros((len(asked), QUERY_WIDTH), np.int64)
-            _spread(tokenise(columns["query"].drop_nulls()), 0, tokens)
-            events.keys[asked, -QUERY_WIDTH:] = tokens
+            _spread("text", columns["query"], 0, events.keys[:, -QUERY_WIDTH:])
         if "actions" in columns:
             self._read_actions(head, columns["actions"])
         for name in self._schema.optional & columns.keys():
@@ -120,26 +119,12 @@ def _infer_watched(head: Array) -> None:
     watched[kind > WATCH] = UNSET
 
 
-def _spread(values: pl.Series, salt: int, out: Array) -> None:
-    """Write each row's key, or the keys of the first items of its list, into its row of `out`."""
-    if values.dtype != pl.List:
+def _spread(kind: str, values: pl.Series, salt: int, out: Array) -> None:
+    """Write each row's key, or the keys of its first tokens, into its row of `out`."""
+    if kind == "category":
         out[:, 0] = hash_text(values, salt)
         return
-    values = values.list.head(out.shape[1])
-    lengths = values.list.len().fill_null(0).to_numpy()
-    out[np.arange(out.shape[1]) < lengths[:, None]] = hash_text(values.explode(keep_nulls=False), salt)
-
-
-def tokenise(queries: pl.Series) -> pl.Series:
-    """Lower-case words. Scripts without spaces give overlapping pairs of characters, which need no dictionary."""
-    return queries.to_frame("text").select(_tokens()).to_series()
-
-
-@functools.cache
-def _tokens() -> pl.Expr:
-    text = pl.col("text").str.head(256).str.normalize("NFKC").str.to_lowercase()
-    unspaced = f"[{_UNSPACED}]"
-    words = text.str.extract_all(rf"[\p{{L}}\p{{N}}\p{{M}}--{unspaced}]+")
-    pairs = text.str.extract_all(f"{unspaced}{{1,2}}")
-    shifted = text.str.replace_all(f"{unspaced}({unspaced}*)", " $1").str.extract_all(f"{unspaced}{{2}}")
-    return pl.concat_list(words, pairs, shifted)
+    rows = np.flatnonzero(values.is_not_null())  # Work on lists is slow even where there are none.
+    tokens = tokens_of(kind, values.drop_nulls()).list.head(out.shape[1])
+    which, slots = np.nonzero(np.arange(out.shape[1]) < tokens.list.len().fill_null(0).to_numpy()[:, None])
+    out[rows[which], slots] = hash_text(tokens.explode(empty_as_null=False, keep_nulls=False), salt)

@@ -1,6 +1,7 @@
 """Reads each field from its column or its SQL expression, and rejects the rows in which it cannot be read."""
 
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 import polars as pl
@@ -12,6 +13,7 @@ from nextwatch.stream.normalise.columns import Columns
 from nextwatch.stream.normalise.mapping import FieldMap, SqlExpression
 from nextwatch.stream.normalise.readers import Readers
 from nextwatch.stream.normalise.validation import Validation
+from nextwatch.stream.schema import ACCEPTED
 from nextwatch.stream.settings import InputSettings
 
 IDS = ("user_id", "item_id", "request_id")
@@ -26,7 +28,7 @@ class FieldReader:
     """Reads the fields of one source's events, each as a column of the field's own type.
 
     `kinds` has the kind of each field, and `mapping` the SQL of those that the source maps. An unreadable value of an
-    `optional` field counts as absent.
+    `optional` field counts as absent. `dimensions` has the length of those vectors for which one is set.
     """
 
     def __init__(
@@ -35,13 +37,15 @@ class FieldReader:
         settings: InputSettings,
         kinds: dict[str, str],
         optional: Collection[str],
+        dimensions: dict[str, int],
         mapping: FieldMap,
         catalogue: bool,
         live: bool,
     ) -> None:
         self._name, self._limits, self._kinds, self._mapping = name, settings, kinds, mapping
         self._catalogue, self._live, self.readers = catalogue, live, Readers(settings, live)
-        self._optional, self._ignored = optional, set[str]()
+        self._optional, self._warned = optional, set[str]()
+        self._dimensions, self._lengths = dimensions, defaultdict[str, Counter[int]](Counter)
 
     def condition(self, sql: SqlExpression, columns: Columns, checks: Validation) -> pl.Series:
         return coalesce([values.read_flag(part) for part in self._evaluate(sql, "flag", columns, checks)])
@@ -78,13 +82,15 @@ class FieldReader:
         if field in self._optional:
             read = values.where(read.abs() <= _LARGEST, read)
             if values.unreadable(column, read) is not None:
-                self._warn_once(field, "is not a number")
+                self._warn_once(field, "is ignored where it is not a number")
             return read
         if (lost := values.unreadable(column, read)) is not None:
-            if field not in _NEVER_NESTED and (nested := lost & values.is_nested(column)).any():
+            if field not in _NEVER_NESTED and kind != "vector" and (nested := lost & values.is_nested(column)).any():
                 lost &= ~nested
-                self._warn_once(field, "is a record or a list; map a part of it")
+                self._warn_once(field, "is ignored where it is a record or a list; map a part of it")
             self._reject_unreadable(column, kind, lost, checks)
+        if kind == "vector":
+            self._check_lengths(field, read.list.len().fill_null(0), checks)
         if kind != "number":
             return read
         if field == "watch_seconds":
@@ -98,10 +104,22 @@ class FieldReader:
             checks.reject(wrong, f"{field} is too large", read)
         return values.where(~wrong, read) if wrong.any() else read
 
-    def _warn_once(self, field: str, reason: str) -> None:
-        if field not in self._ignored:
-            self._ignored.add(field)
-            log.warning("%s: %s is ignored where it %s", self._name, field, reason)
+    def _check_lengths(self, field: str, lengths: pl.Series, checks: Validation) -> None:
+        """A vector must have its dimension. If none is set, that is the commonest length so far, unless live."""
+        setting, given, seen = f"features.{field}.dimension", lengths > 0, self._lengths[field]
+        seen.update(lengths.filter(given & pl.Series(checks.fates == ACCEPTED)).to_list())
+        if wanted := self._dimensions.get(field):
+            checks.reject(given & (lengths != wanted), f"the length of {field} is not {setting}, {wanted}", lengths)
+        elif len(seen) > 1 and self._live:
+            self._warn_once(field, f"comes in several lengths, of which each is learned apart; set {setting}")
+        elif len(seen) > 1:
+            usual = seen.most_common(1)[0][0]
+            checks.reject(given & (lengths != usual), f"the length of {field} is not the usual {usual}", lengths)
+
+    def _warn_once(self, field: str, complaint: str) -> None:
+        if field not in self._warned:
+            self._warned.add(field)
+            log.warning("%s: %s %s", self._name, field, complaint)
 
     def _reject_unreadable(self, column: pl.Series, kind: str, lost: pl.Series, checks: Validation) -> None:
         """Reject the rows that `lost` marks.

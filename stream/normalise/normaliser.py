@@ -57,7 +57,9 @@ class Normaliser:
             unused = ("type", "forget") if only == ITEM else ("type",)
             self._kinds = {field: kind for field, kind in self._kinds.items() if field not in unused}
         optional = schema.optional - maps.keys()  # A field that the user has mapped is surely meant.
-        self._fields = FieldReader(name, settings.input, self._kinds, optional, self._mapping, self.catalogue, live)
+        self._fields = FieldReader(
+            name, settings.input, self._kinds, optional, schema.dimensions, self._mapping, self.catalogue, live
+        )
         self._all_sql = [*self._mapping.items(), *([("where", self._where)] if self._where else [])]
         paths = [*self._kinds, *self._explode, *(path for _, sql in self._all_sql for path in sql.paths)]
         ids = [self._origin(field) for field in IDS if field not in self._explode]

@@ -8,7 +8,7 @@ import polars as pl
 from nextwatch.stream.normalise import values
 from nextwatch.stream.normalise.numbers import NumberReader
 from nextwatch.stream.normalise.times import TimeReader
-from nextwatch.stream.settings import InputSettings
+from nextwatch.stream.settings import MAX_DIMENSION, InputSettings
 
 
 class Reader(NamedTuple):
@@ -24,8 +24,9 @@ class Readers:
         self.by_kind = {
             "id": Reader(values.read_id, "is not an id, which is text or a number with all its digits"),
             "category": Reader(values.read_category, "is not text or a number with all its digits"),
-            "text": Reader(values.read_query, "is not text"),
+            "text": Reader(values.read_free_text, "is not text"),
             "list": Reader(values.read_list, "is not a list"),
+            "vector": Reader(values.read_vector, f"is not a list of 2 to {MAX_DIMENSION} finite numbers"),
             "number": Reader(self.numbers, "is not a number"),
             "flag": Reader(values.read_flag, "is not true or false"),
             "time": Reader(self.times, "is not ISO 8601, an epoch time with all its digits, or in input.time_format"),

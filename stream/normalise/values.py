@@ -1,4 +1,4 @@
-"""Reads a column as ids, categories, flags or lists. An unreadable value becomes null, for the caller to report."""
+"""Reads a column as ids, categories, flags, lists or vectors. An unreadable value becomes null, to be reported."""
 
 import json
 import re
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from nextwatch.stream.formats.batch import nulls
 from nextwatch.stream.formats.text import as_text, escaped, is_unicode
+from nextwatch.stream.settings import MAX_DIMENSION
 
 _ABSENT = ["", "null", "none", "na", "n/a", "#n/a", "nan", "nat", "-"]
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True)
@@ -94,7 +95,7 @@ def is_nested(values: pl.Series) -> pl.Series:
     return (where(opened, text).str.contains(_NESTED) if opened.any() else opened).fill_null(False)
 
 
-def read_query(values: pl.Series) -> pl.Series:
+def read_free_text(values: pl.Series) -> pl.Series:
     text = read_text(values)
     return where((text.str.strip_chars() != "") & ~is_nested(text), text)
 
@@ -184,3 +185,20 @@ def read_list(values: pl.Series) -> pl.Series:
         ends = np.concatenate([[0], items.is_not_null().to_numpy().cumsum()])[ends]
     rebuilt = pa.LargeListArray.from_arrays(ends, items.drop_nulls().to_arrow(), mask=lists.is_null().to_arrow())
     return pl.Series(values.name, rebuilt)
+
+
+def read_vector(values: pl.Series) -> pl.Series:
+    """Lists of float32. Text holds numbers parted by commas, semicolons, bars or spaces, perhaps within brackets."""
+    if isinstance(values.dtype, pl.List | pl.Array):
+        lists = split_list(values)
+    else:
+        text = read_text(values).str.strip_chars("[](){} \t\r\n")
+        # Between semicolons or bars, a comma is a decimal mark, and must not cut a number in two.
+        parted = where(~text.str.contains("[;|]"), text).str.replace_all(",", " ", literal=True).fill_null(text)
+        lists = parted.str.extract_all(r"[^;|\s]+")
+    inner = cast(pl.List, lists.dtype).inner
+    if not (inner.is_numeric() or inner in (pl.String, pl.Null)):
+        return nulls_like(values, pl.List(pl.Float32))
+    vectors = lists.cast(pl.List(pl.Float64), strict=False).cast(pl.List(pl.Float32))
+    lengths, finite = vectors.list.len(), vectors.list.eval(pl.element().is_finite()).list.sum()
+    return where((finite == lengths) & (lengths != 1) & (lengths <= MAX_DIMENSION), vectors)

@@ -9,6 +9,7 @@ import pyarrow as pa
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
+from nextwatch.stream.normalise.tokens import tokens_of
 from nextwatch.stream.pipeline import Pipeline
 
 
@@ -64,8 +65,8 @@ class SampleTable:
             self._dictionary.add(hash_text(columns["item_id"]), columns["item_id"])
         for attribute in self._pipeline.features.schema.spans:
             if attribute.name in columns:
-                texts = columns[attribute.name].drop_nulls()
-                texts = texts.explode() if attribute.kind == "list" else texts
+                texts = tokens_of(attribute.kind, columns[attribute.name].drop_nulls())
+                texts = texts if attribute.kind == "category" else texts.explode()
                 self._dictionary.add(self._pipeline.encoder.keys(attribute.name, texts), texts)
 
     def _frame(self, samples: Rows) -> pl.DataFrame:
@@ -75,7 +76,7 @@ class SampleTable:
         categories = {}
         for attribute in schema.spans:
             start, stop = (layout.item | layout.profile)[attribute.name]
-            is_list = attribute.kind == "list"
+            is_list = attribute.kind != "category"
             categories[attribute.name] = words.lists(keys[:, start:stop]) if is_list else words.texts(keys[:, start])
         columns = {
             "ts": pl.Series(head["ts"]).cast(pl.Datetime("us", "UTC")),

@@ -258,7 +258,7 @@ def test_other_settings_apply_to_a_stored_model(events):
 
 FEATURES = [
     f'features.{owner}_{kind}_x={{kind="{kind}", owner="{owner}"}}'
-    for kind in ("category", "list", "number")
+    for kind in ("category", "list", "number", "text")
     for owner in ("item", "user", "context")
 ]
 

@@ -12,7 +12,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from harness.helpers import KEEP_ALL, START, as_flags, clean, configured, nextwatch, shown, simulated, watch
-from nextwatch.stream.normalise.encode import tokenise
+from nextwatch.stream.normalise.tokens import tokenise
 from nextwatch.stream.screening.dead_letters import DeadLetterFile
 from nextwatch.stream.settings import InputSettings
 from nextwatch.stream.sources.ordering import Sorter
