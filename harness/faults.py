@@ -11,12 +11,14 @@ from pathlib import Path
 
 from kafka import KafkaProducer
 
+from harness import LITTLE_REHEARSAL
 from nextwatch.storage.directory import ModelDirectory
 
 RATE, USERS, START = 2000, 5000, 1_767_225_600_000
 COMMAND = [sys.executable, "-m", "nextwatch", "run", "--topic", "events", "--set", "metrics.port=0"]
 # Every sample is kept, so that the models' own counts can be checked. The broker's absence makes nothing late.
 RULES = [
+    LITTLE_REHEARSAL,
     "checkpoint.every=0.3",
     "sampling.negative_ratio=inf",
     "join.window=2s",

@@ -1,10 +1,24 @@
 import gc
 import os
 import uuid
+from pathlib import Path
 
 import pytest
 
+from harness import LITTLE_REHEARSAL
 from harness.broker import Unavailable, new_broker
+
+TESTS = Path(__file__).parent
+os.environ["PYTHONPATH"] = str(TESTS.parent)  # A command that a test starts runs this tree, whichever is installed.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """The environment reaches every `Config`, also those of wider fixtures and of other processes."""
+    key, value = LITTLE_REHEARSAL.split("=")
+    os.environ[variable := f"NEXTWATCH_{key.replace('.', '__').upper()}"] = value
+    if item.get_closest_marker("quality") or item.path.is_relative_to(TESTS / "models"):
+        del os.environ[variable]
 
 
 def pytest_runtest_logreport(report):

@@ -44,6 +44,7 @@ def run_python(program):
     return out.getvalue()
 
 
+@pytest.mark.quality
 @pytest.mark.parametrize("name", ["events", "sampling", "serving"])
 def test_the_worked_examples(name):
     printed = None

@@ -21,6 +21,7 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
+@pytest.mark.quality
 def test_the_demo_follows_a_change_of_taste():
     steps = nextwatch("demo", "--json").json
     topics = [[row["item_id"].split("-")[0] for row in step["items"]] for step in steps]

@@ -13,6 +13,8 @@ from harness.closed_loop.served import Recommend
 from harness.closed_loop.world import ATTENTION, FATIGUE, SLOTS, Size, World
 from harness.helpers import SMALL
 
+pytestmark = pytest.mark.quality
+
 SIZE = Size(users=600, items=2000, days=2, pages_per_step=30)
 SETTINGS = (*SMALL, "serving.candidates=100")  # for speed
 
