@@ -193,9 +193,9 @@ def read_vector(values: pl.Series) -> pl.Series:
         lists = split_list(values)
     else:
         text = read_text(values).str.strip_chars("[](){} \t\r\n")
-        # Between semicolons or bars, a comma is a decimal mark, and must not cut a number in two.
-        parted = where(~text.str.contains("[;|]"), text).str.replace_all(",", " ", literal=True).fill_null(text)
-        lists = parted.str.extract_all(r"[^;|\s]+")
+        # Where something else parts the numbers, a comma is a decimal mark, and must not cut one in two.
+        parted = where(~text.str.contains(r"[;|]|\d\s+[-+\d]"), text).str.replace_all(",", " ", literal=True)
+        lists = parted.fill_null(text).str.extract_all(r"[^;|\s]+")
     inner = cast(pl.List, lists.dtype).inner
     if not (inner.is_numeric() or inner in (pl.String, pl.Null)):
         return nulls_like(values, pl.List(pl.Float32))

@@ -197,6 +197,15 @@ def test_a_model_of_format_1_opens_and_trains_on(more_features, monkeypatch):
     assert nextwatch("replay", "model/after.parquet", "-m", "model", *config, "--json").json["accepted"] > 450
 
 
+def test_a_model_of_format_1_keeps_a_feature_of_its_own_that_is_called_title():
+    shutil.unpack_archive(Path(__file__).parent / "format-1-title.tar.xz", filter="data")
+    expected, served = pl.read_csv("model/answers.csv"), Recommender.open("model")
+    with Trainer(Config.load("model/settings.toml"), "model") as trainer:
+        for reader in (served, trainer.recommender()):
+            answers = reader.recommend(["u1", "new"], 3, only={"title": ["Dr No"]}, explore=False)
+            assert_frame_equal(answers[expected.columns], expected, check_dtypes=False, rel_tol=1e-2)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_checkpoint_of_format_1_from_two_ranks_goes_on_with_its_open_windows_and_dedup(ranks):
     """`expected.json` is what version 0.1.0 made of the same events, a hundred of which come a second time."""

@@ -156,7 +156,7 @@ def test_a_vector_can_be_mapped_from_a_path():
     "bad",
     [
         *([1, wrong, 2, 3] for wrong in (float("nan"), float("inf"), 1e60, None, "x", [1])),
-        *([[1, 2], [3, 4]], {"values": VECTOR}, [1.0] * 4097, 0.5, "0,5;1,5", "[0.1 0.2 ... 0.3]"),
+        *([[1, 2], [3, 4]], {"values": VECTOR}, [1.0] * 4097, 0.5, "0,5;1,5", "0,5 1,5", "[0.1 0.2 ... 0.3]"),
     ],
 )
 def test_a_bad_vector_costs_only_its_own_row(bad):
