@@ -9,7 +9,7 @@ demo: install
 	$(BIN)/nextwatch demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Holds the lower bounds in pyproject.toml true. The second install adds the tools, and keeps those versions.
 test-oldest: | $(BIN)/uv

@@ -24,6 +24,9 @@ from nextwatch.stream.settings import SourceSettings
 START = 1_767_225_600  # 2026-01-01
 KEEP_ALL = "sampling.negative_ratio=inf"
 SMALL = ("retrieval.layers=[32,16,16]", "retrieval.dimension=16", "ranker.layers=[32,16,16]", "ranker.dimension=4")
+# For tests that do not mind what is learned. A simulated day takes 288 steps by default, however few its events.
+FEW_STEPS = (*SMALL, "retrieval.max_wait=30m", "ranker.max_wait=30m")
+LARGE_BATCHES = ("retrieval.batch_size=1024", "ranker.batch_size=2048", "ranker.rehearsal=0.25")  # for long streams
 NEXTWATCH = (sys.executable, "-m", "nextwatch")
 
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import uuid
 from pathlib import Path
 
@@ -9,16 +10,35 @@ from harness import LITTLE_REHEARSAL
 from harness.broker import Unavailable, new_broker
 
 TESTS = Path(__file__).parent
+# These go in the environment, which reaches every `Config`, also those of wider fixtures and of other processes.
+# The budget sizes the sketches, which would be most of every checkpoint of a small model.
+CHEAP = {
+    f"NEXTWATCH_{key.replace('.', '__').upper()}": value
+    for key, value in (rule.split("=") for rule in (LITTLE_REHEARSAL, "memory.embeddings=8MB"))
+}
+# Files are handed to the workers in this order, and then the rest. So no worker ends alone with a long one, and at the
+# start one compiles the kernels with bounds checks while the other compiles them without.
+FIRST = ("test_bounds", "test_closed_loop", "test_torchrun", "test_daemon", "test_ranking", "test_kafka")
+
+os.environ.update(CHEAP)
 os.environ["PYTHONPATH"] = str(TESTS.parent)  # A command that a test starts runs this tree, whichever is installed.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):  # Each command would compile torch's source anew.
+    os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix = str(TESTS.parent / "build" / "bytecode")
+    sys.dont_write_bytecode = False
+os.fsync = lambda descriptor: None  # No test cuts the power. Commands in processes of their own still call it.
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: (*FIRST, item.path.stem).index(item.path.stem))
+    gc.freeze()  # Collections then pass over all that was imported.
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """The environment reaches every `Config`, also those of wider fixtures and of other processes."""
-    key, value = LITTLE_REHEARSAL.split("=")
-    os.environ[variable := f"NEXTWATCH_{key.replace('.', '__').upper()}"] = value
+    os.environ.update(CHEAP)
     if item.get_closest_marker("quality") or item.path.is_relative_to(TESTS / "models"):
-        del os.environ[variable]
+        for variable in CHEAP:
+            del os.environ[variable]
 
 
 def pytest_runtest_logreport(report):

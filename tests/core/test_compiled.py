@@ -44,7 +44,8 @@ def package():
 
 def run(place=0, **variables):
     """The last line that the program prints."""
-    command, variables = [sys.executable, "-B", "-c", PROGRAM, str(place)], {"HOME": f"{Path.cwd()}/home"} | variables
+    command = sys.executable, "-B", "-c", PROGRAM, str(place)
+    variables = {"HOME": f"{Path.cwd()}/home", "PYTHONPYCACHEPREFIX": sys.pycache_prefix or ""} | variables
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     return (done.stderr + done.stdout).splitlines()[-1]
 

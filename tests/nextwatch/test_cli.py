@@ -6,12 +6,12 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from harness.helpers import SMALL, as_flags, nextwatch, simulated, watch
+from harness.helpers import FEW_STEPS, as_flags, nextwatch, simulated, watch
 from nextwatch import Recommender
 
 
 def replay(*logs):
-    return nextwatch("replay", *logs, "-m", "model", "--json", *as_flags(*SMALL))
+    return nextwatch("replay", *logs, "-m", "model", "--json", *as_flags(*FEW_STEPS))
 
 
 def test_help_imports_nothing_heavy():

@@ -31,11 +31,13 @@ from nextwatch.core.hashing import key_of
 from nextwatch.storage import snapshot
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.kept import roll_back
+from nextwatch.stream.features.store import FeatureStore
 from nextwatch.stream.screening.dead_letters import mentions
 from nextwatch.training import jobs, policy
 
 ANN, DAY = "ann@example.org", 86400
 CONFIG = configured(*SMALL, KEEP_ALL)
+ITEM_KEYS = FeatureStore(CONFIG).layout.places.profile
 
 
 def forget(seconds, user=ANN):
@@ -64,7 +66,7 @@ def traces():
             for name, array in snapshot.read(path).state.items():
                 keys = array["key"] if name.endswith("pages") else array[:, 1:] if name.endswith(".keys") else []
                 if name.startswith("learner.towers") and name.endswith(".keys"):  # These end in any item at all.
-                    keys = keys[:, :-12]
+                    keys = keys[:, :-ITEM_KEYS]
                 found += [path] if np.isin(keys, private).any() else []
     return found
 

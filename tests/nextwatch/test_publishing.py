@@ -10,18 +10,28 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from harness.helpers import SMALL, as_flags, assert_same_state, configured, event, nextwatch, simulated, wait_for, watch
+from harness.helpers import (
+    FEW_STEPS,
+    LARGE_BATCHES,
+    as_flags,
+    assert_same_state,
+    configured,
+    event,
+    nextwatch,
+    simulated,
+    wait_for,
+    watch,
+)
 from nextwatch import NextwatchError, Recommender, Trainer, indexer
 from nextwatch.core.hashing import key_of
 from nextwatch.evaluation.monitor import Monitor
-from nextwatch.simulation.site import Site
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.kept import roll_back, thin_out
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.training.policy import LivePolicy
 
 USERS = ["u1", "u2", "u3", "nobody"]
-BY_HAND = (*SMALL, "publish.every=1d")
+BY_HAND = (*FEW_STEPS, "publish.every=1d")
 
 
 @pytest.fixture(scope="module")
@@ -240,14 +250,21 @@ def test_weights_that_are_not_finite_are_held_back(events, trainer):
         assert reader.refresh() and reader.pinned is None and not mended.status()["alerts"]
 
 
+@pytest.fixture(scope="module")
+def well_trained(tmp_path_factory):
+    """A model's folder, and the events that follow."""
+    folder, events = tmp_path_factory.mktemp("model"), simulated(240_000, users=300, items=400)
+    with Trainer(configured(*BY_HAND), folder) as trainer:
+        trainer.feed(events[:80_000])
+    return folder, events[80_000:]
+
+
 @pytest.mark.parametrize("part", ["towers", "ranker"])
-def test_a_model_whose_quality_collapses_is_held_back_until_it_recovers(part):
+def test_a_model_whose_quality_collapses_is_held_back_until_it_recovers(well_trained, part):
     frozen = [f"{model}.{rate}_rate=1e-9" for model in ("retrieval", "ranker") for rate in ("learning", "embedding")]
-    parts = pl.concat(Site(300, 400).events(240_000)).iter_slices(2000)
-    with Trainer(configured(*BY_HAND), "model") as trainer:
-        for _ in range(40):
-            trainer.feed(next(parts))
-    with Trainer(configured(*BY_HAND, *frozen), "model") as trainer:
+    shutil.copytree(well_trained[0], "model")
+    parts = well_trained[1].iter_slices(2000)
+    with Trainer(configured(*BY_HAND, *LARGE_BATCHES, *frozen), "model") as trainer:
         monitor, verdicts = Monitor(trainer.config, trainer.model, trainer.pipeline), []
         monitor._searches.share, trainer.on_samples = np.inf, monitor.observe
         factor, sound = 1, 0
@@ -298,7 +315,7 @@ def test_a_forgotten_user_leaves_servers_and_then_the_disk(events):
 
 
 def test_the_last_feed_is_published_though_no_other_follows(events):
-    with Trainer(configured(*SMALL), "model") as trainer:
+    with Trainer(configured(*FEW_STEPS), "model") as trainer:
         step(trainer, events[:1000])
         reader = Recommender.open("model")
         for item in "abc":
@@ -337,7 +354,7 @@ def test_a_reload_that_fails_is_tried_again(events, trainer, monkeypatch):
 def test_one_step_back_from_a_replay_is_to_before_it(events):
     for name, part in (("good", events[:10_000]), ("bad", events[10_000:])):
         part.write_parquet(f"{name}.parquet")
-        nextwatch("replay", f"{name}.parquet", "-m", "model", *as_flags(*SMALL, "publish.every=0"))
+        nextwatch("replay", f"{name}.parquet", "-m", "model", *as_flags(*FEW_STEPS, "publish.every=0"))
     assert [row["events_read"] for row in rollback("--list")] == [20_000, 10_000]
     assert rollback()["events_read"] == 10_000
 

@@ -7,8 +7,8 @@ import polars as pl
 import pytest
 
 from harness.helpers import (
+    FEW_STEPS,
     KEEP_ALL,
-    SMALL,
     assert_same_state,
     configured,
     copied,
@@ -31,7 +31,7 @@ from nextwatch.storage.kept import roll_back
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.training import policy
 
-RULES = (*SMALL, KEEP_ALL, "threads=1", "ranks.merge_every=500", "ranker.rehearsal=0.5")
+RULES = (*FEW_STEPS, KEEP_ALL, "threads=1", "ranks.merge_every=500", "ranker.rehearsal=0.5")
 USERS = [f"u{n}" for n in range(200)]
 
 
@@ -178,7 +178,9 @@ def users_of(rank, size):
 def test_a_rank_with_no_traffic_keeps_time_and_gets_the_model():
     (quiet, *_), (busy, *_) = users_of(0, 2), users_of(1, 2)
     traffic = [shown(0, quiet), *(event("user", n, busy, None) for n in range(1, 800, 10))]
-    (leader, other), learned = train(2, lambda trainer: trainer.feed(traffic), "ranks.merge_every=2")
+    (leader, other), learned = train(
+        2, lambda trainer: trainer.feed(traffic), "ranks.merge_every=2", "ranker.max_wait=5m"
+    )
     assert len(learned) == 1 and leader.counted["open_windows"] == 0
     assert other.ranker.samples == 1 and other.learner.batches == 0
 

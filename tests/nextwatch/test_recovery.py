@@ -14,7 +14,8 @@ from polars.testing import assert_frame_equal
 
 from harness import soak
 from harness.helpers import (
-    SMALL,
+    FEW_STEPS,
+    LARGE_BATCHES,
     as_flags,
     assert_same_state,
     background,
@@ -45,7 +46,7 @@ def either_writer(request, monkeypatch):
 
 
 def train(events, *rules):
-    with Trainer(configured(*SMALL, *rules), "model") as trainer:
+    with Trainer(configured(*FEW_STEPS, *rules), "model") as trainer:
         trainer.feed(events)
     return trainer
 
@@ -59,21 +60,25 @@ def events_read():
 
 
 def test_a_replay_that_is_killed_ends_with_the_same_weights_bit_for_bit():
-    simulated(300_000, users=3000, items=1000).write_parquet("log.parquet")
-    dice, store, flags = random.Random(0), ModelDirectory("model").checkpoints, as_flags(*SMALL, "checkpoint.every=0")
+    simulated(200_000, users=3000, items=1000).write_parquet("log.parquet")
+    dice, store, flags = (
+        random.Random(0),
+        ModelDirectory("model").checkpoints,
+        as_flags(*FEW_STEPS, *LARGE_BATCHES, "checkpoint.every=0"),
+    )
     nextwatch("replay", "log.parquet", "-m", "undisturbed", *flags)
     for _ in range(3):
         before = store.numbers()
         with background("replay", "log.parquet", "-m", "model", *flags):
             wait_for(lambda before=before: store.numbers() != before)
-            time.sleep(dice.random() / 2)
-        assert 0 < events_read() < 300_000
+            time.sleep(dice.random() / 4)
+        assert 0 < events_read() < 200_000
     nextwatch("replay", "log.parquet", "-m", "model", *flags)
     assert_same_state(store.newest().state, ModelDirectory("undisturbed").checkpoints.newest().state)
 
 
 def test_a_checkpoint_holds_its_own_moment_though_training_goes_on(events, either_writer):
-    with Trainer(configured(*SMALL), "model") as trainer:
+    with Trainer(configured(*FEW_STEPS), "model") as trainer:
         trainer.feed(events[:6000])
         moment = copied(trainer.train_state.state())
         trainer.checkpoint(wait=False)
@@ -295,7 +300,7 @@ def test_new_features_start_with_no_effect_and_removing_them_restores_everything
 
 
 def test_new_computed_features_start_with_no_effect_in_servers_and_trainers(events, monkeypatch):
-    with Trainer(configured(*SMALL), "model") as trainer:
+    with Trainer(configured(*FEW_STEPS), "model") as trainer:
         for part in events[:8000].iter_slices(4000):
             trainer.feed(part)
             trainer.publish()
@@ -330,14 +335,14 @@ def test_memory_and_disk_level_off_with_ever_new_users_and_items():
         "ranker.rehearsal_size=5000",
         "join.window=1s",
     )
-    rules = *SMALL, *budgets, *rest, "checkpoint.every=0"
+    rules = *FEW_STEPS, *LARGE_BATCHES, *budgets, *rest, "checkpoint.every=0"
     _, memory, disk, occupancy = zip(*soak.run(Path("model"), 500_000, rules, chunk=5000), strict=True)
     assert set(occupancy[4].values()) == {1} and soak.is_flat(memory) and soak.is_flat(disk)
 
 
 def test_a_checkpoint_that_is_given_up_leaves_nothing_and_is_made_good_by_the_next(events, monkeypatch):
     monkeypatch.setattr(policy, "FORK_ABOVE", 0)
-    with Trainer(configured(*SMALL), "model") as trainer:
+    with Trainer(configured(*FEW_STEPS), "model") as trainer:
         trainer.feed(events[:1000])
         with monkeypatch.context() as patch:
             patch.setattr(store, "sync", lambda path: time.sleep(60))

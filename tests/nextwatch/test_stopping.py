@@ -1,5 +1,6 @@
 """What a second signal does."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def test_a_second_signal_ends_a_slow_stop(number):
 
 
 def test_a_rank_takes_a_signal_that_its_launcher_repeats_for_the_same_stop():
-    rank = {"TORCHELASTIC_RUN_ID": "job"}
+    rank = os.environ | {"TORCHELASTIC_RUN_ID": "job"}
     with subprocess.Popen([sys.executable, "-c", PROGRAM], stdout=subprocess.PIPE, text=True, env=rank) as process:
         for state in ("running\n", "stopping\n"):
             assert process.stdout.readline() == state

@@ -14,13 +14,13 @@ import psutil
 import pytest
 
 from harness.broker import free_port
-from harness.helpers import KEEP_ALL, NEXTWATCH, SMALL, as_flags, configured, nextwatch, send, simulated, wait_for
+from harness.helpers import FEW_STEPS, KEEP_ALL, NEXTWATCH, as_flags, configured, nextwatch, send, simulated, wait_for
 from nextwatch import Recommender, Trainer
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.stream.formats.json_lines import to_json
 from nextwatch.stream.pipeline import Pipeline
 
-RULES = (*SMALL, KEEP_ALL, "checkpoint.every=0", "metrics.port=0", "ranks.merge_every=1000", "ranks.timeout=2m")
+RULES = (*FEW_STEPS, KEEP_ALL, "checkpoint.every=0", "metrics.port=0", "ranks.merge_every=1000", "ranks.timeout=2m")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--max-restarts", "2")
 USERS = [f"u{n}" for n in range(200)]
 
@@ -148,7 +148,7 @@ def test_two_nodes_in_separate_network_namespaces_train_one_model_though_the_lea
     namespace = "unshare", "--map-root-user", "--net"
     if subprocess.run([*namespace, "ip", "link", "add", "type", "veth"], capture_output=True).returncode:
         pytest.skip("network namespaces cannot be made here")
-    events = simulated(100_000)
+    events = simulated(40_000)
     events.write_parquet("log.parquet")
     nodes = "--nnodes", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "10.77.0.1:29400", "--rdzv-id", "job"
     replay = "-m", "nextwatch", "replay", "log.parquet", "-m", "model", "--json", *as_flags(*RULES)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from polars.testing import assert_frame_equal
 
-from harness.helpers import SMALL, assert_same_state, configured, event, shown, simulated, watch
+from harness.helpers import FEW_STEPS, assert_same_state, configured, event, shown, simulated, watch
 from nextwatch import Config, ConfigError, InputError, NextwatchError, Recommender, Trainer
 
 
@@ -16,7 +16,7 @@ def events():
 
 @pytest.fixture
 def trainer(events):
-    with Trainer(configured(*SMALL), "model") as trained:
+    with Trainer(configured(*FEW_STEPS), "model") as trained:
         trained.feed(events)
         yield trained
 
@@ -24,7 +24,7 @@ def trainer(events):
 def test_the_weights_do_not_depend_on_chunks_restarts_or_being_asked(events, trainer):
     cuts = [0, *sorted(random.Random(0).sample(range(len(events)), 24)), len(events)]
     for first in range(0, 25, 5):
-        with Trainer(configured(*SMALL), "pieces") as pieces:
+        with Trainer(configured(*FEW_STEPS), "pieces") as pieces:
             for n in range(first, first + 5):
                 pieces.feed(events[cuts[n] : cuts[n + 1]])
                 pieces.recommender().recommend(["u1"])
@@ -32,7 +32,7 @@ def test_the_weights_do_not_depend_on_chunks_restarts_or_being_asked(events, tra
 
 
 def test_the_seed_changes_the_weights(events, trainer):
-    with Trainer(configured(*SMALL, "seed=1"), "other") as other:
+    with Trainer(configured(*FEW_STEPS, "seed=1"), "other") as other:
         other.feed(events)
     assert not other.towers.network.flat.equal(trainer.towers.network.flat)
 
@@ -96,6 +96,7 @@ def test_filters_and_withdrawals_leave_k_eligible_items(events, trainer):
     assert first in recommender.recommend(["new"], 1000)["item_id"]
 
 
+@pytest.mark.quality
 def test_the_model_learns_the_simulators_ground_truth():
     from nextwatch.simulation.site import TOPICS, Site
 
@@ -132,7 +133,7 @@ def test_feeding_what_is_nearly_all_too_late_raises_with_the_reason(events, trai
 
 def test_a_restart_does_not_make_a_stale_batch_count_for_more(events, trainer):
     trainer.close()
-    with Trainer(configured(*SMALL), "model") as reopened:
+    with Trainer(configured(*FEW_STEPS), "model") as reopened:
         reopened.feed(events[:2000].filter(type="impression"))
         assert reopened.counts()["too_late"] > 1000
 
@@ -166,7 +167,7 @@ def test_a_gpu_learns_what_the_cpu_does_and_a_server_needs_none():
     pairs, found = {"user_id": ["u1", "u2"], "item_id": ["jazz-2", "jazz-10"]}, []
     for device in ("cpu", "cuda"):
         for part in simulated(4000).iter_slices(2000):
-            with Trainer(configured(*SMALL, f"device={device}"), device) as trainer:
+            with Trainer(configured(*FEW_STEPS, f"device={device}"), device) as trainer:
                 trainer.feed(part)
         found.append(Recommender.open(device).score(pairs)["watch_probability"].to_list())
     assert found[1] == pytest.approx(found[0], rel=0.05)

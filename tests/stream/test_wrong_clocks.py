@@ -7,7 +7,19 @@ import numpy as np
 import polars as pl
 import pytest
 
-from harness.helpers import KEEP_ALL, SMALL, START, clean, configured, event, sample, shown, time_passes, watch
+from harness.helpers import (
+    FEW_STEPS,
+    KEEP_ALL,
+    SMALL,
+    START,
+    clean,
+    configured,
+    event,
+    sample,
+    shown,
+    time_passes,
+    watch,
+)
 from nextwatch import InputError, Trainer
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.settings import SECOND
@@ -132,7 +144,7 @@ def test_from_one_sorted_log_after_another(seed):
     timed = traffic(dice, dice.choice([10, 40]))
     first, second = timed[: len(timed) * 2 // 3], [sent for _, sent in timed[len(timed) * 2 // 3 :]]
     first = with_wrong_clocks(dice, first)
-    with Trainer(configured(*SMALL, "ranker.rehearsal=0"), "model") as trainer:
+    with Trainer(configured(*SMALL, "retrieval.max_wait=1d", "ranker.max_wait=1d"), "model") as trainer:
         replay(trainer, "first.parquet", first)
         assert replay(trainer, "second.parquet", second)["accepted"] == len(first) + len(second)
         assert trainer.pipeline.clock.now == pytest.approx(second[-1]["ts"] * 1000, abs=600 * SECOND)
@@ -143,7 +155,7 @@ def test_a_second_hosts_log_of_the_same_hours_is_refused_before_anything_is_lear
     def host(name, start, stop):
         return [watch(at, f"{name}{at % 53}") for at in range(start * HOUR, stop * HOUR, 20)]
 
-    with Trainer(configured(*SMALL), "model") as trainer:
+    with Trainer(configured(*FEW_STEPS), "model") as trainer:
         before = replay(trainer, "a.parquet", host("a", 0, 12))
         for _ in range(2):  # It is not marked as finished.
             with pytest.raises(InputError, match=r"b\.parquet.*too late.*together"):
