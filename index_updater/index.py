@@ -13,7 +13,7 @@ from nextwatch.core.rows import regrown
 from nextwatch.core.state import State, Stateful
 from nextwatch.index_updater.inverted_lists import InvertedLists
 from nextwatch.index_updater.partition import Partition
-from nextwatch.index_updater.search import REMOVED, Found, exact
+from nextwatch.index_updater.search import REMOVED, Found, exact, exact_among
 
 DEPTH = 100  # `nprobe` is tuned for so many results
 FEW = 20_000  # A filter that leaves no more than this is searched exactly.
@@ -77,8 +77,11 @@ class ItemIndex(Stateful):
         k = min(k, count)
         if not (self.lists and k and len(queries)) or (allowed is not None and count <= FEW):
             return self._exact(queries, k, allowed)
-        nprobe = int(self.nprobe * max(k / DEPTH, 1) ** 0.5 * self._size / count)
-        found = self.lists.search(queries, k, nprobe, allowed)
+        nprobe = int(self.nprobe * max(k / DEPTH, 1) ** 0.5)
+        if allowed is None:
+            found = self.lists.search(queries, k, nprobe)
+        else:
+            found = self.lists.search_among(queries, k, nprobe, allowed[: self._size])
         if len(short := np.flatnonzero(found.rows[:, -1] < 0)):
             found.scores[short], found.rows[short] = self._exact(queries[short], k, allowed)
         return found
@@ -86,9 +89,7 @@ class ItemIndex(Stateful):
     def _exact(self, queries: Array, k: int, allowed: Array | None) -> Found:
         if allowed is None:
             return exact(queries, self.vectors, k)
-        among = np.flatnonzero(allowed[: self._size])
-        scores, rows = exact(queries, self._vectors.take(among, axis=0), k)
-        return Found(scores, np.append(among, -1)[rows])
+        return exact_among(queries, self.vectors, np.flatnonzero(allowed[: self._size]), k)
 
     def rebuild(self, partition: Callable[[Array], Partition]) -> None:
         """In the background, partition the vectors and fill new inverted lists. `finish_rebuild` swaps them in."""

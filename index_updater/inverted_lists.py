@@ -1,12 +1,18 @@
 """The approximate index: FAISS inverted lists over a partition, with vectors replaced in place."""
 
+from typing import Any
+
 import faiss
 import numpy as np
 
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import regrown
 from nextwatch.index_updater.partition import Partition
-from nextwatch.index_updater.search import Found, exact, threads_for_pairs
+from nextwatch.index_updater.search import Found, exact, nothing, threads_for_pairs
+
+_SAMPLE_EVERY = 31  # rows, to estimate how many of each list a filter allows; a prime, as rows may follow a pattern
+_MARGIN = 4  # A filtered query meets at least so many vectors for each result.
+_SKIPS_PER_SCORE = 8  # To score a vector costs about as much as to pass over so many.
 
 
 class InvertedLists:
@@ -54,13 +60,29 @@ class InvertedLists:
             self.list_of, self._present = (regrown(a, needed * 9 // 8, 0, size) for a in (self.list_of, self._present))
             self.list_of[size:] = -1
 
-    def search(self, queries: Array, k: int, nprobe: int, allowed: Array | None) -> Found:
-        options = faiss.SearchParametersIVF(nprobe=min(nprobe, len(self)))
-        if allowed is not None:
-            bits = np.packbits(allowed, bitorder="little")
-            options.sel = selector = faiss.IDSelectorBitmap(len(bits), faiss.swig_ptr(bits))  # noqa: F841 (kept alive)
+    def search(self, queries: Array, k: int, nprobe: int, selector: Any = None) -> Found:
+        options = faiss.SearchParametersIVF(nprobe=min(nprobe, len(self)), sel=selector)
         with threads_for_pairs(len(queries) * nprobe * len(self)):
             return Found(*self._lists.search(queries, k, params=options))
+
+    def search_among(self, queries: Array, k: int, nprobe: int, allowed: Array) -> Found:
+        """Each query probes lists until it has met as many `allowed` [items] vectors as its `nprobe` best lists hold.
+
+        So a filter that leaves nothing near a query sends it further. A query finds nothing if it would go so far that
+        an exact search of the allowed vectors is cheaper.
+        """
+        sample = self.list_of[: len(allowed) : _SAMPLE_EVERY].compress(allowed[: len(self.list_of) : _SAMPLE_EVERY])
+        counts = np.bincount(sample[sample >= 0], minlength=len(self)) * _SAMPLE_EVERY
+        bits = np.packbits(allowed, bitorder="little")
+        selector = faiss.IDSelectorBitmap(len(bits), faiss.swig_ptr(bits))
+        found = nothing(len(queries), k)
+        for i, order in enumerate(exact(queries, self.partition.centroids, len(self)).rows):
+            passed, met = self._sizes[order].cumsum(), counts[order].cumsum()
+            usual = min(nprobe, len(self)) - 1
+            last = min(max(int(met.searchsorted(max(passed[usual], _MARGIN * k))), usual), len(self) - 1)
+            if passed[last] / _SKIPS_PER_SCORE + met[last] <= met[-1]:
+                found.scores[i], found.rows[i] = self.search(queries[i : i + 1], k, last + 1, selector)
+        return found
 
     def nprobe_to_find(self, queries: Array, rows: Array) -> Array:
         """For each of `rows` [queries, k] that is not -1, the least `nprobe` with which its query would find it."""

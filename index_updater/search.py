@@ -7,25 +7,54 @@ from typing import NamedTuple
 import faiss
 import numpy as np
 
-from nextwatch.core.jit import Array
+from nextwatch.core.jit import Array, prefetch, vector_kernel
 
 REMOVED = -1e30  # As the last element of a vector, it ranks a removed row below all others.
 _PAIRS_PER_THREAD = 2**22
+_WORTH_A_COPY = 8  # For so many queries, it pays to gather the vectors for a matrix product.
 
 
 class Found(NamedTuple):
-    """The results of a search. Both arrays are [queries, k], best first."""
+    """The results of a search. Both arrays are [queries, k], best first; or [k], for one query."""
 
     scores: Array
     rows: Array  # -1 where there are too few
 
 
+def nothing(queries: int, k: int) -> Found:
+    return Found(np.full((queries, k), REMOVED, np.float32), np.full((queries, k), -1))
+
+
 def exact(queries: Array, vectors: Array, k: int) -> Found:
     if not (len(queries) and len(vectors) and k):
-        return Found(np.full((len(queries), k), REMOVED, np.float32), np.full((len(queries), k), -1))
+        return nothing(len(queries), k)
     with threads_for_pairs(len(queries) * len(vectors)):
         scores, rows = faiss.knn(queries, vectors, k, faiss.METRIC_INNER_PRODUCT)
     return Found(scores, np.where(scores > REMOVED / 2, rows, -1))
+
+
+def exact_among(queries: Array, vectors: Array, rows: Array, k: int) -> Found:
+    """`exact`, over these rows only."""
+    if len(queries) >= _WORTH_A_COPY or k >= len(rows) or not k:
+        scores, places = exact(queries, vectors.take(rows, axis=0), k)
+    else:
+        scores = np.empty((len(queries), len(rows)), np.float32)
+        _scores(queries, vectors, rows, scores)
+        places = np.argpartition(-scores, k, axis=1)[:, :k]
+        places = np.take_along_axis(places, np.argsort(-np.take_along_axis(scores, places, axis=1)), axis=1)
+        scores = np.take_along_axis(scores, places, axis=1)
+    return Found(scores, np.where(scores > REMOVED / 2, np.append(rows, -1)[places], -1))
+
+
+@vector_kernel
+def _scores(queries: Array, vectors: Array, rows: Array, scores: Array) -> None:
+    for j, row in enumerate(rows):
+        prefetch(vectors, rows[min(j + 8, len(rows) - 1)])
+        for i in range(len(queries)):
+            total = np.float32(0)
+            for d in range(vectors.shape[1]):
+                total += queries[i, d] * vectors[row, d]
+            scores[i, j] = total
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 import os
 import signal
 import sys
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
+from pydantic.fields import FieldInfo
 
 import nextwatch
 from nextwatch import console
 from nextwatch.core.errors import ConfigError, NextwatchError
+from nextwatch.options import RecommendOptions, Values
 
 app = typer.Typer(
     help="A streaming trainer for YouTube-style recommenders.",
@@ -58,14 +61,43 @@ class Common(NamedTuple):
 
 
 def command(function: Callable[..., None]) -> None:
-    """Register a command that has the `Common` options after its own. It gets them as its first argument."""
+    """Register a command that has the `Common` options after its own. It gets them as its first argument.
+
+    If it takes `**options`, those are the options of `recommend`.
+    """
 
     def call(**given: Any) -> None:
         function(Common(*map(given.pop, Common._fields)), **given)
 
     (_, *own), shared = (inspect.signature(one).parameters.values() for one in (function, Common))
+    if own and own[-1].kind is inspect.Parameter.VAR_KEYWORD:
+        own[-1:] = [_flag(name, field) for name, field in RecommendOptions.model_fields.items()]
     vars(call)["__signature__"] = inspect.Signature([*own, *shared])  # Typer reads the options from this.
     app.command(function.__name__, help=function.__doc__)(call)
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """A list of values is a flag that may be repeated, and anything nested is JSON."""
+    flag, kind = f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}", field.annotation
+    annotation: Any
+    if kind == bool | None:
+        annotation = Annotated[bool | None, typer.Option(f"{flag}/--no-{flag[2:]}", help=field.description)]
+    elif kind == int | None:
+        annotation = Annotated[int | None, typer.Option(flag, min=1, help=field.description)]
+    elif kind in (str | None, Any):
+        annotation = Annotated[str | None, typer.Option(flag, help=field.description)]
+    elif kind in (list[str], list[Any], Values | None):
+        annotation = Annotated[list[str] | None, typer.Option(flag, help=f"{field.description} May be repeated.")]
+    else:
+        annotation = Annotated[Any, typer.Option(flag, parser=_json, metavar="JSON", help=field.description)]
+    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=annotation)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise typer.BadParameter(f"it cannot be read as JSON: {error}") from None
 
 
 @command
@@ -141,16 +173,26 @@ def launch(words: Annotated[list[str], typer.Argument(metavar="[TORCHRUN OPTIONS
 
 @command
 def recommend(
-    common: Common,
-    users: Annotated[list[str], typer.Argument(metavar="USER...")],
-    model: Model,
-    k: Annotated[int, typer.Option("-k", min=1, help="Items for each user.")] = 10,
-    include_watched: Annotated[bool, typer.Option("--include-watched", help="Allow what was just watched.")] = False,
+    common: Common, users: Annotated[list[str], typer.Argument(metavar="USER...")], model: Model, **options: Any
 ) -> None:
     """Print recommendations from the newest published model."""
     settings = common.configure()
-    rows = nextwatch.Recommender.open(model, settings).recommend(users, k, include_watched=include_watched)
+    RecommendOptions.read(options)  # before the model is loaded, which takes a while
+    rows = nextwatch.Recommender.open(model, settings).recommend(users, **options)
     console.print_rows(rows.to_dicts(), common.as_json)
+
+
+@command
+def export(common: Common, model: Model, output: Output) -> None:
+    """Write each available item's id, vector and attributes to a Parquet file."""
+    settings = common.configure()
+    if not (output.suffix.lower() == ".parquet" and output.parent.is_dir()):
+        raise ConfigError(f"{output}: the name must end in .parquet, and its folder must exist")
+    from nextwatch.export import write_frames
+
+    recommender = nextwatch.Recommender.open(model, settings)
+    count = write_frames([recommender.item_vectors()], output)
+    console.print_facts({"items": count, "version": recommender.version, "file": str(output)}, common.as_json)
 
 
 @command

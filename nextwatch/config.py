@@ -12,6 +12,7 @@ from nextwatch.core.errors import ConfigError
 from nextwatch.core.settings import Duration, Settings
 from nextwatch.index_updater.settings import IndexSettings
 from nextwatch.models.settings import RankerSettings, RetrievalSettings
+from nextwatch.options import Feed
 from nextwatch.stream.settings import HidingSettings, StreamSettings
 
 
@@ -65,6 +66,7 @@ class Config(BaseSettings, StreamSettings):
     checkpoint: CheckpointSettings = CheckpointSettings()
     publish: PublishSettings = PublishSettings()
     serving: ServingSettings = ServingSettings()
+    feeds: dict[str, Feed] = Field({})
     metrics: MetricsSettings = MetricsSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     log: LogSettings = LogSettings()

@@ -49,7 +49,7 @@ def print_status(status: Mapping[str, Any], as_json: bool) -> None:
 
 def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(rows))
+        print(json.dumps(rows, default=datetime.isoformat))
     elif rows:
         _print_aligned([list(rows[0]), *(list(row.values()) for row in rows)])
 

@@ -7,10 +7,11 @@ import numpy as np
 from nextwatch.core.jit import Array, kernel
 from nextwatch.core.merging import Shared, SharedTable, Touched, add_rows, before, shares
 from nextwatch.core.settings import NO_TIME
-from nextwatch.core.state import State, joined
+from nextwatch.core.state import State, joined, nest, unnest
 from nextwatch.stream.features import counters, popularity
-from nextwatch.stream.features.catalogue import COLUMNS, Catalogue, CatalogueArrays, claim_item, packed, unpacked
+from nextwatch.stream.features.catalogue import COLUMNS, Catalogue, CatalogueArrays, claim_item
 from nextwatch.stream.features.featurise import overlay, overlay_numbers
+from nextwatch.stream.features.texts import packed, unpacked
 from nextwatch.stream.screening.clock import is_far_ahead
 from nextwatch.stream.screening.counts import EventCounts
 
@@ -38,13 +39,30 @@ class SharedCatalogue(SharedTable[Catalogue]):
         changed = np.flatnonzero((tokens != old_tokens).any(axis=1))
         sent = np.zeros_like(tokens)  # A list is sent whole if any of it has changed.
         sent[changed] = tokens[changed] * ((tokens != old_tokens)[changed] @ self._same_attribute)
-        return packed(own.names[touched.rows]) | {
-            "items": items,
-            "tokens": sent,
-            "numbers": np.where((numbers == old_numbers) & ~new[:, None], np.nan, numbers),
-            "activity": counts["counts"] - old_counts["counts"],
-            "mixture": own.mixture.copy(),
-        }
+        return (
+            own.names.pack(touched.rows)
+            | self._new_texts(touched, tokens)
+            | {
+                "items": items,
+                "tokens": sent,
+                "numbers": np.where((numbers == old_numbers) & ~new[:, None], np.nan, numbers),
+                "activity": counts["counts"] - old_counts["counts"],
+                "mixture": own.mixture.copy(),
+            }
+        )
+
+    def _new_texts(self, touched: Touched, tokens: Array) -> State:
+        """The texts that this rank has changed, with what `Catalogue.keep_texts` needs to know of their items."""
+        known, columns = np.flatnonzero(touched.agreed_rows >= 0), {}
+        for name, column in self.own.texts.items():
+            texts = column.read(touched.rows)
+            same = texts.gather(known).eq_missing(self.agreed.texts[name].read(touched.agreed_rows[known]))
+            columns[name] = texts.scatter(known[same.to_numpy()], None)
+        changed = np.flatnonzero(np.any([texts.is_not_null().to_numpy() for texts in columns.values()], axis=0))
+        update = {"described": touched.keys[changed], "described_tokens": tokens[changed]}
+        for name, texts in columns.items():
+            update |= nest(f"texts.{name}", packed(texts.gather(changed)))
+        return update
 
     def _fold(self, updates: Sequence[State]) -> None:
         columns = [joined(updates, name) for name in ("keys", *COLUMNS)]
@@ -53,6 +71,8 @@ class SharedCatalogue(SharedTable[Catalogue]):
         _fold_items(catalogue, np.argsort(columns[1]["updated"], kind="stable"), self._first_slots, tuple(columns))
         for one in updates:
             self.agreed.name(one["keys"], unpacked(one))
+            texts = {name: unpacked(unnest(f"texts.{name}", one)) for name in self.agreed.texts}
+            self.agreed.keep_texts(one["described"], one["described_tokens"], texts)
         mixture, mixtures = catalogue.mixture, joined(updates, "mixture")
         if (steps := mixtures["updates"] - mixture["updates"]).any():
             taken = shares(np.zeros_like(steps), steps / np.minimum(mixture["updates"] + 1, popularity.MEMORY))

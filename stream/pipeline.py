@@ -20,7 +20,7 @@ from nextwatch.stream.join.outage import Outage
 from nextwatch.stream.join.pending import PendingSamples
 from nextwatch.stream.normalise.encode import Encoder
 from nextwatch.stream.sampling.sampler import Sampler
-from nextwatch.stream.schema import DRAIN, TICK, USER, YES
+from nextwatch.stream.schema import ACCEPTED, DRAIN, TICK, USER, YES
 from nextwatch.stream.screening.clock import Clock
 from nextwatch.stream.screening.counts import EventCounts
 from nextwatch.stream.screening.tombstones import Tombstones
@@ -131,7 +131,9 @@ class Pipeline(Stateful):
             self.screen(events.head)
         samples = self._run(events)
         if "item_id" in frame.columns:
-            self.features.catalogue.name(events.head["item"], frame["item_id"])
+            catalogue, items = self.features.catalogue, events.head["item"]
+            catalogue.name(items, frame["item_id"])
+            catalogue.keep_texts(items * (events.head["fate"] == ACCEPTED), events.keys, frame.to_dict())
         self.event_counts.enter(frame, events.head["fate"], ~frame["_copy"].to_numpy() if shuffled else slice(None))
         if not self._warned and self.full:
             self._warned = True

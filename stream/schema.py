@@ -29,6 +29,8 @@ EVENT = record(
     user=np.int64,
     item=np.int64,
     request=np.int64,
+    merge_from=np.int64,  # a user whose history moves
+    merge_into=np.int64,  # and to whom: the event's user, but see shuffle.py
     published=np.int64,  # 0 where absent
     actions=np.int64,  # a key of the list of actions, only to tell events apart
     now=np.int64,  # the stream's clock once this event has arrived
@@ -87,6 +89,7 @@ CORE_FIELDS = {
     "user_id": "category",
     "item_id": "category",
     "request_id": "category",
+    "merge_from": "category",
     "watched": "flag",
     "watch_seconds": "number",
     "action": "category",

@@ -13,7 +13,7 @@ from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import joined
 from nextwatch.core.team import Team, rank_of
 from nextwatch.stream.pipeline import Pipeline
-from nextwatch.stream.schema import ACCEPTED, EVENT, ITEM, TICK
+from nextwatch.stream.schema import ACCEPTED, EVENT, ITEM, TICK, USER
 from nextwatch.stream.screening.clock import TIMING, timing_of
 from nextwatch.stream.sources.ordering import in_order, stack
 
@@ -49,6 +49,7 @@ class Shuffle:
             tick = {f"_{name}": timeline[name][stop - 1].item() for name in _STAMPS}
             tick |= {"type": TICK, "_fate": ACCEPTED, "_copy": True}
             yield stack([mine[first:last], pl.DataFrame([tick], {name: mine.schema[name] for name in tick})])
+            self._hand_over(mine[first:last])
 
     def _screened(self, events: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
         """The events with their time, their fate and their place among all ranks' events; and the times of those."""
@@ -71,10 +72,45 @@ class Shuffle:
         good = events["_fate"].to_numpy() == ACCEPTED
         users = hash_text(events["user_id"]) if "user_id" in events.columns else np.zeros(len(events), np.int64)
         ranks, items = rank_of(users * good, self._team.size), good & (events["type"].to_numpy() == ITEM)
+        notices, senders = _merge_notices(events.with_columns(_rank=ranks).filter(good))
         messages = []
         for rank in range(self._team.size):
             copies = events.filter(items & (ranks != rank)).drop("user_id", strict=False).with_columns(_copy=True)
-            stack([events.filter(ranks == rank), copies]).write_ipc_stream(message := io.BytesIO())
+            parts = [events.filter(ranks == rank), copies, notices.filter(senders != rank)]
+            stack(parts).write_ipc_stream(message := io.BytesIO())
             messages.append(message.getvalue())
         mine = stack([pl.read_ipc_stream(message) for message in self._team.all_to_all(messages)])
         return in_order(mine, mine["_order"].to_numpy())
+
+    def _hand_over(self, events: pl.DataFrame) -> None:
+        """After a round, send the histories that merges have left with other ranks' users to those ranks."""
+        features, team = self._pipeline.features, self._team
+        users = np.unique(hash_text(events["_merge_into"].drop_nulls()))
+        users = users[(rank_of(users, team.size) != team.rank) & (features.users.table.find(users) >= 0)]
+        if team.anyone(len(users) > 0):
+            moving = features.new_users()
+            moving.take_over(features.users, users)
+            for state in team.all_gather_arrays(moving.state()):
+                moving.restore(state)
+                users = moving.table.owners
+                features.users.take_over(moving, users[rank_of(users, team.size) == team.rank])
+
+
+def _merge_notices(events: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
+    """A copy of each merge and forget for the other ranks, and the rank that has the event itself.
+
+    A merge takes place on whichever rank has the history, which is handed over when the round ends. A forget must
+    reach a history that is waiting for that, so its copy is a merge into nobody.
+    """
+    absent = {"user_id": pl.String, "merge_from": pl.String, "forget": pl.Boolean}
+    events = events.filter(pl.col("type") == USER).with_columns(
+        pl.lit(None, dtype).alias(name) for name, dtype in absent.items() if name not in events.columns
+    )
+    forget = pl.col("forget").fill_null(False)
+    events = events.filter(pl.col("user_id").is_not_null() & (forget | pl.col("merge_from").is_not_null()))
+    notices = events.select(
+        *("ts", "type", "_fate", "_catalogue", "_order", *(f"_{name}" for name in _STAMPS)),
+        merge_from=pl.when(forget).then("user_id").otherwise("merge_from"),
+        _merge_into=pl.when(~forget).then("user_id"),
+    )
+    return notices.with_columns(_copy=True), events["_rank"].to_numpy()

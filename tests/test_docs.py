@@ -45,7 +45,7 @@ def run_python(program):
 
 
 @pytest.mark.quality
-@pytest.mark.parametrize("name", ["events", "sampling", "serving"])
+@pytest.mark.parametrize("name", ["events", "sampling", "serving", "feeds"])
 def test_the_worked_examples(name):
     printed = None
     for language, text in blocks(ROOT / "docs" / f"{name}.md"):

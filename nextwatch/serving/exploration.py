@@ -1,14 +1,16 @@
 """Exploration by randomised optimism: an item that may be better than it seems gets a chance to show it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nextwatch.core.hashing import draw
-from nextwatch.core.jit import Array, inner, kernel
+from nextwatch.core.jit import Array, kernel
 from nextwatch.core.settings import SECOND
 from nextwatch.index_updater.search import Found
 from nextwatch.models.retrieval.towers import Towers
+from nextwatch.serving.filters import Eligible
 from nextwatch.stream.features.store import FeatureStore
 
 NEWEST, ROTATING = 2048, 2048  # items in the pool
@@ -57,28 +59,30 @@ class Explorer:
         self._features, self._towers, self._seed = features, towers, seed
         self._state: tuple[int, ...] = ()
 
-    def candidates(self, queries: Array, users: Array, taken: Array, allowed: Array | None, strength: float) -> Found:
-        """For each user, the pool's most promising items that are `allowed`, and not among their `taken` rows."""
+    def candidates(self, queries: Array, users: Array, eligible: Sequence[Eligible], strength: float) -> list[Found]:
+        """For each user, the most promising items of the pool that are eligible for them."""
         self._follow()
-        pool = self._pool
-        lifts = queries @ pool.vectors.T
-        promise = lifts + pool.log_appeal
-        _add_bonuses(self._draws, users.copy(), pool.keys, strength * pool.uncertainty, promise)
-        if allowed is not None:
-            promise[:, ~allowed[pool.rows]] = -np.inf
-        places = np.searchsorted(pool.rows, taken)
-        inside = np.append(pool.rows, -2)[places] == taken
-        promise[inside.nonzero()[0], places[inside]] = -np.inf
-        best = np.argpartition(-promise, min(CANDIDATES, len(pool.rows)) - 1, axis=1)[:, :CANDIDATES]
-        rows = np.where(np.take_along_axis(promise, best, axis=1) > -np.inf, pool.rows[best], -1)
-        return Found(np.take_along_axis(lifts, best, axis=1) + self._towers.prior(pool.popularity[best]), rows)
+        pool, found = self._pool, []
+        uncertainty, count = strength * pool.uncertainty, min(CANDIDATES, len(pool.rows))
+        for lifts, user, one in zip(queries @ pool.vectors.T, users.tolist(), eligible, strict=True):
+            promise = lifts + pool.log_appeal + self._bonuses(user, pool.keys, uncertainty)
+            promise[~one.has(pool.rows)] = -np.inf
+            best = np.argpartition(-promise, count - 1)[:count]
+            best = best[promise[best] > -np.inf]
+            found.append(Found(lifts[best] + self._towers.prior(pool.popularity[best]), pool.rows[best]))
+        return found
 
-    def optimistic(self, values: Array, users: Array, rows: Array, strength: float) -> Array:
-        """The `values` of pairs of a user and a row of the catalogue, with their bonuses."""
+    def uncertainty(self, rows: Array) -> Array:
         self._follow()
-        bonuses = strength * self._assess(rows)[1]
-        _draw_bonuses(self._draws, users.copy(), self._features.catalogue.table.owners[rows], bonuses)
-        return np.asarray(values + np.abs(values) * np.expm1(bonuses))
+        return self._assess(rows)[1]
+
+    def optimistic(self, values: Array, user: int, items: Array, uncertainty: Array) -> Array:
+        """The `values` of some items for a user, with their bonuses."""
+        return np.asarray(values + np.abs(values) * np.expm1(self._bonuses(user, items, uncertainty)))
+
+    def _bonuses(self, user: int, items: Array, uncertainty: Array) -> Array:
+        _draw_bonuses(self._draws, user, items, bonuses := uncertainty.copy())
+        return bonuses
 
     def _assess(self, rows: Array) -> tuple[Array, Array]:
         """The appeal of these items, and how much there is to gain from knowing it better."""
@@ -105,22 +109,9 @@ class Explorer:
         self._state, self._draws = state, _Draws(self._seed + period, float(share))
 
 
-@inner
-def _deviations(draws: _Draws, user: int, item: int) -> float:
-    random = draw(draws.salt ^ user, item) / draws.share
-    return 1 + random if random < 1 else 0.0
-
-
 @kernel
-def _add_bonuses(draws: _Draws, users: Array, items: Array, uncertainty: Array, scores: Array) -> None:
-    """`scores` is [users, items]."""
-    for i, user in enumerate(users):
-        for j, item in enumerate(items):
-            scores[i, j] += uncertainty[j] * _deviations(draws, user, item)
-
-
-@kernel
-def _draw_bonuses(draws: _Draws, users: Array, items: Array, uncertainty: Array) -> None:
-    """Turn the `uncertainty` of each pair into its bonus."""
-    for i, user in enumerate(users):
-        uncertainty[i] *= _deviations(draws, user, items[i])
+def _draw_bonuses(draws: _Draws, user: int, items: Array, uncertainty: Array) -> None:
+    """Turn the `uncertainty` of each item into its bonus."""
+    for i, item in enumerate(items):
+        random = draw(draws.salt ^ user, item) / draws.share
+        uncertainty[i] *= 1 + random if random < 1 else 0.0

@@ -32,6 +32,6 @@ class Objectives:
     def values(self, predictions: Array) -> Array:
         return np.asarray((self._worths[:, None] * predictions).sum(axis=0))
 
-    def columns(self, predictions: Array) -> list[pl.Series]:
-        columns = zip([*self._names, "value"], [*predictions, self.values(predictions)], strict=True)
+    def columns(self, predictions: Array, values: Array) -> list[pl.Series]:
+        columns = zip([*self._names, "value"], [*predictions, values], strict=True)
         return [pl.Series(name, column, nan_to_null=True) for name, column in columns]

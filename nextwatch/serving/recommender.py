@@ -1,50 +1,32 @@
-"""Answers from a model: retrieve, leave out what is not eligible, rank."""
+"""The Python interface to a model. It reads a call's arguments, and makes frames of what `steps.py` finds."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from nextwatch.config import Config
-from nextwatch.core.errors import InputError
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.nesting import check_shape
-from nextwatch.core.rows import Rows
-from nextwatch.serving.exploration import Explorer, strength_of
+from nextwatch.index_updater.search import REMOVED, Found
+from nextwatch.indexer import STRIDE
+from nextwatch.options import ItemOptions, RecommendOptions, RetrieveOptions, UserOptions
+from nextwatch.serving import similarity
 from nextwatch.serving.follower import Follower, Servable
 from nextwatch.serving.objectives import Objectives
+from nextwatch.serving.plan import Plan, Planner
+from nextwatch.serving.shaping import Scored
+from nextwatch.serving.steps import Batch, Steps
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.requests import RequestReader, used_columns
 
-MAX_K = 10_000
+RETRIEVED = 200  # by default
 _PAIRS_AT_ONCE, _USERS_AT_ONCE = 16384, 512  # They bound the memory of a large batch.
-_FEW_EXCLUDED = 500  # More than this are masked, and not fetched only to be dropped.
-_SIMILAR_CANDIDATES = 500
-
-Filter = Mapping[str, Any]
-
-
-class _RequestOptions(NamedTuple):
-    """What a request says besides its users."""
-
-    allowed: Array | None  # a mask of the catalogue
-    excluded: Array  # rows of the catalogue
-    history: Array | None  # keys, newest first
-    include_watched: bool
-    exploration: float
-
-
-class _Candidates(NamedTuple):
-    """Retrieved items, request by request. Each array has the shape (candidates,)."""
-
-    request: Array  # which of the requests it is for
-    rows: Array  # its row in the catalogue
-    scores: Array
 
 
 class Recommender:
@@ -52,20 +34,23 @@ class Recommender:
 
     Get one from `Recommender.open` or `Trainer.recommender`. It never changes the model.
     Threads may share an opened one. Each call answers from one version, and so do all calls in `with its.lock`.
+    The `options` of each method are the fields of a class in `nextwatch.options`.
     """
 
     def __init__(self, served: Servable, prepare: Callable[[], None] = lambda: None) -> None:
-        """`prepare` is called before each search, to bring the index up to date."""
+        """`prepare` is called before each call that searches, to bring the index up to date."""
         self._prepare, self.lock, self._refreshing = prepare, threading.RLock(), threading.Lock()
         self._use(served)
 
     def _use(self, served: Servable) -> None:
-        self._served, self._explorer = served, Explorer(served.features, served.model.towers, served.config.seed)
-        self._requests = RequestReader(served.config, served.features.schema)
+        reader = RequestReader(served.config, served.features.schema)
+        planner = Planner(served, reader)
+        planner.check_feeds()
+        self._served, self._reader, self._planner, self._steps = served, reader, planner, Steps(served, planner.filters)
 
     @classmethod
     def open(cls, path: str | Path, config: Config | None = None) -> "Recommender":
-        """The newest version published in a model directory. Of `config`, only `serving` and the modules count."""
+        """The newest version published in a model directory. Of `config`, `serving`, `feeds` and modules count."""
         return cls(Follower(ModelDirectory(path), config))
 
     @property
@@ -87,23 +72,24 @@ class Recommender:
                     self._use(served)
             return served is not before or served.version != version
 
-    def retrieve(
-        self,
-        users: Iterable[Any],
-        k: int = 200,
-        *,
-        context: Filter | None = None,
-        only: Filter | None = None,
-        exclude: Iterable[Any] = (),
-        history: Iterable[Any] | None = None,
-        include_watched: bool = False,
-    ) -> pl.DataFrame:
-        """`user_id`, `item_id` and `score`: each user's best `k` by the towers and the index alone."""
+    def recommend(self, users: Iterable[Any], k: int | None = None, **options: Any) -> pl.DataFrame:
+        """Each user's page of `k` items, 10 by default, in the order of their `value`. See `RecommendOptions`."""
+        asked = RecommendOptions.read(options | {"k": k})
         with self.lock:
-            ids, requests = self._requests.users(users, context)
-            options = self._options(only, exclude, history, include_watched, explore=False)
-            batches = _batches(ids, requests, _checked(k))
-            return pl.concat(self._table(some_ids, self._search(some, k, options)[0]) for some_ids, some in batches)
+            self._prepare()
+            plan = self._planner.plan(asked)
+            batches = self._batches(users, plan)
+            return pl.concat(self._pages(ids, plan, batch, self._steps.recommend(batch)) for ids, batch in batches)
+
+    def retrieve(self, users: Iterable[Any], k: int | None = None, **options: Any) -> pl.DataFrame:
+        """Each user's best `k`, 200 by default, by the `score` of the towers alone. See `RetrieveOptions`."""
+        asked = RetrieveOptions.read(options | {"k": k})
+        with self.lock:
+            self._prepare()
+            plan = self._planner.plan(asked)._replace(candidates=asked.k or RETRIEVED, exploration=0)
+            steps = self._steps
+            found = ((ids, steps.retrieve(batch, steps.filter(batch))) for ids, batch in self._batches(users, plan))
+            return pl.concat(self._table(ids, lists, plan.fields) for ids, lists in found)
 
     def score(
         self, pairs: Any, *, objectives: Mapping[str, float] | None = None, keep_pairs: bool = True
@@ -117,160 +103,103 @@ class Recommender:
         raw = decode_frame(pairs)
         with self.lock:
             features, towers = self._served.features, self._served.model.towers
-            goals, asked = Objectives(self._served.config, objectives), self._requests.pairs(raw)
+            goals, asked = Objectives(self._served.config, objectives), self._reader.pairs(raw)
             parts = []
             for start in range(0, max(asked.size, 1), _PAIRS_AT_ONCE):
                 some = asked.between(start, start + _PAIRS_AT_ONCE)
-                requests, request_of = self._requests.distinct(some)
-                parts.append(self._rank(some, towers.query_vectors(features.queries(requests)), request_of))
+                requests, request_of = self._reader.distinct(some)
+                parts.append(self._steps.predict(some, towers.query_vectors(features.queries(requests)), request_of))
             known = pl.Series("known", features.catalogue.table.find(asked.head["item"]) >= 0)
-            answer = pl.DataFrame([*goals.columns(np.hstack(parts)), known])
+            predictions = np.hstack(parts)
+            answer = pl.DataFrame([*goals.columns(predictions, goals.values(predictions)), known])
             return raw.frame.with_columns(answer) if keep_pairs else answer
 
-    def recommend(
-        self,
-        users: Iterable[Any],
-        k: int = 10,
-        *,
-        context: Filter | None = None,
-        only: Filter | None = None,
-        exclude: Iterable[Any] = (),
-        history: Iterable[Any] | None = None,
-        include_watched: bool = False,
-        objectives: Mapping[str, float] | None = None,
-        explore: bool = True,
-    ) -> pl.DataFrame:
-        """Retrieve candidates, rank them, and give each user `k` of them in the order of their `value`.
-
-        Those are the best by `value`, but that with `explore` an uncertain item may take the place of a better one.
-        """
+    def similar(self, item: Any, k: int | None = None, **options: Any) -> pl.DataFrame:
+        """`item_id` and `similarity`, the cosine of the item vectors; empty for an unknown item. See `ItemOptions`."""
+        asked = ItemOptions.read(options | {"k": k})
         with self.lock:
-            ids, requests = self._requests.users(users, context)
-            options = self._options(only, exclude, history, include_watched, explore)
-            goals, parts = Objectives(self._served.config, objectives), []
-            candidates = max(_checked(k), self._served.config.serving.candidates)
-            for some_ids, some in _batches(ids, requests, candidates):
-                found, vectors = self._search(some, candidates, options)
-                pairs = some.take(found.request)
-                pairs.head["item"] = self._served.features.catalogue.table.owners[found.rows]
-                predictions = self._rank(pairs, vectors, found.request, options.history)
-                page = self._page(found, pairs.head["user"], goals.values(predictions), k, options.exploration)
-                chosen = _Candidates(*(column[page] for column in found))
-                parts.append(self._table(some_ids, chosen, *goals.columns(predictions[:, page])))
-            return pl.concat(parts)
+            self._prepare()
+            plan, catalogue = self._planner.plan(asked), self._served.features.catalogue
+            own = catalogue.rows(self._reader.item_keys([item]))
+            cosines, rows = similarity.nearest(self._served.model.indexer, own, plan.k, plan.eligible)
+            return self._with_fields([catalogue.ids(rows), pl.Series("similarity", cosines)], rows, plan.fields)
 
-    def similar(self, item: Any, k: int = 10) -> pl.DataFrame:
-        """`item_id` and `similarity`, the cosine of the item vectors. Empty if nothing is known of the item."""
+    def user_vectors(self, users: Iterable[Any], **options: Any) -> pl.DataFrame:
+        """`user_id` and `vector`, whose product with an item's vector is the `score`. See `UserOptions`."""
+        asked = UserOptions.read(options)
+        with self.lock:
+            batches = self._batches(users, self._planner.plan(asked))
+            return pl.concat(pl.DataFrame([ids, _vectors(batch.vectors[:, 0])]) for ids, batch in batches)
+
+    def item_vectors(self) -> pl.DataFrame:
+        """`item_id`, `vector` and the attributes of each item that can be recommended."""
         with self.lock:
             self._prepare()
             catalogue, indexer = self._served.features.catalogue, self._served.model.indexer
-            own = catalogue.table.find(hash_text(self._requests.ids("item_id", [item])))
-            query = indexer.vectors(own[own >= 0])
-            query = query[query[:, :-1].any(axis=1)]
-            query[:, :-1], query[:, -1] = 100 * _unit_vectors(query), 1  # so long that popularity has little say
-            rows = indexer.index.search(query, _checked(k) + _SIMILAR_CANDIDATES).rows.ravel()
-            rows = rows[(rows >= 0) & (rows != own[0])]
-            cosines = (_unit_vectors(indexer.vectors(rows)) @ _unit_vectors(query).T).ravel()
-            best = np.argsort(-cosines, kind="stable")[:k]
-            return pl.DataFrame([catalogue.ids(rows[best]), pl.Series("similarity", cosines[best])])
+            available = np.flatnonzero(indexer.index.vectors[:, -1] > REMOVED / 2)
+            parts = []
+            for rows in np.split(available, range(STRIDE, len(available), STRIDE)):
+                columns = [catalogue.ids(rows), _vectors(indexer.vectors(rows))]
+                parts.append(self._with_fields(columns, rows, self._planner.fields))
+            return pl.concat(parts)
 
     def history(self, user: Any) -> list[str]:
         """What the user has recently watched, oldest first."""
         with self.lock:
             features = self._served.features
-            rows = features.catalogue.table.find(features.watched(self._requests.users([user])[1].head["user"]))
-            return features.catalogue.ids(rows[rows >= 0][::-1]).to_list()
+            rows = features.catalogue.rows(features.watched(hash_text(self._reader.ids("user_id", [user]))[0]))
+            return features.catalogue.ids(rows[::-1]).to_list()
 
     def user_ids(self, users: Iterable[Any]) -> list[str]:
         """As results spell them: 42, 42.0 and "42" are one id."""
-        return self._requests.ids("user_id", users).to_list()
+        return self._reader.ids("user_id", users).to_list()
 
-    def _options(
-        self,
-        only: Filter | None,
-        exclude: Iterable[Any],
-        history: Iterable[Any] | None,
-        include_watched: bool,
-        explore: bool,
-    ) -> _RequestOptions:
-        exploration = strength_of(self._served.config.serving.exploration * explore, self._served.model.ranker.samples)
-        table = self._served.features.catalogue.table
-        keys = None if history is None else self._requests.item_keys(history)[::-1].copy()
-        unwanted = [self._requests.item_keys(exclude), *([] if keys is None or include_watched else [keys])]
-        excluded = table.find(np.concatenate(unwanted))
-        excluded = excluded[excluded >= 0]
-        if not only and len(excluded) <= _FEW_EXCLUDED:
-            return _RequestOptions(None, excluded, keys, include_watched, exploration)
-        allowed = np.ones(len(table), bool)
-        allowed[excluded] = False
-        for field, wanted in (only or {}).items():
-            (start, stop), wanted_keys = self._requests.item_filter(field, wanted)
-            allowed &= np.isin(table["tokens"][: len(table), start:stop], wanted_keys).any(axis=1)
-        return _RequestOptions(allowed, excluded[:0], keys, include_watched, exploration)
+    def page_size(self, options: RecommendOptions) -> int:
+        """The `k` of these options, which may be their feed's."""
+        return self._planner.page_size(options)
 
-    def _search(self, requests: Rows, k: int, options: _RequestOptions) -> tuple[_Candidates, Array]:
-        """The best `k` eligible items for each request, then some to explore. Also the `Towers.query_vectors`."""
-        self._prepare()
-        features, model, users = self._served.features, self._served.model, requests.head["user"]
-        vectors = model.towers.query_vectors(features.queries(requests, options.history))
-        keys = [features.hidden(users), *([] if options.include_watched else [features.watched(users)])]
-        excluded = np.broadcast_to(options.excluded, (requests.size, len(options.excluded)))
-        unwanted, queries = np.hstack([features.catalogue.table.find(np.hstack(keys)), excluded]), vectors[:, 0].copy()
-        scores, rows = model.indexer.search(queries, k + unwanted.shape[1], options.allowed)
-        # One number for each pair of request and row, so that all requests are looked up at once.
-        offsets = np.arange(requests.size)[:, None] * len(features.catalogue)
-        eligible = (rows >= 0) & ~_isin(rows + offsets, (unwanted + offsets)[unwanted >= 0])
-        rows = np.where(eligible & (eligible.cumsum(axis=1) <= k), rows, -1)
-        if options.exploration:
-            taken = np.hstack([unwanted, rows])
-            more = self._explorer.candidates(queries, users, taken, options.allowed, options.exploration)
-            scores, rows = np.hstack([scores, more.scores]), np.hstack([rows, more.rows])
-        return _Candidates((rows >= 0).nonzero()[0], rows[rows >= 0], scores[rows >= 0]), vectors
+    def _batches(self, users: Iterable[Any], plan: Plan) -> Iterator[tuple[pl.Series, Batch]]:
+        """There is at least one, so that an empty answer has its columns."""
+        ids = self._reader.ids("user_id", users)
+        step = min(max(_PAIRS_AT_ONCE // (plan.candidates * (1 + len(plan.boosts))), 1), _USERS_AT_ONCE)
+        for start in range(0, max(len(ids), 1), step):
+            some = ids[start : start + step]
+            yield some, self._steps.batch(hash_text(some), [plan] * len(some))
 
-    def _page(self, found: _Candidates, users: Array, values: Array, k: int, exploration: float) -> Array:
-        """Which `k` candidates each request gets, best first. The better half go by their value alone."""
-        order, places = np.lexsort((-np.nan_to_num(values), found.request)), _places(found.request)
-        if not exploration:
-            return order[places < k]
-        optimistic = self._explorer.optimistic(values, users, found.rows, exploration)[order]
-        optimistic[places < k / 2] = np.inf
-        return order[np.sort(np.lexsort((-optimistic, found.request))[places < k])]
+    def _pages(self, users: pl.Series, plan: Plan, batch: Batch, pages: list[Scored]) -> pl.DataFrame:
+        none = np.zeros((0, self._served.model.ranker.settings.outputs), np.float32)
+        predictions = np.concatenate([none, *(page.predictions for page in pages)])
+        values = np.concatenate([none[:, 0], *(page.values for page in pages)], dtype=np.float32)
+        columns = plan.objectives.columns(predictions.T, values)
+        if plan.explain:
+            requests = zip(batch.events.head["user"], pages, strict=True)
+            because = [ids for user, page in requests for ids in self._because(user, plan, page.rows)]
+            columns.append(pl.Series("because", because, pl.List(pl.String)))
+        return self._table(users, pages, plan.fields, *columns)
 
-    def _rank(self, pairs: Rows, vectors: Array, query_of: Array, history: Array | None = None) -> Array:
-        """`Model.predict`, or NaN if the ranker is untrained."""
-        features, model = self._served.features, self._served.model
-        if not model.ranker.samples:
-            return np.full((model.ranker.settings.outputs, pairs.size), np.nan, np.float32)
-        return model.predict(features.pairs(pairs, history), vectors, query_of)
+    def _because(self, user: int, plan: Plan, rows: Array) -> list[list[str]]:
+        features, catalogue = self._served.features, self._served.features.catalogue
+        keys = np.concatenate([plan.watches, *([] if plan.replaces_watches else [features.watched(user)])])
+        watched = catalogue.rows(keys[: features.users.longest])
+        watched = watched[np.sort(np.unique(watched, return_index=True)[1])]
+        reasons = similarity.reasons(self._served.model.indexer, rows, watched)
+        return [catalogue.ids(some).to_list() for some in reasons]
 
-    def _table(self, users: pl.Series, found: _Candidates, *more: pl.Series) -> pl.DataFrame:
-        items = self._served.features.catalogue.ids(found.rows)
-        return pl.DataFrame([users.gather(found.request), items, pl.Series("score", found.scores), *more])
+    def _table(
+        self, users: pl.Series, lists: Sequence[Found | Scored], fields: list[str], *more: pl.Series
+    ) -> pl.DataFrame:
+        rows = np.concatenate([np.zeros(0, np.int64), *(one.rows for one in lists)])
+        scores = np.concatenate([np.zeros(0, np.float32), *(one.scores for one in lists)])
+        owners = users.gather(np.repeat(np.arange(len(lists)), [len(one.rows) for one in lists]))
+        items = self._served.features.catalogue.ids(rows)
+        return self._with_fields([owners, items, pl.Series("score", scores), *more], rows, fields)
+
+    def _with_fields(self, columns: list[pl.Series], rows: Array, fields: list[str]) -> pl.DataFrame:
+        """An attribute that has the name of one of `columns` becomes `item_NAME`."""
+        taken = {column.name for column in columns}
+        attributes = (self._served.features.catalogue.readable(name, rows) for name in fields)
+        return pl.DataFrame([*columns, *(x.alias(f"item_{x.name}") if x.name in taken else x for x in attributes)])
 
 
-def _batches(ids: pl.Series, requests: Rows, candidates: int) -> Iterator[tuple[pl.Series, Rows]]:
-    step = min(max(_PAIRS_AT_ONCE // candidates, 1), _USERS_AT_ONCE)
-    for start in range(0, max(requests.size, 1), step):
-        yield ids[start : start + step], requests.between(start, start + step)
-
-
-def _checked(k: int) -> int:
-    if not 1 <= k <= MAX_K:
-        raise InputError(f"k must be from 1 to {MAX_K}, not {k}")
-    return k
-
-
-def _places(groups: Array) -> Array:
-    """Each element's place within its run of a sorted array."""
-    return np.asarray(np.arange(len(groups)) - np.searchsorted(groups, groups))
-
-
-def _isin(numbers: Array, others: Array) -> Array:
-    """Like `np.isin`, which would make a table as large as the catalogue."""
-    ordered = np.append(np.sort(others), np.iinfo(np.int64).max)
-    return np.asarray(ordered[np.searchsorted(ordered, numbers)] == numbers)
-
-
-def _unit_vectors(vectors: Array) -> Array:
-    """Item vectors without their bias, scaled to length 1."""
-    return np.asarray(vectors[:, :-1] / np.linalg.norm(vectors[:, :-1], axis=1, keepdims=True).clip(min=1e-12))
+def _vectors(vectors: Array) -> pl.Series:
+    return pl.Series("vector", vectors, pl.Array(pl.Float32, vectors.shape[1]))

@@ -36,11 +36,14 @@ log = logging.getLogger(__name__)
 
 
 def for_serving(stored: dict[str, Any], own: Config | None) -> Config:
-    """A server's settings: the trainer's, with whatever the server's `own` set of `serving`.
+    """A server's settings: the trainer's, with whatever the server's `own` set of `serving`, and its feeds.
 
     To import a module is to run its code, so a server must itself name each module that the model needs.
     """
-    config = _stored(merge(stored, own.model_dump(include={"serving"}, exclude_unset=True) if own else {}))
+    if own:
+        stored = merge(stored, own.model_dump(include={"serving"}, exclude_unset=True))
+        stored["feeds"] = stored.get("feeds", {}) | own.feeds
+    config = _stored(stored)
     for name in MODULES:
         if (needed := attrgetter(name)(config)) and not (own and attrgetter(name)(own) == needed):
             raise ConfigError(

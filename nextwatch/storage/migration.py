@@ -120,7 +120,7 @@ def _renamed(name: str, array: Array) -> Array:
 
 
 def _users(old_heads: Array, old_pages: Array) -> State:
-    """Users have gained a history of hidden items and sums of outcomes, and each impression its attention."""
+    """Users have gained histories of hidden items and old watches, and sums of outcomes; impressions, attention."""
     heads, pages = np.zeros(len(old_heads), HEAD), _recast(old_pages, ENTRY)
     heads["updated"], pages["attention"] = old_heads["updated"], pages["key"] != 0
     for name in ("newest", "length"):

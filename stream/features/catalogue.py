@@ -1,17 +1,17 @@
 """Each item's id, its attributes, whether it is available, and its popularity."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from nextwatch.core.jit import Array, inner
 from nextwatch.core.keyed import KeyedTable, Keys, claim
-from nextwatch.core.rows import regrown
 from nextwatch.core.settings import NO_TIME
-from nextwatch.core.state import FeatureAxis, State, Stateful, record, stored
+from nextwatch.core.state import FeatureAxis, State, Stateful, nest, record, stored, unnest
 from nextwatch.stream.features import popularity
+from nextwatch.stream.features.texts import TextColumn, as_text, packed
 from nextwatch.stream.schema import Schema
 
 # `updated` dates the attributes, and `decided` dates `withdrawn`. `named` is set once the item's id has been kept.
@@ -34,7 +34,8 @@ class Catalogue(Stateful):
     """The items' part of the feature store, bounded by evicting those that have been idle longest.
 
     `table` has a row for each item: its categories `tokens` int64[items, slots], its `numbers` float32[items, numbers],
-    its dates and flags `items`, and the `activity` from which its popularity follows. `names` holds its id as text.
+    its dates and flags `items`, and the `activity` from which its popularity follows. `names` holds its id as text,
+    and `texts` its categories, lists and free text.
     """
 
     table: KeyedTable = stored("table", budget="items")
@@ -50,7 +51,12 @@ class Catalogue(Stateful):
             activity=np.zeros(0, popularity.ACTIVITY),
         )
         self.mixture = popularity.new_mixture()
-        self.names = np.zeros(0, object)
+        self.names = TextColumn()
+        attributes = [attribute for attribute in schema.attributes if attribute.owner == "item"]
+        self.kinds = {a.name: a.kind for a in attributes} | {"published_at": "time"}
+        self._spans = {a.name: slice(*schema.spans.get(a, (0, 0))) for a in attributes if a.kind != "number"}
+        self._numbers = [a.name for a in attributes if a.kind == "number"]
+        self.texts = {name: TextColumn() for name in self._spans if self.kinds[name] != "vector"}
 
     def __len__(self) -> int:
         return len(self.table)
@@ -68,8 +74,50 @@ class Catalogue(Stateful):
         known = np.flatnonzero(rows >= 0)
         new = known[~named[rows[known]]]
         if len(new):
-            self.names[rows[new]] = ids.gather(new).to_numpy()
+            self.names.put(rows[new], packed(ids.gather(new)))
+            for column in self.texts.values():
+                column.clear(rows[new])
             named[rows[new]] = True
+
+    def keep_texts(self, keys: Array, tokens: Array, columns: Mapping[str, pl.Series]) -> None:
+        """Keep the text of attributes that were given for these items, and whose keys are in `tokens` [items, slots].
+
+        A text is kept if the item now has its keys, so the rule by which the newest attribute wins holds for it too.
+        """
+        for name in self.texts.keys() & columns.keys():
+            given, span = np.flatnonzero(columns[name].is_not_null().to_numpy())[::-1], self._spans[name]
+            rows = self.table.find(keys[given])
+            current = rows >= 0
+            current[current] = (self.table["tokens"][rows[current], span] == tokens[given[current], span]).all(axis=1)
+            rows, last = np.unique(rows[current], return_index=True)
+            if len(rows):
+                texts = columns[name].gather(given[current][last])
+                if texts.dtype == pl.List or self.kinds[name] != "list":  # Other ranks send lists as JSON already.
+                    texts = as_text(texts, span.stop - span.start)
+                self.texts[name].put(rows, packed(texts))
+
+    def rows(self, keys: Array) -> Array:
+        """The rows of those of these items that are known."""
+        rows = self.table.find(keys)
+        return np.asarray(rows[rows >= 0])
+
+    def column(self, name: str) -> Array:
+        """A view [items, slots] of an attribute as it is held: keys or a time, 0 if absent; or a number, or NaN."""
+        if name in self._spans:
+            return self.table["tokens"][: len(self), self._spans[name]]
+        if name in self._numbers:
+            return self.table["numbers"][: len(self), self._numbers.index(name), None]
+        return self.table["items"]["published"][: len(self), None]
+
+    def readable(self, name: str, rows: Array) -> pl.Series:
+        """An attribute of these items, as events gave it."""
+        if name in self.texts:
+            texts = self.texts[name].read(rows).alias(name)
+            return texts.str.json_decode(pl.List(pl.String)) if self.kinds[name] == "list" else texts
+        values = pl.Series(name, self.column(name)[rows, 0], nan_to_null=True)
+        if name in self._numbers:
+            return values.cast(pl.String).cast(pl.Float64)  # A direct cast would make 0.1 into 0.10000000149.
+        return values.replace(0, None).cast(pl.Datetime("us", "UTC"))
 
     def births(self, rows: Array | slice) -> Array:
         """When each item was published, or else first seen."""
@@ -77,41 +125,44 @@ class Catalogue(Stateful):
         return np.where(items["published"] != 0, items["published"], items["arrived"])
 
     def ids(self, rows: Array) -> pl.Series:
-        return pl.Series("item_id", self.names[rows].tolist(), pl.String)
+        return self.names.read(rows).alias("item_id")
 
     def _make_room(self) -> None:
-        if len(self.names) < len(self.table["items"]):
-            self.names = regrown(self.names, len(self.table["items"]), 0, len(self.names))
+        for column in (self.names, *self.texts.values()):
+            column.reserve(len(self.table["items"]))
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
         return self._schema.axes("item", "table.tokens", "table.numbers")
 
     def state(self) -> State:
-        return super().state() | packed(self.names[: len(self)])
+        return super().state() | self._pack(slice(len(self)))
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self.names = unpacked(state).to_numpy(writable=True)
+        self._put(np.arange(len(self)), state)
 
     def delta(self) -> State:
         delta = super().delta()
-        return delta | packed(self.names[delta["table.rows"]])
+        return delta | self._pack(delta["table.rows"])
 
     def patch(self, delta: State) -> None:
         super().patch(delta)
+        self._put(delta["table.rows"], delta)
+
+    def _pack(self, rows: Array | slice) -> State:
+        state = self.names.pack(rows)
+        for name, column in self.texts.items():
+            state |= nest(f"texts.{name}", column.pack(rows))
+        return state
+
+    def _put(self, rows: Array, state: State) -> None:
         self._make_room()
-        self.names[delta["table.rows"]] = unpacked(delta).to_numpy()
-
-
-def packed(names: Array) -> State:
-    """Strings as two arrays, in Arrow's layout."""
-    _, offsets, text = pl.Series(names.tolist(), dtype=pl.String).to_arrow().buffers()
-    return {"offsets": np.frombuffer(offsets, np.int64), "text": np.frombuffer(text, np.uint8)}
-
-
-def unpacked(state: State) -> pl.Series:
-    buffers = pa.py_buffer(state["offsets"]), pa.py_buffer(state["text"])
-    return pl.Series(pa.LargeStringArray.from_buffers(len(state["offsets"]) - 1, *buffers))
+        self.names.put(rows, state)
+        for name, column in self.texts.items():
+            if len(state.get(f"texts.{name}.text", ())):
+                column.put(rows, unnest(f"texts.{name}", state))
+            else:  # A new feature has none yet, and format 1 kept none.
+                column.clear(rows)
 
 
 @inner

@@ -1,7 +1,8 @@
 """The online feature store. The stream writes to it, and both training and serving read their features from it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,11 +27,12 @@ from nextwatch.stream.features.users import (
     END_OF_TIME,
     ENTRY,
     HIDDEN,
-    PAGE,
+    HISTORIES,
+    MERGE_PAGES,
+    OLD_WATCHES,
     WATCHES,
     UserArrays,
     Users,
-    list_keys,
     recent,
     set_item,
 )
@@ -42,7 +44,22 @@ from nextwatch.stream.schema import Schema
 from nextwatch.stream.settings import StreamSettings
 
 _MINUTES = 6  # the scale of popularity whose half-life is 8 minutes
-_OWN = np.zeros(1, np.int64)  # as a history, it means each user's own; no item has the key 0
+
+
+class GivenWatches(NamedTuple):
+    """Items that requests name, to stand as the newest watches of their users."""
+
+    keys: Array  # those of all requests, each one's newest first
+    spans: Array  # int64[requests, 3]: where its keys start and stop, and whether they replace the user's own watches
+
+    @classmethod
+    def of(cls, keys: Sequence[Array], replacing: Sequence[bool]) -> "GivenWatches":
+        edges = np.cumsum([0, *map(len, keys)])
+        spans = np.column_stack([edges[:-1], edges[1:], np.array(replacing, np.int64)])
+        return cls(np.concatenate([np.zeros(0, np.int64), *keys]), spans)
+
+    def take(self, which: Array) -> "GivenWatches":
+        return GivenWatches(self.keys, self.spans[which])
 
 
 class FeatureStore(Stateful):
@@ -60,8 +77,8 @@ class FeatureStore(Stateful):
     def __init__(self, settings: StreamSettings, computed: Computed = COMPUTED) -> None:
         self.schema = Schema(settings)
         self.layout = Layout(self.schema, settings.history, computed)
-        self._new_users = partial(Users, self.schema, settings.history, settings.memory.users)
-        self.users = self._new_users()
+        self.new_users = partial(Users, self.schema, settings.history, settings.memory.users)
+        self.users = self.new_users()
         self.other_ranks: list[Users] = []  # a server's copies of the users of the trainer's further ranks
         self.forgotten = np.zeros(0, np.int64)  # in a server, the users who have been forgotten since its version
         self.catalogue = Catalogue(self.schema, settings.memory.items // 2)
@@ -71,7 +88,7 @@ class FeatureStore(Stateful):
 
     def restore_other_ranks(self, parts: Iterable[State]) -> None:
         for part in parts:
-            self.other_ranks.append(self._new_users())
+            self.other_ranks.append(self.new_users())
             self.other_ranks[-1].restore(part)
 
     def record(
@@ -89,6 +106,7 @@ class FeatureStore(Stateful):
         buffers = WatchBuffers(watches, contexts, self.schema.blank_events(1), parts, self._seed)
         search_tokens = int(np.count_nonzero(events.keys[:, self.schema.offsets.query_keys :]))
         entries = size + kinds[PLAYED] + search_tokens + kinds[join_output.HIDDEN]
+        entries += MERGE_PAGES * int(np.count_nonzero(events.head["merge_from"]))
         counters = len(COUNTERS) + 2 + factors.COUNT + outcomes.COUNTERS  # The 2 are the site's and the scene's.
         counters += outcomes.ACTION_COUNTERS * len(self._action_keys)
         state = self._state(self.users, events.size, entries, counters * (kinds[CLOSED] + kinds[CORRECTED]))
@@ -97,34 +115,30 @@ class FeatureStore(Stateful):
         shown = shown._replace(queries=shown.queries.between(0, shown.query_of.max(initial=-1) + 1))
         return shown, watches.take(np.flatnonzero((watches.head["emphasis"] != 0) | watches.head["forget"]))
 
-    def queries(self, requests: Rows, history: Array | None = None) -> Rows:
-        """The user tower's input for each request: an event that names a user, and perhaps a context.
+    def queries(self, requests: Rows, given: GivenWatches | None = None) -> Rows:
+        """The user tower's input for each request: an event that names a user, and perhaps a context."""
+        return self._featurise(_queries, self.layout.blank_watches, requests, given)
 
-        `history` holds the keys of items, newest first, that stand in for each user's own watches.
-        """
-        return self._featurise(_queries, self.layout.blank_watches, requests, history)
-
-    def pairs(self, requests: Rows, history: Array | None = None) -> Rows:
+    def pairs(self, requests: Rows, given: GivenWatches | None = None) -> Rows:
         """The ranker's input for each request, as if it were an impression shown now."""
-        return self._featurise(_pairs, self.layout.blank_impressions, requests, history)
+        return self._featurise(_pairs, self.layout.blank_impressions, requests, given)
 
     def _featurise(
-        self, loop: Callable[..., None], blank: Callable[[int], Rows], requests: Rows, history: Array | None
+        self, loop: Callable[..., None], blank: Callable[[int], Rows], requests: Rows, given: GivenWatches | None
     ) -> Rows:
-        def featurised(users: Users, some: Rows) -> Rows:
-            loop(self._state(users), some, _OWN if history is None else history, self.now, out := blank(some.size))
+        def featurised(users: Users, some: Rows, watches: GivenWatches) -> Rows:
+            loop(self._state(users), some, watches, self.now, out := blank(some.size))
             return out
 
+        given = given or GivenWatches(np.zeros(0, np.int64), np.zeros((requests.size, 3), np.int64))
         if len(self.forgotten):
             requests = requests._replace(head=requests.head.copy())
             requests.head["user"] = self._unless_forgotten(requests.head["user"])
         if not self.other_ranks:
-            return featurised(self.users, requests)
-        ranks, whole = [self.users, *self.other_ranks], blank(requests.size)
-        rank_of_row = rank_of(requests.head["user"], len(ranks))
-        for rank in np.unique(rank_of_row).tolist():
-            rows = np.flatnonzero(rank_of_row == rank)
-            _, whole.keys[rows], whole.values[rows] = featurised(ranks[rank], requests.take(rows))
+            return featurised(self.users, requests, given)
+        whole = blank(requests.size)
+        for part, which in self._by_rank(requests.head["user"]):
+            _, whole.keys[which], whole.values[which] = featurised(part, requests.take(which), given.take(which))
         return whole
 
     def items(self, rows: Array) -> tuple[Array, Array]:
@@ -140,30 +154,32 @@ class FeatureStore(Stateful):
         _appeal(self._state(self.users), rows, self.now, appeal, deviation)
         return appeal, deviation
 
-    def watched(self, users: Array) -> Array:
-        """The items in each user's watch history, as keys int64[users, longest], newest first and padded with 0."""
-        keys = np.zeros((len(users), self.users.longest), np.int64)
-        for part, rows in self._find(users):
-            _watched(self._state(part), rows, keys)
-        return keys[:, : np.count_nonzero(keys.any(axis=0))]
+    def watched(self, user: int) -> Array:
+        """The keys of the user's recent watches, newest first."""
+        users = self._unless_forgotten(np.array([user]))
+        [(part, _)] = self._by_rank(users)
+        entries = np.zeros(part.longest, ENTRY)
+        return entries["key"][: _watched(part.arrays(), part.table.find(users)[0], entries)]
 
-    def hidden(self, users: Array) -> Array:
-        """The items that each user has hidden, as keys int64[users, most], in no order and with zeros among them."""
-        found = self._find(users)
-        lengths = (part.table["heads"]["length"][rows[rows >= 0], HIDDEN].max(initial=0) for part, rows in found)
-        most = int(max(lengths, default=0))
-        keys = np.zeros((len(users), most + -most % PAGE), np.int64)
-        for part, rows in found if most else ():
-            _hidden(part.arrays(), rows, keys)
-        return keys
+    def excluded(self, users: Array, watched: Array) -> list[Array]:
+        """For each user, the rows of the items that they have hidden and, where `watched` is set, of all watches."""
+        users, kinds = self._unless_forgotten(users), np.zeros((len(users), HISTORIES), bool)
+        kinds[:, HIDDEN], kinds[:, WATCHES], kinds[:, OLD_WATCHES] = True, watched, watched
+        keys: dict[int, Array] = {}
+        for part, which in self._by_rank(users):
+            keys.update(zip(which.tolist(), part.items(users[which], kinds[which]), strict=True))
+        return [self.catalogue.rows(keys[i]) for i in range(len(users))]
 
-    def _find(self, users: Array) -> list[tuple[Users, Array]]:
-        """The part of each rank that has some of these users, and the row of each user in it, or -1."""
-        users, ranks = self._unless_forgotten(users) if len(self.forgotten) else users, [self.users, *self.other_ranks]
-        return [(ranks[rank], ranks[rank].table.find(users)) for rank in set(rank_of(users, len(ranks)).tolist())]
+    def _by_rank(self, users: Array) -> Iterator[tuple[Users, Array]]:
+        """The part of each rank that has some of these users, and which of them those are."""
+        parts = [self.users, *self.other_ranks]
+        ranks = rank_of(users, len(parts))
+        return ((parts[rank], np.flatnonzero(ranks == rank)) for rank in set(ranks.tolist()))
 
     def _unless_forgotten(self, users: Array) -> Array:
         """Replace the keys that are in `forgotten`, which is sorted, by that of an unknown user."""
+        if not len(self.forgotten):
+            return users
         return np.where(self.forgotten.take(np.searchsorted(self.forgotten, users), mode="clip") == users, 0, users)
 
     def _state(self, users: Users, events: int = 0, entries: int = 0, counters: int = 0) -> FeatureState:
@@ -184,35 +200,45 @@ class FeatureStore(Stateful):
 
 
 @inner
-def _load_for_request(state: FeatureState, user: int, history: Array, now: int) -> None:
-    """Load the user's histories. If the request gives a `history`, an average watch of each item replaces their own."""
+def _load_for_request(state: FeatureState, user: int, given: GivenWatches, i: int, now: int) -> None:
+    """Load the user's histories, with an average watch of each item that request `i` gives as the newest."""
     load_history(state, user, np.int64(END_OF_TIME), np.int32(0))  # type: ignore[arg-type]
-    if len(history) and not history[0]:
+    watches, depth, catalogue = state.histories[WATCHES], state.users.depths[WATCHES], state.catalogue
+    keys, own = given.keys[given.spans[i, 0] : given.spans[i, 1]], 0 if given.spans[i, 2] else state.lengths[WATCHES]
+    count = min(len(keys), depth)
+    if count and own and keys[count - 1] == watches[0].key:  # The stream has told of this watch already.
+        count -= 1
+    state.lengths[WATCHES] = min(own + count, depth)
+    if not count:
         return
-    baseline, catalogue = average(state.counters, SITE), state.catalogue
-    state.lengths[WATCHES] = min(len(history), state.users.depths[WATCHES])
-    for n in range(state.lengths[WATCHES]):
-        entry, row = state.histories[WATCHES, n], find(catalogue.keys, history[n])
+    for n in range(state.lengths[WATCHES] - 1, count - 1, -1):
+        watches[n] = watches[n - count]
+    baseline = average(state.counters, SITE)
+    for n in range(count):
+        entry, row = watches[n], find(catalogue.keys, keys[n])
         entry.ts, entry.watches, entry.dwell = now, 0, baseline.dwell / baseline.watches
-        entry.key, entry.scene, entry.channel, entry.topic, entry.duration = history[n], 0, 0, 0, np.nan
+        entry.key, entry.scene, entry.channel, entry.topic, entry.duration = keys[n], 0, 0, 0, np.nan
         if row >= 0:
-            set_item(entry, history[n], 0, catalogue.tokens[row], catalogue.numbers[row])
+            set_item(entry, keys[n], 0, catalogue.tokens[row], catalogue.numbers[row])
 
 
 @kernel
-def _queries(state: FeatureState, requests: Rows, history: Array, now: int, out: Rows) -> None:
+def _queries(state: FeatureState, requests: Rows, given: GivenWatches, now: int, out: Rows) -> None:
     for i, request in enumerate(requests.head):
         user = find(state.users.keys, request.user)
-        _load_for_request(state, user, history, now)
+        _load_for_request(state, user, given, i, now)
         featurise_query(state, user, requests, i, now, out.keys[i], out.values[i])
 
 
 @kernel
-def _pairs(state: FeatureState, requests: Rows, history: Array, now: int, out: Rows) -> None:
+def _pairs(state: FeatureState, requests: Rows, given: GivenWatches, now: int, out: Rows) -> None:
     for i, request in enumerate(requests.head):
         user, item = find(state.users.keys, request.user), find(state.catalogue.keys, request.item)
-        if i == 0 or request.user != requests.head[i - 1].user:
-            _load_for_request(state, user, history, now)
+        changed = i == 0 or request.user != requests.head[i - 1].user
+        for n in range(3):
+            changed |= given.spans[i, n] != given.spans[i - 1, n]
+        if changed:
+            _load_for_request(state, user, given, i, now)
         featurise_pair(state, user, item, requests, i, now, 0.0, out.keys[i], out.values[i])
 
 
@@ -236,15 +262,5 @@ def _appeal(state: FeatureState, rows: Array, now: int, appeal: Array, deviation
 
 
 @kernel
-def _watched(state: FeatureState, rows: Array, keys: Array) -> None:
-    entries = state.histories[WATCHES]
-    for i, row in enumerate(rows):
-        for n in range(recent(state.users, row, WATCHES, END_OF_TIME, 0, len(entries), entries)):
-            keys[i, n] = entries[n].key
-
-
-@kernel
-def _hidden(users: UserArrays, rows: Array, keys: Array) -> None:
-    for i, row in enumerate(rows):
-        if row >= 0:
-            list_keys(users, row, HIDDEN, keys[i])
+def _watched(users: UserArrays, row: int, out: Array) -> int:
+    return recent(users, row, WATCHES, END_OF_TIME, 0, len(out), out)

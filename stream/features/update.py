@@ -79,12 +79,15 @@ def record_outputs(
         elif output.kind in (CLOSED, CORRECTED) and not output.unheard:
             _count_outcome(state, output, notes.entries[output.sample - notes.base], now)
         elif output.kind == HIDDEN:
-            users.hide(state.users, users.claim_user(state.users, output.user), output.item, output.ts)
+            users.hide(state.users, users.claim_user(state.users, output.user), output.item)
             last = _NOBODY
         elif output.kind == NOTED:
             attributes.update_item(state, events, output.event)
             attributes.update_user(state, events, output.event)
-            if events.keys[output.event, state.places.event.query_keys]:
+            event = events.head[output.event]
+            if event.merge_from:
+                users.merge(state.users, event.merge_from, state.users, event.merge_into, state.histories)
+            if event.merge_from or events.keys[output.event, state.places.event.query_keys]:
                 last = _NOBODY
         elif output.kind == FORGOTTEN:
             users.forget(state.users, output.user)

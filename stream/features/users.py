@@ -1,4 +1,4 @@
-"""Each user's profile, and their histories of recent watches, impressions, search tokens and hidden items."""
+"""Each user's profile, and their histories of watches, impressions, search tokens and hidden items."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,18 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.changes import Changes, gather, log_change, new_log
-from nextwatch.core.jit import Array, Record, inner, prefetch
-from nextwatch.core.keyed import KeyedTable, Keys, claim, release, stale_row, touch
+from nextwatch.core.jit import Array, Record, inner, kernel, prefetch
+from nextwatch.core.keyed import KeyedTable, Keys, claim, find, release, stale_row, touch
 from nextwatch.core.rows import regrown, scatter
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, nest, record, stored, unnest
 from nextwatch.stream.schema import CHANNEL, DURATION, FIRST_TAG, Schema
 from nextwatch.stream.settings import WATCH_OUTCOMES
 
-HISTORIES = 4
-WATCHES, IMPRESSIONS, SEARCHES, HIDDEN = range(HISTORIES)  # the kinds of history; features read all but the last
+HISTORIES = 5
+# The kinds of history. Features read the first three, which hold entries. The others hold only the keys of items that
+# are not to be recommended: those that the user hid, and those of the watches that have left WATCHES.
+WATCHES, IMPRESSIONS, SEARCHES, HIDDEN, OLD_WATCHES = range(HISTORIES)
 RECENT_IMPRESSIONS = 128  # Most features read no more than these.
-MAX_HIDDEN = 10_000  # items for each user
+MAX_HIDDEN, MAX_WATCHED = 10_000, 100_000  # for each user
 # What outcomes.py keeps of each user, for each outcome.
 OUTCOME_SUMS = "impressions", "actual", "expected", "recent_actual", "recent_expected", "item_lifts", "audience_lifts"
 PAGE = 8  # entries
@@ -38,6 +40,8 @@ ENTRY = record(
     dwell=np.float32,  # of an impression, as expected; of a watch, its own
     attention=np.float32,  # of an impression, what its position got, summed over all those of the item so far
 )
+PAGE_KEYS = PAGE * ENTRY.itemsize // 8  # so many bare keys fit in a page
+MERGE_PAGES = 16  # A merge frees pages as it takes them, but may be so many ahead.
 HEAD = record(updated=np.int64, newest=(np.int32, HISTORIES), length=(np.int32, HISTORIES))
 _POOL = record(used=np.int64, limit=np.int64, free=np.int64)  # Page 0 stands for "none".
 
@@ -49,9 +53,10 @@ class UserArrays(NamedTuple):
     numbers: Array
     outcomes: Array
     pages: Array  # ENTRY[pages, PAGE]
+    page_keys: Array  # the same memory, as int64[pages, PAGE_KEYS]
     older: Array  # each page's next older one, or the next free one
     pool: Array
-    depths: Array  # how many entries of each history features read
+    depths: Array  # how much of each history is read
     log: Array  # of the pages that change
 
 
@@ -78,11 +83,12 @@ class Users(Stateful):
             numbers=np.zeros((0, offsets.context_values - offsets.user_values), np.float32),
             outcomes=np.zeros((0, len(OUTCOME_SUMS), 2 + len(schema.actions)), np.float32),
         )
-        self.depths = np.array([max(history, 64), 512, 16, MAX_HIDDEN])
+        self._page_limit = max(budget * 7 // 8 // (PAGE * ENTRY.itemsize), 1024)
+        most = self._page_limit * PAGE_KEYS // 8  # Even the smallest pool must hold the two users of a merge.
+        self.depths = np.array([max(history, 64), 512, 16, min(MAX_HIDDEN, most), min(MAX_WATCHED, most)])
         self.longest = int(self.depths[:HIDDEN].max()) + SLACK + PAGE  # No history that features read is longer.
         self._pages, self._older = np.zeros((1, PAGE), ENTRY), np.zeros(1, np.int32)
         self._pool = np.array([(1, 0, 0)], _POOL)
-        self._page_limit = max(budget * 7 // 8 // (PAGE * ENTRY.itemsize), 1024)
         self._log = new_log()
         self._unpublished = Changes(self._log)
 
@@ -95,7 +101,21 @@ class Users(Stateful):
             capacity = min((used + entries) * 3 // 2, limit)
             self._pages, self._older = (regrown(array, capacity, 0, used) for array in (self._pages, self._older))
         columns = self.table["heads"], self.table["tokens"], self.table["numbers"], self.table["outcomes"]
-        return UserArrays(self.table.keys, *columns, self._pages, self._older, self._pool, self.depths, self._log)
+        pages = self._pages, self._pages.view(np.int64), self._older, self._pool
+        return UserArrays(self.table.keys, *columns, *pages, self.depths, self._log)
+
+    def items(self, users: Array, kinds: Array) -> list[Array]:
+        """For each user, the keys in those of their histories that `kinds` bool[users, HISTORIES] marks."""
+        rows, lengths = self.table.find(users), np.zeros(kinds.shape, np.int64)
+        lengths[rows >= 0] = self.table["heads"]["length"][rows[rows >= 0]] * kinds[rows >= 0]
+        keys, ends = np.empty(lengths.sum(), np.int64), lengths.sum(axis=1).cumsum()
+        _list_keys(self.arrays(), rows, lengths, keys)
+        return np.split(keys, ends)[:-1]
+
+    def take_over(self, source: "Users", users: Array) -> None:
+        """Move the histories that `source` has of these users into this table."""
+        arrays = self.arrays(len(users), int(source._pool["used"][0]) + MERGE_PAGES * len(users))
+        _take_over(source.arrays(), arrays, users, np.zeros((2, self.longest), ENTRY))
 
     @property
     def occupancy(self) -> float:
@@ -162,8 +182,7 @@ def forget(users: UserArrays, key: int) -> None:
 def _erase(users: UserArrays, row: int) -> None:
     head = users.heads[row]
     for kind in range(HISTORIES):
-        _free_from(users, head.newest[kind])
-        head.newest[kind] = head.length[kind] = 0
+        _free_from(users, _detach(head, kind))
     head.updated = NO_TIME
     users.tokens[row] = 0
     users.numbers[row] = np.nan
@@ -171,17 +190,36 @@ def _erase(users: UserArrays, row: int) -> None:
 
 
 @inner
+def _detach(head: Record, kind: int) -> int:
+    """Empty a history. Returns its newest page, for the caller to free."""
+    page = head.newest[kind]
+    head.newest[kind] = head.length[kind] = 0
+    return page  # type: ignore[no-any-return]
+
+
+@inner
 def add_entry(users: UserArrays, row: int, kind: int) -> Record:
     """A new entry, for the caller to fill."""
-    head = users.heads[row]
-    if head.length[kind] % PAGE == 0:
-        if head.length[kind] >= users.depths[kind] + SLACK + PAGE:
-            _shorten(users, head, kind)
-        page = _new_page(users, row)
-        users.older[page], head.newest[kind] = head.newest[kind], page
-    head.length[kind] += 1
-    log_change(users.log, head.newest[kind])
-    return users.pages[head.newest[kind], (head.length[kind] - 1) % PAGE]
+    page, at = _add_place(users, row, kind)
+    return users.pages[page, at]
+
+
+@inner
+def _add_place(users: UserArrays, row: int, kind: int) -> tuple[int, int]:
+    dropped = _shorten(users, users.heads[row], kind, PAGE)
+    while dropped:
+        if kind == WATCHES:
+            for entry in users.pages[dropped]:
+                _add_key(users, row, OLD_WATCHES, entry.key)
+        dropped = _free(users, dropped)
+    return _lengthen(users, row, kind, PAGE)
+
+
+@inner
+def _add_key(users: UserArrays, row: int, kind: int, key: int) -> None:
+    _free_from(users, _shorten(users, users.heads[row], kind, PAGE_KEYS))
+    page, at = _lengthen(users, row, kind, PAGE_KEYS)
+    users.page_keys[page, at] = key
 
 
 @inner
@@ -192,13 +230,29 @@ def set_item(entry: Record, item: int, scene: int, tokens: Array, numbers: Array
 
 
 @inner
-def _shorten(users: UserArrays, head: Record, kind: int) -> None:
-    page, pages = head.newest[kind], (users.depths[kind] + SLACK) // PAGE
+def _lengthen(users: UserArrays, row: int, kind: int, page_size: int) -> tuple[int, int]:
+    """Add a place to a history. Returns its page, and where in that it is."""
+    head = users.heads[row]
+    at = head.length[kind] % page_size
+    if not at:
+        page = _new_page(users, row)
+        users.older[page], head.newest[kind] = head.newest[kind], page
+    head.length[kind] += 1
+    log_change(users.log, head.newest[kind])
+    return head.newest[kind], at
+
+
+@inner
+def _shorten(users: UserArrays, head: Record, kind: int, page_size: int) -> int:
+    """Cut the oldest pages off a history that is full. Returns the newest of those, for the caller to free, or 0."""
+    if head.length[kind] % page_size or head.length[kind] < users.depths[kind] + SLACK + page_size:
+        return 0
+    page, pages = head.newest[kind], (users.depths[kind] + SLACK) // page_size
     for _ in range(pages - 1):
         page = users.older[page]
-    _free_from(users, users.older[page])
-    users.older[page], head.length[kind] = 0, pages * PAGE
+    dropped, users.older[page], head.length[kind] = users.older[page], 0, pages * page_size
     log_change(users.log, page)
+    return dropped  # type: ignore[no-any-return]
 
 
 @inner
@@ -218,15 +272,30 @@ def _new_page(users: UserArrays, row: int) -> int:
 
 
 @inner
+def _free(users: UserArrays, page: int) -> int:
+    """Returns the page that this one led to."""
+    older = users.older[page]
+    users.page_keys[page] = 0  # What a user asked to have forgotten must not linger in a free page.
+    users.older[page], users.pool[0].free = users.pool[0].free, page
+    log_change(users.log, page)
+    return older  # type: ignore[no-any-return]
+
+
+@inner
 def _free_from(users: UserArrays, page: int) -> None:
     while page:
-        older = users.older[page]
-        for entry in users.pages[page]:  # What a user asked to have forgotten must not linger in a free page.
-            entry.ts = entry.key = entry.playback = entry.channel = entry.topic = entry.scene = 0
-            entry.duration = entry.watches = entry.dwell = entry.attention = 0
-        users.older[page], users.pool[0].free = users.pool[0].free, page
-        log_change(users.log, page)
-        page = older
+        page = _free(users, page)
+
+
+@inner
+def _newest(head: Record, kind: int, page_size: int) -> tuple[int, int]:
+    """Where a walk through a history begins: a page, and a place in it. It ends at page 0."""
+    return head.newest[kind], (head.length[kind] - 1) % page_size
+
+
+@inner
+def _previous(older: Array, page: int, at: int, page_size: int) -> tuple[int, int]:
+    return (page, at - 1) if at else (older[page], page_size - 1)
 
 
 @inner
@@ -244,7 +313,7 @@ def recent(users: UserArrays, row: int, kind: int, before: int, playback: int, d
     """Fill `out`, newest first, with up to `depth` entries from before `before`, less `playback`. Returns how many."""
     if row < 0:
         return 0
-    page, at, count = users.heads[row].newest[kind], (users.heads[row].length[kind] - 1) % PAGE, 0
+    (page, at), count = _newest(users.heads[row], kind, PAGE), 0
     while page and count < depth:
         entry = users.pages[page, at]
         if entry.ts < before and (entry.playback != playback or not playback):
@@ -254,61 +323,106 @@ def recent(users: UserArrays, row: int, kind: int, before: int, playback: int, d
                 place -= 1
             out[place] = entry
             count += 1
-        page, at = (page, at - 1) if at else (users.older[page], PAGE - 1)
+        page, at = _previous(users.older, page, at, PAGE)
     return count
-
-
-@inner
-def hide(users: UserArrays, row: int, item: int, ts: int) -> None:
-    """Add the item to those that the user has hidden, and take it out of their watch history."""
-    _retire(users, row, WATCHES, item)
-    if not _holds(users, row, HIDDEN, item):
-        entry = add_entry(users, row, HIDDEN)
-        entry.ts, entry.key = ts, item
-
-
-@inner
-def _holds(users: UserArrays, row: int, kind: int, item: int) -> bool:
-    page = users.heads[row].newest[kind]
-    while page:
-        for entry in users.pages[page]:
-            if entry.key == item:
-                return True
-        page = users.older[page]
-    return False
-
-
-@inner
-def _retire(users: UserArrays, row: int, kind: int, item: int) -> None:
-    """Date the item's entries at the end of time, so that `recent` passes over them."""
-    page = users.heads[row].newest[kind]
-    while page:
-        for entry in users.pages[page]:
-            if entry.key == item:
-                entry.ts = END_OF_TIME
-                log_change(users.log, page)
-        page = users.older[page]
-
-
-@inner
-def list_keys(users: UserArrays, row: int, kind: int, out: Array) -> None:
-    """Fill `out` with the keys of a whole history, in no order and with zeros among them."""
-    page, count = users.heads[row].newest[kind], 0
-    while page:
-        for entry in users.pages[page]:
-            out[count] = entry.key
-            count += 1
-        page = users.older[page]
 
 
 @inner
 def set_dwell(users: UserArrays, row: int, playback: int, dwell: float) -> None:
     """Update the entry of a playback that has gone on."""
-    page = users.heads[row].newest[WATCHES]
+    page, at = _newest(users.heads[row], WATCHES, PAGE)
+    while page and users.pages[page, at].playback != playback:
+        page, at = _previous(users.older, page, at, PAGE)
+    if page:
+        users.pages[page, at].dwell = dwell
+        log_change(users.log, page)
+
+
+@inner
+def hide(users: UserArrays, row: int, item: int) -> None:
+    """Add the item to those that the user has hidden, and take it out of their watch history."""
+    page, at = _newest(users.heads[row], WATCHES, PAGE)
     while page:
-        for entry in users.pages[page]:
-            if entry.playback == playback:
-                entry.dwell = dwell
-                log_change(users.log, page)
-                return
-        page = users.older[page]
+        if users.pages[page, at].key == item:
+            users.pages[page, at].ts = END_OF_TIME  # so that `recent` passes over it
+            log_change(users.log, page)
+        page, at = _previous(users.older, page, at, PAGE)
+    if not _is_hidden(users, row, item):
+        _add_key(users, row, HIDDEN, item)
+
+
+@inner
+def _is_hidden(users: UserArrays, row: int, item: int) -> bool:
+    page, at = _newest(users.heads[row], HIDDEN, PAGE_KEYS)
+    while page and users.page_keys[page, at] != item:
+        page, at = _previous(users.older, page, at, PAGE_KEYS)
+    return page != 0
+
+
+@kernel
+def _list_keys(users: UserArrays, rows: Array, lengths: Array, out: Array) -> None:
+    count = 0
+    for i, row in enumerate(rows):
+        for kind in range(HISTORIES):
+            page_size = PAGE if kind < HIDDEN else PAGE_KEYS
+            page, at = _newest(users.heads[row], kind, page_size) if lengths[i, kind] else (0, 0)
+            while page:
+                out[count] = users.pages[page, at].key if kind < HIDDEN else users.page_keys[page, at]
+                (page, at), count = _previous(users.older, page, at, page_size), count + 1
+
+
+@inner
+def merge(source: UserArrays, giver: int, users: UserArrays, taker: int, scratch: Array) -> None:
+    """Move the histories of the user `giver` to `taker`, unless that is 0, and erase `giver`.
+
+    `source` may be `users`. `scratch` is ENTRY[2, longest].
+    """
+    if taker and find(source.keys, giver) >= 0:
+        row = claim_user(users, taker)
+        given = find(source.keys, giver)
+        if given >= 0:  # To make room, `giver` may have been evicted.
+            touch(source.keys, given)
+            for kind in range(HISTORIES - 1, -1, -1):  # Hidden items come before the watches that they rule out.
+                if kind < HIDDEN:
+                    _merge_entries(source, given, users, row, kind, scratch)
+                else:
+                    _merge_keys(source, given, users, row, kind)
+    forget(source, giver)
+
+
+@inner
+def _merge_entries(source: UserArrays, given: int, users: UserArrays, row: int, kind: int, scratch: Array) -> None:
+    """Write the history anew, with the entries of both in time order."""
+    theirs, own, end = scratch[0], scratch[1], np.int64(END_OF_TIME)
+    theirs_left = recent(source, given, kind, end, np.int32(0), len(theirs), theirs)  # type: ignore[arg-type]
+    own_left = recent(users, row, kind, end, np.int32(0), len(own), own)  # type: ignore[arg-type]
+    _free_from(source, _detach(source.heads[given], kind))
+    _free_from(users, _detach(users.heads[row], kind))
+    while theirs_left or own_left:
+        if own_left and not (theirs_left and theirs[theirs_left - 1].ts < own[own_left - 1].ts):
+            entry, own_left = own[own_left - 1], own_left - 1
+        else:
+            entry, theirs_left = theirs[theirs_left - 1], theirs_left - 1
+        if kind != WATCHES or not _is_hidden(users, row, entry.key):
+            page, at = _add_place(users, row, kind)
+            users.pages[page, at] = entry
+
+
+@inner
+def _merge_keys(source: UserArrays, given: int, users: UserArrays, row: int, kind: int) -> None:
+    page, oldest = _detach(source.heads[given], kind), 0
+    while page:  # Reverse the list, so that the newest keys stay the newest.
+        source.older[page], oldest, page = oldest, page, source.older[page]
+    while oldest:
+        for key in source.page_keys[oldest]:
+            if key and kind == HIDDEN:
+                hide(users, row, key)
+            elif key:
+                _add_key(users, row, kind, key)
+        oldest = _free(source, oldest)
+
+
+@kernel
+def _take_over(source: UserArrays, users: UserArrays, keys: Array, scratch: Array) -> None:
+    for key in keys:
+        merge(source, key, users, key, scratch)

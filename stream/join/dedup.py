@@ -81,6 +81,7 @@ def _fingerprint(events: Rows, i: int) -> int:
     key = mix(mix(key, np.int64(flags)), _bits(event.seconds))
     if event.kind in (SEARCH, ITEM, USER):
         key = mix(key, event.published)
+        key = mix(mix(key, event.merge_from), event.merge_into) if event.merge_from else key
         for token in events.keys[i]:
             key = mix(key, token) if token else key
         for value in events.values[i]:

@@ -11,7 +11,7 @@ from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
 from nextwatch.stream.normalise.tokens import tokens_of
 from nextwatch.stream.normalise.values import read_category
-from nextwatch.stream.schema import IMPRESSION, NO, QUERY_WIDTH, UNSET, WATCH, YES, Schema
+from nextwatch.stream.schema import IMPRESSION, NO, QUERY_WIDTH, UNSET, USER, WATCH, YES, Schema
 from nextwatch.stream.settings import StreamSettings
 
 _EXACT_POSITIONS = 32  # Further down a page, each doubling has four buckets.
@@ -49,6 +49,9 @@ class Encoder:
             if name in columns:
                 column = columns[name]
                 head[field] = (column.fill_null(absent) if column.has_nulls() else column).to_numpy()
+        if "merge_from" in columns:
+            head["merge_into"] = np.where(head["user"], head["user"], head["merge_into"])
+            head["merge_from"] *= (head["kind"] == USER) & (head["merge_from"] != head["merge_into"])
         for flag in ("watched", "available", "forget"):
             if flag in columns:
                 head[flag] = (columns[flag].cast(pl.UInt8) + NO).fill_null(UNSET).to_numpy()
@@ -87,6 +90,7 @@ class Encoder:
 
 
 _IDS = {"user": "user_id", "item": "item_id", "request": "request_id"}
+_IDS |= {"merge_from": "merge_from", "merge_into": "_merge_into"}
 _PLAIN: dict[str, tuple[str, float]] = {
     "kind": ("type", IMPRESSION),
     "fate": ("_fate", 0),

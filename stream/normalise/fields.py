@@ -16,7 +16,7 @@ from nextwatch.stream.normalise.validation import Validation
 from nextwatch.stream.schema import ACCEPTED
 from nextwatch.stream.settings import InputSettings
 
-IDS = ("user_id", "item_id", "request_id")
+IDS = ("user_id", "item_id", "request_id", "merge_from")
 # A nested value in any other field counts as absent: the source means something else by that name than we do.
 _NEVER_NESTED = ("type", "ts", *IDS, "watched", "watch_seconds", "available", "forget")
 _LARGEST = 1e30  # Features are single precision.

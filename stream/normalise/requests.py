@@ -1,6 +1,7 @@
 """Reads the arguments of a request by the rules that events are read by, so that the same text gives the same key."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -31,21 +32,18 @@ class RequestReader:
         """One id, or many, as text."""
         return _read_all(field, ids, values.read_id)
 
-    def item_keys(self, ids: Iterable[Any]) -> Array:
-        return np.zeros(0, np.int64) if isinstance(ids, tuple) and not ids else hash_text(self.ids("item_id", ids))
+    def item_keys(self, ids: Sequence[Any]) -> Array:
+        return hash_text(self.ids("item_id", ids)) if ids else np.zeros(0, np.int64)
 
-    def users(self, users: Iterable[Any], context: Mapping[str, Any] | None = None) -> tuple[pl.Series, Rows]:
-        """The users' ids as text, and for each user a row in the layout of an event, which holds the context."""
-        ids, request = self.ids("user_id", users), self._schema.blank_events(1)
-        if context:
-            known = [name for name, attribute in self._attributes.items() if attribute.owner != "item"]
-            if unknown := context.keys() - known:
-                raise InputError(f"context: {min(unknown)!r} is none of {', '.join(known)}")
-            cells = (_texts(name, [value]) for name, value in context.items())
-            request = self._encoder.encode(pl.DataFrame([self._read(column) for column in cells]))
-        requests = request.take(np.zeros(len(ids), np.int64))
-        requests.head["user"] = hash_text(ids)
-        return ids, requests
+    def context(self, context: Mapping[str, Any]) -> Rows:
+        """One row in the layout of an event, with these attributes of the user and the context."""
+        if not context:
+            return self._schema.blank_events(1)
+        known = [name for name, attribute in self._attributes.items() if attribute.owner != "item"]
+        if unknown := context.keys() - known:
+            raise InputError(f"context: {min(unknown)!r:.80} is none of {', '.join(known)}")
+        cells = (_texts(name, [value]) for name, value in context.items())
+        return self._encoder.encode(pl.DataFrame([self._read(column) for column in cells]))
 
     def pairs(self, batch: DecodedBatch) -> Rows:
         """For each pair of a user and an item to score, a row in the layout of an event."""
@@ -66,12 +64,17 @@ class RequestReader:
         firsts[1:] = (requests[1:] != requests[:-1]).any(axis=1)
         return pairs.take(np.flatnonzero(firsts)), firsts.cumsum() - 1
 
-    def item_filter(self, field: str, wanted: Iterable[Any]) -> tuple[tuple[int, int], Array]:
-        """Where the field lies among an item's keys, and the keys of the wanted values."""
-        spans = {attribute.name: span for attribute, span in self._schema.spans.items() if attribute.owner == "item"}
-        if field not in spans:
-            raise InputError(f"only: {field!r} is none of {', '.join(spans)}")
-        return spans[field], self._encoder.keys(field, _read_all(field, wanted, values.read_category))
+    def item_values(self, field: str, given: Sequence[Any]) -> Array:
+        """Values of an item's attribute or id, in the form in which the catalogue holds them."""
+        if field == "item_id":
+            return self.item_keys(given)
+        if field == "published_at":
+            times = [one.isoformat() if isinstance(one, datetime) else one for one in given]
+            return _read_all(field, times, self._readers["time"].read).to_numpy().copy()
+        if self._attributes[field].kind != "number":
+            return self._encoder.keys(field, _read_all(field, given, values.read_category))
+        numbers = _read_all(field, given, lambda texts: self._readers["number"].read(texts).fill_nan(None))
+        return numbers.cast(pl.Float32).to_numpy()
 
     def _read(self, column: pl.Series) -> pl.Series:
         kind = self._attributes[column.name].kind
@@ -101,7 +104,7 @@ def _read_all(field: str, given: Any, read: Callable[[pl.Series], pl.Series]) ->
         given = _texts(field, given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given])
     found = read(given).alias(field)
     if found.has_nulls():
-        raise InputError(f"{given.filter(found.is_null())[0]!r} is not a valid {field}")
+        raise InputError(f"{given.filter(found.is_null())[0]!r:.80} is not a valid {field}")
     return found
 
 

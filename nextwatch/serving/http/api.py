@@ -1,19 +1,46 @@
 """The routes that programs call."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Any
 
+import polars as pl
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from pydantic_core import to_json
 
+from nextwatch.options import Form, ItemOptions, RecommendOptions
 from nextwatch.serving.http import bodies
 from nextwatch.serving.http.loader import ModelLoader
 from nextwatch.serving.http.request_queue import RequestQueue
-from nextwatch.serving.recommender import Recommender
+from nextwatch.serving.recommender import RETRIEVED, Recommender
 
 USERS_AT_ONCE, PAIRS_AT_ONCE = 32, 2000  # A step of a large request, for which other requests may have to wait.
 
-K = Annotated[int, Query(ge=1, le=bodies.MAX_K)]
+Route = Callable[..., Awaitable[Response]]
+# The types of the options that a URL can hold, and how it does.
+_IN_URL: dict[Any, Any] = {
+    int | None: Annotated[int | None, Query(ge=1, le=bodies.MAX_K)],
+    bool | None: bool | None,
+    str | None: str | None,
+    Any: str | None,
+    list[str]: Annotated[list[str] | None, Query()],
+}
+
+
+def _with_options(form: type[Form]) -> Callable[[Route], Route]:
+    """Give a route's `**options` as query parameters: those of `form` that are single values or lists of names."""
+
+    def decorate(route: Route) -> Route:
+        *own, _ = inspect.signature(route).parameters.values()
+        options = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_IN_URL[field.annotation])
+            for name, field in form.model_fields.items()
+            if field.annotation in _IN_URL
+        ]
+        vars(route)["__signature__"] = inspect.Signature([*own, *options])  # FastAPI reads the parameters from this.
+        return route
+
+    return decorate
 
 
 async def _refuse_unknown_parameters(request: Request) -> None:
@@ -29,10 +56,14 @@ def _in_parts(values: list[Any], size: int) -> list[list[Any]]:
 def routes(loader: ModelLoader) -> APIRouter:
     router, queue = APIRouter(dependencies=[Depends(_refuse_unknown_parameters)]), RequestQueue()
 
+    def loaded() -> Recommender:
+        if loader.recommender is None:
+            raise HTTPException(503, loader.trouble, {"Retry-After": "1"})
+        return loader.recommender
+
     async def answer(field: str, parts: Sequence[Any], work: Callable[[Recommender, Any], list[Any]]) -> Response:
         """`field` lists what `work` gives for each part. Each step writes its own JSON, which spares the event loop."""
-        if (recommender := loader.recommender) is None:
-            raise HTTPException(503, loader.trouble, {"Retry-After": "1"})
+        recommender = loaded()
 
         def step(part: Any) -> tuple[bytes, bytes]:
             head = to_json({"version": recommender.version, "pinned": recommender.pinned, field: []})
@@ -41,35 +72,60 @@ def routes(loader: ModelLoader) -> APIRouter:
         heads, entries = zip(*await queue.run(recommender.lock, step, parts), strict=True)
         return Response(heads[0] + b",".join(entries) + b"]}", media_type="application/json")
 
-    @router.get("/recommend", response_model=bodies.Items)
-    async def recommend(
-        user_id: str, k: K = 10, scene: str | None = None, include_watched: bool = False, explore: bool = True
-    ) -> Response:
+    async def for_users(ask: bodies.ForUsers, work: Callable[[Recommender, Any], list[Any]]) -> Response:
+        if any(len(str(user)) > bodies.MAX_USER_ID for user in ask.user_ids):  # Each result holds a copy.
+            raise HTTPException(422, f"a user's id may have at most {bodies.MAX_USER_ID} characters")
+        return await answer("results", _in_parts(ask.user_ids, USERS_AT_ONCE), work)
+
+    async def lists(ask: bodies.ForUsers, k: int, method: Callable[..., pl.DataFrame]) -> Response:
+        if len(ask.user_ids) * k > bodies.MAX_RESULTS:
+            raise HTTPException(422, f"users times k may be at most {bodies.MAX_RESULTS}")
+
+        def work(recommender: Recommender, ids: list[Any]) -> list[Any]:
+            users = recommender.user_ids(ids)
+            items = method(recommender, dict.fromkeys(users), **ask.options()).rows_by_key("user_id", named=True)
+            return [{"user_id": user, "items": items.get(user, [])} for user in users]
+
+        return await for_users(ask, work)
+
+    @router.get("/recommend", response_model=bodies.Items[bodies.Item])
+    @_with_options(RecommendOptions)
+    async def recommend(user_id: str, scene: str | None = None, **options: Any) -> Response:
         """One user's best items, by their value."""
 
         def work(recommender: Recommender, user: str) -> list[Any]:
             context = {"scene": scene} if scene else None
-            found = recommender.recommend([user], k, context=context, include_watched=include_watched, explore=explore)
-            return found.drop("user_id").to_dicts()
+            return recommender.recommend([user], context=context, **options).drop("user_id").to_dicts()
 
         return await answer("items", [user_id], work)
 
-    @router.post("/recommend", response_model=bodies.Results, openapi_extra=bodies.Ask.openapi())
+    @router.post(
+        "/recommend",
+        response_model=bodies.Results[bodies.UserItems[bodies.Item]],
+        openapi_extra=bodies.Recommend.openapi(),
+    )
     async def recommend_many(request: Request) -> Response:
         """One result for each user, in their order."""
-        ask = await bodies.Ask.parse(request)
-        if len(ask.user_ids) * ask.k > bodies.MAX_RESULTS:
-            raise HTTPException(422, f"users times k may be at most {bodies.MAX_RESULTS}")
-        if any(len(str(user)) > bodies.MAX_USER_ID for user in ask.user_ids):  # Each result holds a copy.
-            raise HTTPException(422, f"a user's id may have at most {bodies.MAX_USER_ID} characters")
-        options = {name: value for name, value in ask if name != "user_ids"}
+        ask = await bodies.Recommend.parse(request)
+        return await lists(ask, ask.k or loaded().page_size(ask), Recommender.recommend)
 
-        def work(recommender: Recommender, ids: list[Any]) -> list[Any]:
-            users = recommender.user_ids(ids)
-            items = recommender.recommend(dict.fromkeys(users), **options).rows_by_key("user_id", named=True)
-            return [{"user_id": user, "items": items.get(user, [])} for user in users]
+    @router.post(
+        "/retrieve",
+        response_model=bodies.Results[bodies.UserItems[bodies.Candidate]],
+        openapi_extra=bodies.Retrieve.openapi(),
+    )
+    async def retrieve(request: Request) -> Response:
+        """Each user's best items by the towers alone."""
+        ask = await bodies.Retrieve.parse(request)
+        return await lists(ask, ask.k or RETRIEVED, Recommender.retrieve)
 
-        return await answer("results", _in_parts(ask.user_ids, USERS_AT_ONCE), work)
+    @router.post(
+        "/user_vectors", response_model=bodies.Results[bodies.UserVector], openapi_extra=bodies.UserVectors.openapi()
+    )
+    async def user_vectors(request: Request) -> Response:
+        """Queries for the item vectors that `nextwatch export` writes."""
+        ask = await bodies.UserVectors.parse(request)
+        return await for_users(ask, lambda recommender, ids: recommender.user_vectors(ids, **ask.options()).to_dicts())
 
     @router.post("/score", response_model=bodies.Scores, openapi_extra=bodies.Pairs.openapi())
     async def score(request: Request) -> Response:
@@ -82,12 +138,19 @@ def routes(loader: ModelLoader) -> APIRouter:
 
         return await answer("scores", _in_parts(ask.pairs, PAIRS_AT_ONCE), work)
 
-    @router.get("/similar", response_model=bodies.Neighbours)
-    async def similar(item_id: str, k: K = 10) -> Response:
+    @router.get("/similar", response_model=bodies.Items[bodies.Neighbour])
+    @_with_options(ItemOptions)
+    async def similar(item_id: str, **options: Any) -> Response:
         """The items whose vectors point the same way."""
-        return await answer("items", [item_id], lambda recommender, item: recommender.similar(item, k).to_dicts())
+        return await answer("items", [item_id], lambda recommender, x: recommender.similar(x, **options).to_dicts())
 
-    @router.get("/history", response_model=bodies.History)
+    @router.post("/similar", response_model=bodies.Items[bodies.Neighbour], openapi_extra=bodies.Similar.openapi())
+    async def similar_filtered(request: Request) -> Response:
+        """The same, with a filter."""
+        ask = await bodies.Similar.parse(request)
+        return await similar(ask.item_id, **ask.options())
+
+    @router.get("/history", response_model=bodies.Items[str])
     async def history(user_id: str) -> Response:
         """What the user has recently watched, oldest first."""
         return await answer("items", [user_id], Recommender.history)

@@ -2,15 +2,15 @@
 
 import asyncio
 import json
-from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, ValidationError, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
 
 from nextwatch.core.errors import InputError
 from nextwatch.core.nesting import TOO_DEEP, check_shape
+from nextwatch.options import Form, ItemOptions, RecommendOptions, RetrieveOptions, UserOptions, Worths
 
 MAX_K, MAX_USERS, MAX_RESULTS, MAX_LIST, MAX_BODY = 1000, 1000, 100_000, 10_000, 2**20
 MAX_USER_ID = 4096
@@ -18,33 +18,31 @@ _SMALL_BODY = 2**14  # takes a millisecond or two to read
 
 T = TypeVar("T")
 Id = StrictStr | StrictInt
-Value = StrictStr | StrictInt | float | bool
 Many = Annotated[list[T], Field(fail_fast=True)]  # An error for each entry would take seconds to build.
-Worths = dict[str, Annotated[float, Field(strict=True)]]
-_WORTHS = "What outcomes are worth in seconds, in place of the settings."
+K = Annotated[int | None, Field(ge=1, le=MAX_K, description=ItemOptions.model_fields["k"].description)]
 
 _reader = ThreadPoolExecutor(1, "read")
 
 
-class _Body(BaseModel):
+class _Body(Form):
     """The routes read it themselves, as FastAPI would do so on the event loop, and before it checks the token."""
-
-    model_config = ConfigDict(extra="forbid")
 
     @classmethod
     def openapi(cls) -> dict[str, Any]:
         """The body's part of the OpenAPI document."""
-        return {"requestBody": {"required": True, "content": {"application/json": {"schema": cls.model_json_schema()}}}}
+        schema = cls.model_json_schema()
+        schema = _inlined(schema, schema.pop("$defs", {}))
+        return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
     @classmethod
     async def parse(cls, request: Request) -> Self:
         text = await request.body()
         if len(text) <= _SMALL_BODY:
-            return cls._read(text)
-        return await asyncio.wrap_future(_reader.submit(cls._read, text))
+            return cls._parse(text)
+        return await asyncio.wrap_future(_reader.submit(cls._parse, text))
 
     @classmethod
-    def _read(cls, text: bytes) -> Self:
+    def _parse(cls, text: bytes) -> Self:
         try:
             data = json.loads(text)
         except RecursionError:
@@ -52,29 +50,42 @@ class _Body(BaseModel):
         except ValueError as error:
             raise InputError(f"the body cannot be read as JSON: {error}") from None
         check_shape(data, MAX_LIST)
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            raise InputError(reasons(error.errors())) from None
+        return cls.read(data)
+
+    def options(self) -> dict[str, Any]:
+        """Those that were given, as keyword arguments for a `Recommender`."""
+        return {name: getattr(self, name) for name in self.model_fields_set - {"user_ids", "item_id"}}
 
 
-def reasons(errors: Sequence[Mapping[str, Any]]) -> str:
-    """The first few of pydantic's errors, without their input."""
-    return "; ".join(f"{'.'.join(map(str, one['loc'])) or 'body'}: {one['msg']}" for one in errors[:5])
+def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
+    """Without references, as a route has nowhere to put their definitions."""
+    if isinstance(schema, list):
+        return [_inlined(part, definitions) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    referred = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else {}
+    return {key: _inlined(part, definitions) for key, part in (referred | schema).items() if key != "$ref"}
 
 
-class Ask(_Body):
+class ForUsers(_Body):
     user_ids: Many[Id] = Field(max_length=MAX_USERS)
-    k: int = Field(10, ge=1, le=MAX_K)
-    context: dict[str, Value | Many[Value] | None] = Field({}, description="Attributes of the user and the context.")
-    only: dict[str, Value | Annotated[Many[Value], Field(max_length=MAX_LIST)]] = Field(
-        {}, description="For each item attribute, the values that are allowed."
-    )
-    exclude: Many[Id] = Field([], max_length=MAX_LIST)
-    history: Many[Id] | None = Field(None, max_length=MAX_LIST, description="Oldest first; replaces the stored one.")
-    include_watched: bool = False
-    objectives: Worths = Field({}, description=_WORTHS)
-    explore: bool = True
+
+
+class Recommend(ForUsers, RecommendOptions):
+    k: K = None
+
+
+class Retrieve(ForUsers, RetrieveOptions):
+    k: K = None
+
+
+class UserVectors(ForUsers, UserOptions):
+    pass
+
+
+class Similar(_Body, ItemOptions):
+    item_id: Id
+    k: K = None
 
 
 class Pair(BaseModel):
@@ -86,9 +97,8 @@ class Pair(BaseModel):
 
 
 class Pairs(_Body):
-    # The schema is in place, as `openapi` has nowhere to put one that is referred to.
-    pairs: Many[Annotated[Pair, WithJsonSchema(Pair.model_json_schema())]] = Field(min_length=1, max_length=MAX_LIST)
-    objectives: Worths = Field({}, description=_WORTHS)
+    pairs: Many[Pair] = Field(min_length=1, max_length=MAX_LIST)
+    objectives: Worths = Field({})
 
 
 class Prediction(BaseModel):
@@ -104,14 +114,33 @@ class Score(Prediction):
     known: bool = Field(description="False for an item that the model has never met.")
 
 
-class Item(Prediction):
+class _Described(BaseModel):
+    """There is also each attribute that `fields` names."""
+
+    model_config = ConfigDict(extra="allow")
     item_id: str
+
+
+class Candidate(_Described):
     score: float
 
 
-class Neighbour(BaseModel):
-    item_id: str
+class Item(Prediction, Candidate):
+    because: list[str] = Field([], description="With `explain`: the user's watches that are most like the item.")
+
+
+class Neighbour(_Described):
     similarity: float
+
+
+class UserItems(BaseModel, Generic[T]):
+    user_id: str
+    items: list[T]
+
+
+class UserVector(BaseModel):
+    user_id: str
+    vector: list[float]
 
 
 class Answer(BaseModel):
@@ -119,26 +148,13 @@ class Answer(BaseModel):
     pinned: int | None = Field(description="The version of the earlier weights in use, if the newest are not.")
 
 
-class Items(Answer):
-    items: list[Item]
+class Items(Answer, Generic[T]):
+    items: list[T]
 
 
-class UserItems(BaseModel):
-    user_id: str
-    items: list[Item]
-
-
-class Results(Answer):
-    results: list[UserItems]
+class Results(Answer, Generic[T]):
+    results: list[T]
 
 
 class Scores(Answer):
     scores: list[Score]
-
-
-class Neighbours(Answer):
-    items: list[Neighbour]
-
-
-class History(Answer):
-    items: list[str]

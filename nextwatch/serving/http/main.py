@@ -26,8 +26,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from nextwatch.config import Config
 from nextwatch.console import bracketed
 from nextwatch.core.errors import ConfigError, InputError, NextwatchError
+from nextwatch.options import reasons
 from nextwatch.serving.http.api import routes
-from nextwatch.serving.http.bodies import MAX_BODY, reasons
+from nextwatch.serving.http.bodies import MAX_BODY
 from nextwatch.serving.http.loader import ModelLoader
 
 _HERE = Path(__file__).parent

@@ -69,10 +69,12 @@ function showStatus({ version, pinned, trouble, trainer, timeline }) {
 
 async function showUser() {
   try {
-    const [history, best] = await Promise.all([ask("history", { user_id: user }), ask("recommend", { user_id: user })]);
+    // Items have no title if a feature of users has taken that name.
+    const list = ask("recommend", { user_id: user, fields: "title" }).catch(() => ask("recommend", { user_id: user }));
+    const [history, best] = await Promise.all([ask("history", { user_id: user }), list]);
     const latest = history.items.slice(-12).reverse().join(", ");
     byId("history").textContent = latest ? `Watched, newest first: ${latest}` : "No watches are known, so this is what is popular.";
-    const row = (item) => [item.item_id, number(item.score, 2), percent(item.watch_probability), number(item.expected_watch_seconds, 1)];
+    const row = (item) => [item.item_id, item.title ?? "", number(item.score, 2), percent(item.watch_probability), number(item.expected_watch_seconds, 1)];
     fill("items", best.items.map(row));
   } catch (error) {
     byId("history").textContent = error.message;

@@ -1,0 +1,138 @@
+"""The four steps from requests to pages: filter, retrieve, score and shape. None changes the model."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nextwatch.core.jit import Array
+from nextwatch.core.rows import Rows
+from nextwatch.index_updater.search import Found
+from nextwatch.serving.exploration import Explorer
+from nextwatch.serving.filters import Eligible, Filters
+from nextwatch.serving.follower import Servable
+from nextwatch.serving.plan import Plan
+from nextwatch.serving.shaping import Page, Scored, boosted
+from nextwatch.stream.features.store import GivenWatches
+
+
+class Batch(NamedTuple):
+    """Requests that are answered together. Each is one user with a plan, and their plans may differ."""
+
+    plans: Sequence[Plan]
+    events: Rows  # each one's user and context
+    watches: GivenWatches
+    vectors: Array  # `Towers.query_vectors`
+
+    def one(self, i: int) -> "Batch":
+        which = np.array([i])
+        return Batch([self.plans[i]], self.events.take(which), self.watches.take(which), self.vectors[which])
+
+
+class Steps:
+    """Each step takes and gives a list with an entry for each request of a batch.
+
+    The filter comes first, and the index applies it as it searches, so a narrow one still leaves a full page.
+    """
+
+    def __init__(self, served: Servable, filters: Filters) -> None:
+        self._features, self._model, self._filters = served.features, served.model, filters
+        self._explorer = Explorer(served.features, served.model.towers, served.config.seed)
+
+    def batch(self, users: Array, plans: Sequence[Plan]) -> Batch:
+        contexts = [self._features.schema.blank_events(0), *(plan.context for plan in plans)]
+        events = Rows(*(np.concatenate(x, dtype=x[0].dtype, casting="no") for x in zip(*contexts, strict=True)))
+        events.head["user"] = users
+        watches = GivenWatches.of([plan.watches for plan in plans], [plan.replaces_watches for plan in plans])
+        return Batch(plans, events, watches, self._model.towers.query_vectors(self._features.queries(events, watches)))
+
+    def recommend(self, batch: Batch) -> list[Scored]:
+        eligible = self.filter(batch)
+        found = self.retrieve(batch, eligible)
+        scored = self.score(batch, found)
+        return self.shape(batch, eligible, scored)
+
+    def filter(self, batch: Batch) -> list[Eligible]:
+        """What each plan allows, less what its user has hidden or watched."""
+        watched = np.array([not plan.include_watched for plan in batch.plans], bool)
+        excluded = self._features.excluded(batch.events.head["user"], watched)
+        return [plan.eligible.without(rows) for plan, rows in zip(batch.plans, excluded, strict=True)]
+
+    def retrieve(self, batch: Batch, eligible: Sequence[Eligible]) -> list[Found]:
+        """The best eligible items by the towers, then the best of each boost, then some to explore."""
+        searches, found = defaultdict(list), dict[int, Found]()
+        for i, (plan, one) in enumerate(zip(batch.plans, eligible, strict=True)):
+            searches[id(plan), id(one.allowed), i if one.excludes_many else None].append(i)
+        for which in searches.values():  # These differ only in a few excluded items, so they share their searches.
+            plan, queries, users = batch.plans[which[0]], batch.vectors[which, 0], batch.events.head["user"][which]
+            sets = [eligible[i].masked(len(self._features.catalogue)) for i in which]
+            best = self._search(queries, plan.candidates, sets)
+            for mask, factor in plan.boosts:
+                if factor > 1:
+                    allowed = sets[0].among(mask).allowed
+                    more = self._search(queries, plan.candidates, [one._replace(allowed=allowed) for one in sets])
+                    best = list(map(_extended, best, more))
+            if plan.exploration:
+                others = [one.without(taken.rows) for one, taken in zip(sets, best, strict=True)]
+                best = list(map(_extended, best, self._explorer.candidates(queries, users, others, plan.exploration)))
+            found.update(zip(which, best, strict=True))
+        return [found[i] for i in range(len(eligible))]
+
+    def _search(self, queries: Array, k: int, eligible: Sequence[Eligible]) -> list[Found]:
+        """All of `eligible` have the same mask."""
+        depth, results = k + max(len(one.excluded) for one in eligible), []
+        found = self._model.indexer.search(queries, depth, eligible[0].allowed)
+        for scores, rows, one in zip(*found, eligible, strict=True):
+            kept = np.flatnonzero(one.has(rows))[:k]
+            results.append(Found(scores[kept], rows[kept]))
+        return results
+
+    def score(self, batch: Batch, found: Sequence[Found]) -> list[Scored]:
+        """The ranker's predictions, and what they are worth with boosts and with the bonus of exploration."""
+        sizes = [len(one.rows) for one in found]
+        rows = np.concatenate([np.zeros(0, np.int64), *(one.rows for one in found)])
+        request_of, trained, results = np.repeat(np.arange(len(found)), sizes), self._model.ranker.samples, []
+        pairs = batch.events.take(request_of)
+        pairs.head["item"] = keys = self._features.catalogue.table.owners[rows]
+        predictions = self.predict(pairs, batch.vectors, request_of, batch.watches.take(request_of))
+        exploring = any(plan.exploration for plan in batch.plans)
+        uncertainty = self._explorer.uncertainty(rows) if exploring else np.zeros(len(rows), np.float32)
+        spans = itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *sizes]).tolist()))
+        for plan, user, one, span in zip(batch.plans, batch.events.head["user"].tolist(), found, spans, strict=True):
+            factors = np.ones(len(one.rows))
+            for mask, factor in plan.boosts:
+                factors[mask[one.rows]] *= factor
+            values = boosted(plan.objectives.values(predictions[:, span]), factors)
+            optimistic = priorities = np.nan_to_num(values) if trained else one.scores + np.log(factors)
+            if plan.exploration:
+                optimistic = self._explorer.optimistic(values, user, keys[span], plan.exploration * uncertainty[span])
+            results.append(Scored(one.rows, one.scores, predictions[:, span].T, values, priorities, optimistic))
+        return results
+
+    def predict(self, pairs: Rows, vectors: Array, query_of: Array, watches: GivenWatches | None = None) -> Array:
+        """`Model.predict`, or NaN if the ranker is untrained."""
+        if not self._model.ranker.samples:
+            return np.full((self._model.ranker.settings.outputs, pairs.size), np.nan, np.float32)
+        return self._model.predict(self._features.pairs(pairs, watches), vectors, query_of)
+
+    def shape(self, batch: Batch, eligible: Sequence[Eligible], scored: Sequence[Scored]) -> list[Scored]:
+        """Each request's page. While `max_per` leaves one short, more is retrieved from the values that have room."""
+        pages = []
+        for i, (plan, left, candidates) in enumerate(zip(batch.plans, eligible, scored, strict=True)):
+            page = Page(plan, self._features.catalogue)
+            page.fill(candidates)
+            while page.size < plan.k and len(candidates.rows) >= plan.candidates:
+                left, request = left.without(candidates.rows), batch.one(i)
+                for name, values in page.exhausted().items():
+                    left = left.among(~self._filters.having(name, values))
+                [candidates] = self.score(request, self.retrieve(request, [left]))
+                page.fill(candidates)
+            pages.append(page.items())
+        return pages
+
+
+def _extended(found: Found, more: Found) -> Found:
+    new = Eligible(None, found.rows).has(more.rows)
+    return Found(np.concatenate([found.scores, more.scores[new]]), np.concatenate([found.rows, more.rows[new]]))
