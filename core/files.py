@@ -17,7 +17,7 @@ def listed(folder: Path, pattern: str) -> list[str]:
     """
     try:
         return fnmatch.filter(os.listdir(folder), pattern)  # noqa: PTH208 (making a Path of each name is slow)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return []
     except OSError as error:
         raise NextwatchError(f"cannot list {folder}: {error}") from None

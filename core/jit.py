@@ -1,7 +1,7 @@
 """The decorators that compile hot loops with numba, and two processor instructions that numba lacks."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from llvmlite import ir
@@ -11,39 +11,38 @@ from numpy.typing import NDArray
 
 from nextwatch.core.compiled import CodeCache
 
-Array: TypeAlias = NDArray[Any]
-Record: TypeAlias = Any  # One element of a structured array; inside a kernel its fields read as attributes.
+type Array = NDArray[Any]
+type Record = Any  # One element of a structured array; inside a kernel its fields read as attributes.
 
 LANES = 8  # the floats in one vector instruction
 
-F = TypeVar("F", bound=Callable[..., Any])
 
 # Kernels never allocate, so they go without numba's reference counting, which would cost more than their work.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
-def kernel(function: F) -> F:
+def kernel[F: Callable[..., Any]](function: F) -> F:
     """Compile a loop that Python calls. The machine code is cached on disk."""
     return _cached(function)
 
 
-def vector_kernel(function: F) -> F:
+def vector_kernel[F: Callable[..., Any]](function: F) -> F:
     """A kernel whose sums may be reordered, so that they use the processor's vector units."""
     return _cached(function, fastmath={"reassoc", "contract"})
 
 
-def _cached(function: F, **options: Any) -> F:
+def _cached[F: Callable[..., Any]](function: F, **options: Any) -> F:
     compiled = numba.njit(**options, **_OPTIONS)(function)
     compiled._cache = CodeCache(function)
     return cast(F, compiled)
 
 
-def inner(function: F) -> F:
+def inner[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that only kernels call. Calling it from Python crashes the process."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
-def inlined(function: F) -> F:
+def inlined[F: Callable[..., Any]](function: F) -> F:
     """An inner function that is copied into its callers. Only such a one can return a slice of an array."""
     return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
 

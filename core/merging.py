@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -32,9 +32,6 @@ class _Holder(Protocol):
     def patch(self, delta: State) -> None: ...
 
 
-H = TypeVar("H", bound=_Holder)
-
-
 class Touched(NamedTuple):
     """The rows that this rank has changed in a round. Each array has one element for each."""
 
@@ -44,7 +41,7 @@ class Touched(NamedTuple):
     touches: Array  # how often it was changed
 
 
-class SharedTable(Shared, Generic[H]):
+class SharedTable[H: _Holder](Shared):
     """A replicated `KeyedTable`. Beside its `own` copy, each rank has one, `agreed`, that only merges change.
 
     So `agreed` is the same on every rank, row for row. A local update is the difference between the two copies.

@@ -20,10 +20,10 @@ class Rows(NamedTuple):
     def size(self) -> int:
         return len(self.head)
 
-    def take(self, which: Array) -> "Rows":
+    def take(self, which: Array) -> Rows:
         return Rows(*(column.take(which, axis=0) for column in self))
 
-    def between(self, start: int, stop: int) -> "Rows":
+    def between(self, start: int, stop: int) -> Rows:
         return Rows(*(column[start:stop] for column in self))
 
     def anonymise(self, which: Array) -> None:

@@ -41,7 +41,7 @@ class Stored:
     budget: str | None
     attribute: str = field(init=False)
 
-    def __set_name__(self, owner: "type[Stateful]", attribute: str) -> None:
+    def __set_name__(self, owner: type[Stateful], attribute: str) -> None:
         self.attribute, owner.declared = attribute, (*owner.declared, self)
 
 
@@ -133,13 +133,13 @@ class Stateful:
     def _pieces(self) -> Iterator[tuple[Stored, Any]]:
         return ((one, getattr(self, one.attribute)) for one in self.declared)
 
-    def _collect(self, of_part: Callable[["Stateful"], State]) -> State:
+    def _collect(self, of_part: Callable[[Stateful], State]) -> State:
         state: State = {}
         for one, value in self._pieces():
             state |= nest(one.name, of_part(value)) if isinstance(value, Stateful) else {one.name: np.asarray(value)}
         return state
 
-    def _hand_out(self, state: State, to_part: Callable[["Stateful", State], None]) -> None:
+    def _hand_out(self, state: State, to_part: Callable[[Stateful, State], None]) -> None:
         for one, value in self._pieces():
             if isinstance(value, Stateful):
                 to_part(value, unnest(one.name, state))

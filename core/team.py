@@ -1,14 +1,13 @@
 """The processes that train one model together, and which of them holds each user."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from nextwatch.core.jit import Array
 from nextwatch.core.state import State
 
-T = TypeVar("T")
 RANK_SHIFT = 48  # The bits of a user's key from this one up decide the rank. Hash tables use the low ones.
 
 
@@ -25,7 +24,7 @@ class Team:
         """Rank 0 is the leader. It also does what is done only once, such as keeping the index and numbering files."""
         return self.rank == 0
 
-    def all_gather(self, value: T) -> list[T]:
+    def all_gather[T](self, value: T) -> list[T]:
         """Each rank's value, in order of rank. It travels as JSON."""
         return [value]
 
@@ -40,7 +39,7 @@ class Team:
     def all_reduce(self, tensor: Any) -> None:
         """Replace a torch tensor by its sum over all ranks."""
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """The leader's value."""
         return self.all_gather(value)[0]
 

@@ -1,10 +1,10 @@
 # Build from the top of the checkout: docker build -f docker/Dockerfile -t nextwatch .
-FROM python:3.12-slim AS build
+FROM python:3.14-slim AS build
 RUN pip install --no-cache-dir uv && python -m venv /opt/nextwatch
 COPY . /source
 RUN uv pip install --no-cache --compile-bytecode --python /opt/nextwatch/bin/python --torch-backend cpu /source
 
-FROM python:3.12-slim
+FROM python:3.14-slim
 RUN useradd --create-home --uid 10001 nextwatch && install -d -o nextwatch /data
 COPY --from=build /opt/nextwatch /opt/nextwatch
 ENV PATH=/opt/nextwatch/bin:$PATH

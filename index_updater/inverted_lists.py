@@ -93,4 +93,4 @@ class InvertedLists:
     def scanned_share(self, queries: Array, nprobe: int) -> float:
         """The mean share of all vectors that one of these queries scans."""
         probed = exact(queries, self.partition.centroids, min(nprobe, len(self))).rows
-        return float(self._sizes[probed].sum() / len(queries) / max(self._sizes.sum(), 1))
+        return float(self._sizes[probed].sum() / len(queries) / max(int(self._sizes.sum()), 1))

@@ -57,7 +57,7 @@ class RankerSettings(ModelSettings):
     loss: Literal["corrected", "paper"] = "corrected"
     _actions: list[str] = PrivateAttr([])
 
-    def with_actions(self, actions: list[str]) -> "RankerSettings":
+    def with_actions(self, actions: list[str]) -> RankerSettings:
         """For a ranker that has an output for each of these actions too."""
         settings = self.model_copy()
         settings._actions = actions

@@ -45,7 +45,7 @@ class Common(NamedTuple):
     sets: Sets = None
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 
-    def configure(self, maps: Maps = None, brokers: Brokers = None, service: bool = False) -> "nextwatch.Config":
+    def configure(self, maps: Maps = None, brokers: Brokers = None, service: bool = False) -> nextwatch.Config:
         """Load the settings, and set up threads and logs. A `service` runs until stopped; `--json` covers its logs."""
         pairs = [entry.partition("=") for entry in maps or []]
         if wrong := [field for field, _, sql in pairs if not sql.strip()]:

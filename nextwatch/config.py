@@ -80,7 +80,7 @@ class Config(BaseSettings, StreamSettings):
             raise ConfigError(str(error)) from None
 
     @classmethod
-    def load(cls, path: str | Path | None = None, assignments: Sequence[str] = (), **settings: Any) -> "Config":
+    def load(cls, path: str | Path | None = None, assignments: Sequence[str] = (), **settings: Any) -> Config:
         """From a TOML file, then `KEY=VALUE` assignments, then `settings`; the later wins."""
         merged = read_settings(Path(path)) if path else {}
         for assignment in assignments:
@@ -88,7 +88,7 @@ class Config(BaseSettings, StreamSettings):
         return cls(**merge(merged, settings))
 
     @classmethod
-    def stored(cls, settings: Mapping[str, Any]) -> "Config":
+    def stored(cls, settings: Mapping[str, Any]) -> Config:
         """The settings that a model directory holds. The environment is ignored."""
         return cls(_env_prefix="\0", **settings)
 

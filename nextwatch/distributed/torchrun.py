@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ from nextwatch.core.state import State
 from nextwatch.core.team import ALONE, Team
 from nextwatch.models.layers.devices import device_of
 
-T = TypeVar("T")
 _ALIGNMENT = 8
 
 
@@ -84,7 +83,7 @@ class _ProcessGroup(Team):
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
 
-    def all_gather(self, value: T) -> list[T]:
+    def all_gather[T](self, value: T) -> list[T]:
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
         return [json.loads(one["text"].tobytes()) for one in self.all_gather_arrays({"text": text})]
 

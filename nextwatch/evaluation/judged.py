@@ -36,10 +36,10 @@ class Judged:
     def figures(self) -> measures.Figures:
         return {name: ratio.value for ratios in self.ratios for name, ratio in ratios.items()}
 
-    def between(self, start: int, stop: int) -> "Judged":
+    def between(self, start: int, stop: int) -> Judged:
         return self._with([table.filter(pl.col("ts").is_between(start, stop, "left")) for table in self.tables])
 
-    def incumbent(self) -> "Judged":
+    def incumbent(self) -> Judged:
         """The impressions that have an `incumbent_score`, which takes the place of every prediction."""
         predicted = [
             "probability",
@@ -51,12 +51,12 @@ class Judged:
         scored = scored.with_columns(pl.col("incumbent_score").alias(name) for name in predicted)
         return Judged(self.watches.clear(), self.lists.clear(), scored, calibrated=False)
 
-    def paired(self, other: "Judged") -> tuple["Judged", "Judged"]:
+    def paired(self, other: Judged) -> tuple[Judged, Judged]:
         """Both, cut down to the samples that they share, and both with the outcomes that this one has."""
-        mine, theirs = zip(*map(_paired, self.tables, other.tables), strict=True)
+        mine, theirs = zip(*map(_paired, self.tables, other.tables, strict=True), strict=True)
         return self._with(list(mine)), other._with(list(theirs))
 
-    def differences(self, other: "Judged") -> dict[str, dict[str, Any]]:
+    def differences(self, other: Judged) -> dict[str, dict[str, Any]]:
         """For each measure that both have: this one's less the other's, with its confidence interval."""
         differences = {}
         for table, others, ratios, rivals in zip(self.tables, other.tables, self.ratios, other.ratios, strict=True):
@@ -70,7 +70,7 @@ class Judged:
                     differences[name] = {"difference": difference, "low": low, "high": high}
         return differences
 
-    def _with(self, tables: list[pl.DataFrame]) -> "Judged":
+    def _with(self, tables: list[pl.DataFrame]) -> Judged:
         """Itself if nothing has changed, so that its measures need not be taken again."""
         if all(new.equals(old) for new, old in zip(tables, self.tables, strict=True)):
             return self

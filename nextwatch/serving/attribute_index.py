@@ -20,7 +20,7 @@ class _Postings(NamedTuple):
     rows: Array
 
     @classmethod
-    def of(cls, values: Array, rows: Array) -> "_Postings":
+    def of(cls, values: Array, rows: Array) -> _Postings:
         order = np.argsort(values, kind="stable")  # It merges runs that are sorted already in linear time.
         return cls(values[order], rows[order].astype(np.int32))
 

@@ -29,13 +29,13 @@ class Eligible(NamedTuple):
     def excludes_many(self) -> bool:
         return len(self.excluded) > _FEW_EXCLUDED
 
-    def without(self, rows: Array) -> "Eligible":
+    def without(self, rows: Array) -> Eligible:
         return Eligible(self.allowed, np.concatenate([self.excluded, rows]))
 
-    def among(self, mask: Array) -> "Eligible":
+    def among(self, mask: Array) -> Eligible:
         return Eligible(mask if self.allowed is None else self.allowed & mask, self.excluded)
 
-    def masked(self, size: int) -> "Eligible":
+    def masked(self, size: int) -> Eligible:
         """The same items, with few `excluded`. `size` is that of the catalogue."""
         if not self.excludes_many:
             return self

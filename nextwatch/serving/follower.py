@@ -31,7 +31,7 @@ class Servable:
         self.version = 0
         self.weights: int | None = None  # the version of the kept weights that stand in for the trainer's
 
-    def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> "Servable":
+    def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> Servable:
         return self
 
 
@@ -72,7 +72,7 @@ class Follower(Servable):
             self._load_weights(weights)
         self.model.indexer.fill()
 
-    def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> "Follower":
+    def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> Follower:
         """Apply new deltas under `lock`, and return this follower; or load a new one, if deltas cannot lead there."""
         with lock:  # First, as it holds even if no newer version can be loaded.
             self._hide_forgotten()

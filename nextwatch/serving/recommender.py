@@ -49,7 +49,7 @@ class Recommender:
         self._served, self._reader, self._planner, self._steps = served, reader, planner, Steps(served, planner.filters)
 
     @classmethod
-    def open(cls, path: str | Path, config: Config | None = None) -> "Recommender":
+    def open(cls, path: str | Path, config: Config | None = None) -> Recommender:
         """The newest version published in a model directory. Of `config`, `serving`, `feeds` and modules count."""
         return cls(Follower(ModelDirectory(path), config))
 

@@ -21,7 +21,7 @@ class Scored(NamedTuple):
     priorities: Array  # what orders the page: the value, or failing that the score
     optimistic: Array  # the priority with the bonus of exploration
 
-    def take(self, which: Array | slice) -> "Scored":
+    def take(self, which: Array | slice) -> Scored:
         return Scored(*(column[which] for column in self))
 
 

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     watches: GivenWatches
     vectors: Array  # `Towers.query_vectors`
 
-    def one(self, i: int) -> "Batch":
+    def one(self, i: int) -> Batch:
         which = np.array([i])
         return Batch([self.plans[i]], self.events.take(which), self.watches.take(which), self.vectors[which])
 
@@ -73,10 +73,11 @@ class Steps:
                 if factor > 1:
                     allowed = sets[0].among(mask).allowed
                     more = self._search(queries, plan.candidates, [one._replace(allowed=allowed) for one in sets])
-                    best = list(map(_extended, best, more))
+                    best = list(map(_extended, best, more, strict=True))
             if plan.exploration:
                 others = [one.without(taken.rows) for one, taken in zip(sets, best, strict=True)]
-                best = list(map(_extended, best, self._explorer.candidates(queries, users, others, plan.exploration)))
+                more = self._explorer.candidates(queries, users, others, plan.exploration)
+                best = list(map(_extended, best, more, strict=True))
             found.update(zip(which, best, strict=True))
         return [found[i] for i in range(len(eligible))]
 

@@ -24,7 +24,7 @@ class Forgets(NamedTuple):
     total: int  # how many there have ever been, up to the last of these
 
     @classmethod
-    def read(cls, store: SnapshotStore) -> "Forgets":
+    def read(cls, store: SnapshotStore) -> Forgets:
         found = store.newest()
         return cls(found.state["records"], reflected(found.document)) if found else cls(np.zeros(0, FORGET), 0)
 
@@ -35,9 +35,9 @@ class Forgets(NamedTuple):
         else:
             store.remove(store.numbers())
 
-    def after(self, count: int) -> "Forgets":
+    def after(self, count: int) -> Forgets:
         """Without the first `count` that there have ever been."""
         return Forgets(self.records[max(len(self.records) - (self.total - count), 0) :], max(self.total, count))
 
-    def plus(self, records: Array) -> "Forgets":
+    def plus(self, records: Array) -> Forgets:
         return Forgets(np.concatenate([self.records, records]), self.total + len(records))

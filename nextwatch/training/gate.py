@@ -63,7 +63,7 @@ class QualityGate:
         if not all(np.isfinite(array.sum()) for array in weights if array.dtype.kind == "f"):
             self.hold(NOT_FINITE)
 
-    def check_quality(self, monitor: "Monitor") -> None:
+    def check_quality(self, monitor: Monitor) -> None:
         """Hold the weights back if their quality has collapsed, and release them once it has recovered."""
         if collapse := monitor.collapse():
             self.hold(*collapse)

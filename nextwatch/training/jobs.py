@@ -22,7 +22,7 @@ class Jobs:
     Most jobs call collectives, so the leader's clock decides for all ranks what is due.
     """
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer, config, team = trainer, trainer.config, trainer.team
         self._publishing = Schedule(config.publish.every, team=team)
         self._publishing_feeds = Schedule(0, BATCH_SHARE, burst=1, team=team)

@@ -19,7 +19,7 @@ class BatchPolicy:
 
     fork_factor = 8  # Only very large files are written in the background, so a call seldom leaves a writer behind.
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.served_events = 0  # Until so many events are read, a new version would take servers back in time.
         for store in (trainer.directory.checkpoints, trainer.directory.published, trainer.directory.weights):
@@ -50,7 +50,7 @@ class LivePolicy(BatchPolicy):
     fork_factor = 1
     lag = BACKLOG  # messages; the daemon keeps it up to date
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
         trainer.gate.resume()
         for store in (trainer.directory.published, trainer.directory.deltas):  # After a crash, servers are ahead.

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from nextwatch.training.trainer import Trainer
 
 
-def status_of(trainer: "Trainer") -> Status:
+def status_of(trainer: Trainer) -> Status:
     pipeline, model, team, learning = trainer.pipeline, trainer.model, trainer.team, trainer.learner.status()
     occupancies = team.all_gather(pipeline.occupancy() | model.occupancy())
     alerts = {

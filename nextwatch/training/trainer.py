@@ -197,7 +197,7 @@ class Trainer:
             if not self.guard.closed:
                 self.jobs.run_last()
 
-    def __enter__(self) -> "Trainer":
+    def __enter__(self) -> Trainer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -53,12 +53,12 @@ class GivenWatches(NamedTuple):
     spans: Array  # int64[requests, 3]: where its keys start and stop, and whether they replace the user's own watches
 
     @classmethod
-    def of(cls, keys: Sequence[Array], replacing: Sequence[bool]) -> "GivenWatches":
+    def of(cls, keys: Sequence[Array], replacing: Sequence[bool]) -> GivenWatches:
         edges = np.cumsum([0, *map(len, keys)])
         spans = np.column_stack([edges[:-1], edges[1:], np.array(replacing, np.int64)])
         return cls(np.concatenate([np.zeros(0, np.int64), *keys]), spans)
 
-    def take(self, which: Array) -> "GivenWatches":
+    def take(self, which: Array) -> GivenWatches:
         return GivenWatches(self.keys, self.spans[which])
 
 

@@ -112,7 +112,7 @@ class Users(Stateful):
         _list_keys(self.arrays(), rows, lengths, keys)
         return np.split(keys, ends)[:-1]
 
-    def take_over(self, source: "Users", users: Array) -> None:
+    def take_over(self, source: Users, users: Array) -> None:
         """Move the histories that `source` has of these users into this table."""
         arrays = self.arrays(len(users), int(source._pool["used"][0]) + MERGE_PAGES * len(users))
         _take_over(source.arrays(), arrays, users, np.zeros((2, self.longest), ENTRY))

@@ -26,11 +26,11 @@ class Payloads:
         self.block, self.ends = block, ends
 
     @classmethod
-    def of(cls, items: Sequence[bytes]) -> "Payloads":
+    def of(cls, items: Sequence[bytes]) -> Payloads:
         return cls(b"\n".join([*items, b""]), np.fromiter(map(len, items), np.int64).cumsum() + np.arange(len(items)))
 
     @classmethod
-    def concat(cls, parts: Sequence["Payloads"]) -> "Payloads":
+    def concat(cls, parts: Sequence[Payloads]) -> Payloads:
         starts = np.cumsum([0, *(len(part.block) for part in parts[:-1])])
         ends = [part.ends + start for part, start in zip(parts, starts, strict=True)]
         return cls(b"".join(part.block for part in parts), np.concatenate(ends))
@@ -88,7 +88,7 @@ def too_large(limit: float) -> str:
 def to_python(values: pl.Series) -> list[Any]:
     try:
         return values.to_list()
-    except (ValueError, OverflowError, pl.exceptions.PanicException):  # a date beyond Python's years
+    except ValueError, OverflowError, pl.exceptions.PanicException:  # a date beyond Python's years
         return values.to_physical().to_list()
 
 

@@ -72,5 +72,5 @@ def _typed(cells: Any, from_pandas: bool) -> pl.Series | None:
     try:
         array = pa.array(cells, from_pandas=from_pandas)
         return None if isinstance(array.type, pa.BaseExtensionType) else pl.Series(array)
-    except (pa.ArrowException, pl.exceptions.PolarsError, OverflowError, TypeError, ValueError):
+    except pa.ArrowException, pl.exceptions.PolarsError, OverflowError, TypeError, ValueError:
         return None

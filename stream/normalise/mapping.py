@@ -99,7 +99,7 @@ class SqlExpression:
         result.parts = [_in_place(typed, columns.height) for typed in pieces.values()] or [absent]
         return result
 
-    def _groups(self, inputs: list["_Input"], height: int) -> Iterator[tuple[Array, Types]]:
+    def _groups(self, inputs: list[_Input], height: int) -> Iterator[tuple[Array, Types]]:
         keys = [one.types for one in inputs]
         if self._guesses_format:  # Polars would read all dates in the format of the first.
             keys += [one.text.str.replace_all(r"\d", "0").rank("dense").fill_null(0).to_numpy() for one in inputs]
@@ -109,7 +109,7 @@ class SqlExpression:
             groups = [rows.to_numpy() for rows in lists["index"]]
         return ((rows, tuple(int(one.types[rows[0]]) for one in inputs)) for rows in groups)
 
-    def _plan(self, inputs: list["_Input"], types: Types, textual: bool) -> tuple[str, ...] | str:
+    def _plan(self, inputs: list[_Input], types: Types, textual: bool) -> tuple[str, ...] | str:
         """The first casts of the inputs that the SQL accepts, one for each input, or else an error message."""
         key = (*types, textual, *(one.column.dtype for one in inputs))
         if key not in self._plans:

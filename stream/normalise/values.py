@@ -164,7 +164,7 @@ def split_list(values: pl.Series) -> pl.Series:
 def _split_one(text: str) -> list[str | None]:
     try:
         items = [as_text(item) for item in json.loads(text)]
-    except (ValueError, RecursionError):  # as Python or numpy prints a list
+    except ValueError, RecursionError:  # as Python or numpy prints a list
         inside = text[1:].removesuffix("]")
         if inside.startswith(("{", "[")):
             return []

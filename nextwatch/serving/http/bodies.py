@@ -3,7 +3,7 @@
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
@@ -16,9 +16,7 @@ MAX_K, MAX_USERS, MAX_RESULTS, MAX_LIST, MAX_BODY = 1000, 1000, 100_000, 10_000,
 MAX_USER_ID = 4096
 _SMALL_BODY = 2**14  # takes a millisecond or two to read
 
-T = TypeVar("T")
 Id = StrictStr | StrictInt
-Many = Annotated[list[T], Field(fail_fast=True)]  # An error for each entry would take seconds to build.
 K = Annotated[int | None, Field(ge=1, le=MAX_K, description=ItemOptions.model_fields["k"].description)]
 
 _reader = ThreadPoolExecutor(1, "read")
@@ -68,7 +66,7 @@ def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
 
 
 class ForUsers(_Body):
-    user_ids: Many[Id] = Field(max_length=MAX_USERS)
+    user_ids: list[Id] = Field(max_length=MAX_USERS, fail_fast=True)  # An error for each would take seconds to build.
 
 
 class Recommend(ForUsers, RecommendOptions):
@@ -97,7 +95,7 @@ class Pair(BaseModel):
 
 
 class Pairs(_Body):
-    pairs: Many[Pair] = Field(min_length=1, max_length=MAX_LIST)
+    pairs: list[Pair] = Field(min_length=1, max_length=MAX_LIST, fail_fast=True)
     objectives: Worths = Field({})
 
 
@@ -133,7 +131,7 @@ class Neighbour(_Described):
     similarity: float
 
 
-class UserItems(BaseModel, Generic[T]):
+class UserItems[T](BaseModel):
     user_id: str
     items: list[T]
 
@@ -148,11 +146,11 @@ class Answer(BaseModel):
     pinned: int | None = Field(description="The version of the earlier weights in use, if the newest are not.")
 
 
-class Items(Answer, Generic[T]):
+class Items[T](Answer):
     items: list[T]
 
 
-class Results(Answer, Generic[T]):
+class Results[T](Answer):
     results: list[T]
 
 

@@ -38,7 +38,7 @@ class ModelLoader:
     def trainer_status(self) -> Status | None:
         try:
             return read_status(self._directory)
-        except (NextwatchError, OSError):
+        except NextwatchError, OSError:
             return None
 
     @contextlib.asynccontextmanager

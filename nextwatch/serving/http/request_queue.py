@@ -4,9 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class RequestQueue:
@@ -15,7 +13,7 @@ class RequestQueue:
     def __init__(self) -> None:
         self._thread, self._long = ThreadPoolExecutor(1, "answer"), asyncio.Lock()
 
-    async def run(self, lock: threading.RLock, step: Callable[[Any], T], parts: Sequence[Any]) -> list[T]:
+    async def run[T](self, lock: threading.RLock, step: Callable[[Any], T], parts: Sequence[Any]) -> list[T]:
         """The result of `step` for each part. `lock` is held throughout, so all results are of one version.
 
         The lock is re-entrant and all steps share one thread, so other requests are not shut out. Long requests go one

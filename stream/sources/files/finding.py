@@ -55,7 +55,7 @@ def _mode(path: Path) -> int:
     """The mode, or 0 if nothing is there. `Path.exists`, `Path.is_dir` and `glob` would hide errors of access."""
     try:
         return path.stat().st_mode
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return 0
 
 

@@ -85,7 +85,7 @@ class Replay:
         has_catalogue = any(file.normaliser.catalogue for _, file in files)
         self._optional_maps = ["published_at", *(a.name for a in Schema(settings).attributes)] if has_catalogue else []
 
-    def __enter__(self) -> "Replay":
+    def __enter__(self) -> Replay:
         self._sorter, self._tracker = Sorter(), ProgressTracker(self._progress)
         try:
             check([self._load(role, file) for role, file in self._files], self._settings.input, self._optional_maps)

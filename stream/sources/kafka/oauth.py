@@ -80,5 +80,5 @@ class TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
             if isinstance(reason := getattr(error, "reason", error), ssl.SSLCertVerificationError):
                 raise TokenRefused(f"kafka.oauth.token_url: {reason}") from None
             raise NoToken(f"no answer from kafka.oauth.token_url ({reason})") from None
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise TokenRefused("kafka.oauth.token_url does not answer with JSON that has an access_token") from None

@@ -67,7 +67,7 @@ class StartOffsets:
                 return
             for name in {partition.topic for partition in self.search.found}:
                 self._note(name, self.search.found)
-        except (kafka.errors.OffsetOutOfRangeError, kafka.errors.LogTruncationError):
+        except kafka.errors.OffsetOutOfRangeError, kafka.errors.LogTruncationError:
             log.info("a topic has changed during the search for the start time, which begins again")
         self.search.close()
         self.search = None
