@@ -141,6 +141,8 @@ def daemon_peer(address, topic, count):
     import torch
 
     from benchmarks.peers import learning
+    from nextwatch.models.retrieval.pacing import FEWEST_PASSES, SHORT_BUFFER
+    from nextwatch.models.settings import RetrievalSettings
 
     config, random = Config(), np.random.default_rng(0)
     layout = FeatureStore(config).layout
@@ -150,6 +152,7 @@ def daemon_peer(address, topic, count):
         [Queue(**blank(0)._asdict()) for blank in (layout.blank_watches, layout.blank_impressions)],
     )
     learned, owed = [0, 0], [0.0, 0.0]
+    plentiful = RetrievalSettings(rehearsal=FEWEST_PASSES, rehearsal_size=SHORT_BUFFER)  # what a busy stream gets
 
     def rebuild():
         with torch.no_grad():
@@ -158,9 +161,7 @@ def daemon_peer(address, topic, count):
 
     start = rebuilt = time.perf_counter()
     for events in decoding.confluent(address, topic, count, partitions=1):
-        for n, (samples, settings) in enumerate(
-            zip(join.process(events), (config.retrieval, config.ranker), strict=True)
-        ):
+        for n, (samples, settings) in enumerate(zip(join.process(events), (plentiful, config.ranker), strict=True)):
             memory, size = memories[n], settings.batch_size
             memory.push(*samples)
             rows, dropped = Rows(*memory.live()), memory.first - 1

@@ -21,11 +21,9 @@ class ModelSettings(Settings):
     layers: list[Width] = Field([256, 128, 64], min_length=1, max_length=16)
     batch_size: int = Field(256, ge=1, le=16384)
     max_wait: Duration = Field(300, gt=0)
-    learning_rate: float = Field(0.001, gt=0)
+    learning_rate: float
     embedding_rate: float = Field(0.05, gt=0)
     min_count: int = Field(2, ge=1, le=100)
-    rehearsal: float = Field(0.25, ge=0, le=100)
-    rehearsal_size: int = Field(131072, ge=1)
     mixed_precision: bool = True
 
     @property
@@ -39,7 +37,10 @@ class RetrievalSettings(ModelSettings):
 
     dimension: Width = 64
     token_dimension: Width = 16
-    rehearse_embeddings: bool = False
+    learning_rate: float = Field(0.0006, gt=0)
+    rehearsal: float | None = Field(None, ge=0, le=100)
+    rehearsal_size: int | None = Field(None, ge=1)
+    rehearse_embeddings: bool | None = None
     example_age: bool = True
     popularity_prior: bool = True
 
@@ -54,6 +55,7 @@ class RankerSettings(ModelSettings):
     dimension: Width = 8
     learning_rate: float = Field(0.0004, gt=0)
     rehearsal: float = Field(1, ge=0, le=100)
+    rehearsal_size: int = Field(131072, ge=1)
     loss: Literal["corrected", "paper"] = "corrected"
     _actions: list[str] = PrivateAttr([])
 

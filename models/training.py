@@ -19,7 +19,7 @@ from nextwatch.models.layers.optimiser import Optimiser
 class ModelTrainer(Stateful, ABC):
     """Online training with rehearsal (experience replay): each batch is learned as it comes, along with older samples.
 
-    Each new sample earns `rehearsal` samples of credit, which the subclass spends on draws from its replay buffer.
+    Each new sample earns some samples of credit, which are spent on draws from the replay buffer.
     """
 
     optimiser: Optimiser = stored("optimiser", Scope.LOCAL)
@@ -46,7 +46,6 @@ class ModelTrainer(Stateful, ABC):
         with threads_for(self.settings.batch_size):
             for batch, due in self._batcher.batches(self._usable(samples), now, flush):
                 before(due)
-                self._credit += self.settings.rehearsal * batch.size
                 self._learn_batch(batch, due.time, np.random.default_rng([self._seed, self._batches]))
                 self._batches += 1
 

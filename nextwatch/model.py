@@ -101,9 +101,15 @@ class Learner(Stateful):
         """Train on each part of the stream in turn. The ranker has most to do, so it gets a thread of its own.
 
         It needs the towers' scores, so it runs one part behind them. `before` is called while neither is training.
+        Another thread shares the towers' rehearsal, which is most of the work on a quiet stream.
         """
         threads = max(self._threads // 2, 1)
-        with threads_at(threads), ThreadPoolExecutor(1, "ranker", torch.set_num_threads, (threads,)) as worker:
+        with (
+            threads_at(threads),
+            ThreadPoolExecutor(1, "ranker", torch.set_num_threads, (threads,)) as worker,
+            ThreadPoolExecutor(1, "rehearsal", torch.set_num_threads, (1,)) as rehearser,
+        ):
+            self.towers.map = rehearser.map if self._threads > 1 else map
             ranking: Future[None] | None = None
             scored: Samples | None = None
             for samples in stream:

@@ -18,16 +18,38 @@ DECAY = 0.999  # of Adagrad's accumulator, so that its steps do not shrink to no
 _AHEAD = 16  # rows that are prefetched
 
 
-def bags(spans: Iterable[Span], summed: bool = False) -> Array:
-    """Embedding bags [bags, 3]: each is a range of keys to mean-pool, and its output. `summed` gives all one output."""
-    return np.array([(start, stop, 0 if summed else n) for n, (start, stop) in enumerate(spans)], np.int64)
+class Bag(NamedTuple):
+    """A range of a sample's keys to mean-pool. Each key has `decay` times the weight of the one before it."""
+
+    start: int
+    stop: int
+    decay: float = 1
+
+
+class Bags(NamedTuple):
+    """Embedding bags, as kernels take them."""
+
+    spans: Array  # [bags, 3]: the start, the stop and the output of each
+    weights: Array  # [bags, longest]
+    slots: Array  # the keys that are in any bag, each once
+
+
+def bags(spans: Iterable[Span | Bag], summed: bool = False) -> Bags:
+    """Each bag has an output of its own, unless they are `summed`."""
+    given = [Bag(*span) for span in spans]
+    places = np.arange(max(bag.stop - bag.start for bag in given))
+    return Bags(
+        np.array([(bag.start, bag.stop, 0 if summed else n) for n, bag in enumerate(given)], np.int64),
+        np.array([bag.decay**places for bag in given], np.float32),
+        np.unique(np.concatenate([np.arange(bag.start, bag.stop) for bag in given])),
+    )
 
 
 class Lookup(NamedTuple):
     """The result of a lookup, and what its backward pass needs."""
 
     rows: Array  # [batch, keys]: each key's row of the table, or -1 if it has none
-    bags: Array
+    bags: Bags
     pooled: Array  # [batch, outputs * dimension]
 
 
@@ -43,11 +65,12 @@ class Embeddings(Stateful):
         self.dimension = dimension
         self.table = KeyedTable(budget, weights=np.zeros((0, dimension), np.float32), squares=np.zeros(0, np.float32))
 
-    def pool(self, keys: Array, bags: Array) -> Lookup:
+    def pool(self, keys: Array, bags: Bags) -> Lookup:
         """Mean-pool the embeddings of `keys` [batch, keys] by bag. Key 0, and a key with no row, are left out."""
-        rows = np.empty((len(keys), bags[:, 1].max()), np.int32)
-        pooled = np.zeros((len(keys), (bags[-1, 2] + 1) * self.dimension), np.float32)
-        _pool(self.table.keys, self.table["weights"], np.ascontiguousarray(keys), bags, rows, pooled)
+        rows = np.empty((len(keys), bags.slots[-1] + 1), np.int32)
+        pooled = np.zeros((len(keys), (bags.spans[-1, 2] + 1) * self.dimension), np.float32)
+        _find_rows(self.table.keys, np.ascontiguousarray(keys), bags.slots, rows)
+        _pool(self.table["weights"], rows, bags, pooled)
         return Lookup(rows, bags, pooled)
 
 
@@ -60,9 +83,11 @@ class EmbeddingTrainer(Stateful):
     _sketch: Array = stored("sketch", Scope.LOCAL)
     _sightings: int = stored("sightings", Scope.LOCAL)
 
-    def __init__(self, embeddings: Embeddings, rate: float, min_count: int, spread: float, seed: int) -> None:
+    def __init__(
+        self, embeddings: Embeddings, rate: float, min_count: int, spread: float, seed: int, decay: float = DECAY
+    ) -> None:
         self.embeddings, self._table = embeddings, embeddings.table
-        self._rate, self._min_count = float(rate), min_count
+        self._rate, self._min_count, self._decay = float(rate), min_count, decay
         self.unadmitted: list[Array] | None = None  # With several ranks, it collects the keys that got no row.
         self._spread, self._seed = float(spread), seed
         self._sketch = np.zeros(min(SKETCH, 16 << embeddings.table.limit.bit_length()), np.uint8)
@@ -89,8 +114,11 @@ class EmbeddingTrainer(Stateful):
             self._sketch >>= 1
             self._sightings = 0
 
-    def update(self, lookup: Lookup, gradient: Array) -> None:
-        """`gradient` is that of the summed loss. It begins with the rows and columns of `lookup.pooled`."""
+    def update(self, lookup: Lookup, gradient: Array, penalty: float = 0) -> None:
+        """`gradient` is that of the summed loss. It begins with the rows and columns of `lookup.pooled`.
+
+        The rows that were looked up are also pulled towards zero, by an L2 `penalty`.
+        """
         table = self._table
         if len(self._places) < len(table):
             self._places = np.zeros(len(table["squares"]), np.int32)
@@ -99,7 +127,17 @@ class EmbeddingTrainer(Stateful):
         touched = np.empty(lookup.rows.size, np.int32)
         count = _sum_by_row(lookup.rows, lookup.bags, np.ascontiguousarray(gradient), self._places, touched, self._sums)
         weights, squares = table["weights"], table["squares"]
-        _adagrad(table.keys, weights, squares, touched[:count], self._places, self._sums, self._rate)
+        _adagrad(
+            table.keys,
+            weights,
+            squares,
+            touched[:count],
+            self._places,
+            self._sums,
+            self._rate,
+            float(penalty),
+            self._decay,
+        )
 
 
 @inner
@@ -135,61 +173,75 @@ def _admit(
     return sightings
 
 
+@kernel
+def _find_rows(table: Keys, keys: Array, slots: Array, rows: Array) -> None:
+    for i in range(len(keys)):
+        for slot in slots:
+            prefetch_slot(table, keys[min(i + 1, len(keys) - 1), slot])
+            rows[i, slot] = find(table, keys[i, slot]) if keys[i, slot] else -1
+
+
 @vector_kernel
-def _pool(table: Keys, weights: Array, keys: Array, bags: Array, rows: Array, pooled: Array) -> None:
+def _pool(weights: Array, rows: Array, bags: Bags, pooled: Array) -> None:
     width = weights.shape[1]
-    last = len(keys) - 1
-    for i in range(-2 if len(keys) else 0, len(keys)):  # Prefetch sample i + 2, look up i + 1, and pool i.
-        for bag in range(len(bags)):
-            for slot in range(bags[bag, 0], bags[bag, 1]):
-                prefetch_slot(table, keys[min(i + 2, last), slot])
-                if 0 <= i + 1 <= last:
-                    row = rows[i + 1, slot] = find(table, keys[i + 1, slot]) if keys[i + 1, slot] else -1
-                    if row >= 0:
-                        prefetch(weights, row)
-        for bag in range(len(bags) if i >= 0 else 0):
-            members, out = rows[i, bags[bag, 0] : bags[bag, 1]], pooled[i, bags[bag, 2] * width :]
-            share = _share(members)
-            for row in members:
+    for i in range(len(rows)):
+        for slot in bags.slots:
+            coming = rows[min(i + 1, len(rows) - 1), slot]
+            if coming >= 0:
+                prefetch(weights, coming)
+        for bag in range(len(bags.spans)):
+            members, out = rows[i, bags.spans[bag, 0] : bags.spans[bag, 1]], pooled[i, bags.spans[bag, 2] * width :]
+            scale = _scale(members, bags.weights[bag])
+            for place, row in enumerate(members):
                 if row >= 0:
+                    share, vector = scale * bags.weights[bag, place], weights[row]
                     for d in range(width):
-                        out[d] += share * weights[row, d]
+                        out[d] += share * vector[d]
 
 
 @vector_kernel
-def _share(members: Array) -> np.float32:
-    count = 0
-    for row in members:
-        count += row >= 0
-    return np.float32(1 / max(count, 1))
+def _scale(members: Array, weights: Array) -> np.float32:
+    """What makes the weights of a bag's members sum to 1."""
+    total = np.float32(0)
+    for place, row in enumerate(members):
+        total += weights[place] * np.float32(row >= 0)
+    return np.float32(1) / total if total else total
 
 
 @vector_kernel
-def _sum_by_row(rows: Array, bags: Array, gradient: Array, places: Array, touched: Array, sums: Array) -> int:
+def _sum_by_row(rows: Array, bags: Bags, gradient: Array, places: Array, touched: Array, sums: Array) -> int:
     """Add up each row's gradient in `sums[places[row] - 1]`. Returns the number of rows, listed in `touched`."""
     width, count = sums.shape[1], 0
     for i in range(len(rows)):
-        for bag in range(len(bags)):
-            for row in rows[min(i + 1, len(rows) - 1), bags[bag, 0] : bags[bag, 1]]:
-                prefetch(places, row)
-            members, part = rows[i, bags[bag, 0] : bags[bag, 1]], gradient[i, bags[bag, 2] * width :]
-            share = _share(members)
-            for row in members:
+        for slot in bags.slots:
+            prefetch(places, rows[min(i + 1, len(rows) - 1), slot])
+            row = rows[i, slot]
+            if row >= 0 and not places[row]:
+                touched[count], sums[count] = row, 0
+                count += 1
+                places[row] = count
+        for bag in range(len(bags.spans)):
+            members, part = rows[i, bags.spans[bag, 0] : bags.spans[bag, 1]], gradient[i, bags.spans[bag, 2] * width :]
+            scale = _scale(members, bags.weights[bag])
+            for place, row in enumerate(members):
                 if row >= 0:
-                    new = not places[row]
-                    if new:
-                        touched[count] = row
-                        count += 1
-                        places[row] = count
-                    total = sums[places[row] - 1]
+                    share, total = scale * bags.weights[bag, place], sums[places[row] - 1]
                     for d in range(width):
-                        total[d] = share * part[d] + (np.float32(0) if new else total[d])
+                        total[d] += share * part[d]
     return count
 
 
 @vector_kernel
 def _adagrad(
-    table: Keys, weights: Array, squares: Array, touched: Array, places: Array, sums: Array, rate: float
+    table: Keys,
+    weights: Array,
+    squares: Array,
+    touched: Array,
+    places: Array,
+    sums: Array,
+    rate: float,
+    penalty: float,
+    decay: float,
 ) -> None:
     width = sums.shape[1]
     for n, row in enumerate(touched):
@@ -200,9 +252,10 @@ def _adagrad(
         square = np.float32(0)
         for d in range(width):
             square += sums[n, d] * sums[n, d]
-        squares[row] = DECAY * squares[row] + square / width
+        squares[row] = decay * squares[row] + square / width
         step = np.float32(rate / math.sqrt(squares[row] + EPSILON))
+        kept = np.float32(1 / (1 + step * penalty))
         for d in range(width):
-            weights[row, d] -= step * sums[n, d]
+            weights[row, d] = kept * (weights[row, d] - step * sums[n, d])
         places[row] = 0
         touch(table, row)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
-from nextwatch.models.layers.embeddings import Embeddings, Lookup, bags
+from nextwatch.models.layers.embeddings import Bag, Bags, Embeddings, Lookup, bags
 from nextwatch.models.layers.quantiles import FORMS, Quantiles
-from nextwatch.models.settings import Spans
+from nextwatch.models.settings import Span
 
 Shapes = Mapping[str, tuple[int, ...]]  # of each input, without the batch axis
 
@@ -50,13 +50,17 @@ class InputLayer:
     """
 
     def __init__(
-        self, tables: Mapping[Embeddings, Spans], quantiles: Quantiles, sequences: Collection[str], extra: Shapes
+        self,
+        tables: Mapping[Embeddings, Mapping[str, Span | Bag]],
+        quantiles: Quantiles,
+        sequences: Collection[str],
+        extra: Shapes,
     ) -> None:
-        self._quantiles, self._bags = quantiles, dict[Embeddings, Array]()
+        self._quantiles, self._bags = quantiles, dict[Embeddings, Bags]()
         self.columns: dict[str, Array] = {}
         self.labels: list[tuple[str, str, int]] = []  # They find a column's weights again when features come and go.
         for table, spans in tables.items():
-            unpooled = {f"{name}.sequence": range(*span) for name, span in spans.items() if name in sequences}
+            unpooled = {f"{name}.sequence": range(*span[:2]) for name, span in spans.items() if name in sequences}
             single_keys = [(slot, slot + 1) for slots in unpooled.values() for slot in slots]
             self._bags[table] = bags([*spans.values(), *single_keys])
             self._add("keys", dict.fromkeys(spans, (table.dimension,)))

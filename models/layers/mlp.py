@@ -24,8 +24,8 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         self._width, self.outputs = layers[0], outputs
-        self.first = _Linear(sum(map(math.prod, shapes.values())), layers[0] + skip * outputs, generator)
-        later = [_Linear(*pair, generator) for pair in itertools.pairwise([*layers, outputs])]
+        self.first = Linear(sum(map(math.prod, shapes.values())), layers[0] + skip * outputs, generator)
+        later = [Linear(*pair, generator) for pair in itertools.pairwise([*layers, outputs])]
         self.rest = nn.Sequential(*itertools.chain(*((nn.ReLU(), layer) for layer in later)))
         if skip:
             for part in (*later[-1].parameters(), *(weights[self._width :] for weights in self.first.parameters())):
@@ -33,7 +33,7 @@ class MLP(nn.Module):
 
     def parameter_axes(self, inputs: Sequence[Hashable], outputs: Sequence[Hashable]) -> dict[str, FeatureAxis]:
         """The labels of each parameter's rows and columns, given those of the inputs and outputs."""
-        layers = {name: layer for name, layer in self.named_modules() if isinstance(layer, _Linear)}
+        layers = {name: layer for name, layer in self.named_modules() if isinstance(layer, Linear)}
         axes: dict[str, FeatureAxis] = {}
         for name, layer in layers.items():
             rows: Sequence[Hashable] = outputs if layer is self.rest[-1] else range(layer.out_features)
@@ -44,14 +44,19 @@ class MLP(nn.Module):
         return axes
 
     def forward(self, batch: Batch) -> Tensor:
-        units = self.first(batch.flat)
+        return self.layers(batch.flat)
+
+    def layers(self, inputs: Tensor) -> Tensor:
+        units = self.first(inputs)
         if units.shape[1] == self._width:
             return cast(Tensor, self.rest(units))
         hidden, direct = units.tensor_split([self._width], dim=1)
         return cast(Tensor, self.rest(hidden) + direct)
 
 
-class _Linear(nn.Linear):
+class Linear(nn.Linear):
+    """A linear layer whose first weights come from the given generator."""
+
     def __init__(self, inputs: int, outputs: int, generator: torch.Generator | None) -> None:
         super().__init__(inputs, outputs)
         for weights in self.parameters():

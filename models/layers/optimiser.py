@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,14 @@ from nextwatch.models.layers.network import Network
 
 EXPLOSION = 1000  # A batch whose loss is so many times the usual one is skipped.
 CLIP = 5  # A gradient is clipped to so many times the usual norm.
+
+
+class Gradients(NamedTuple):
+    flat: Tensor  # of the network's parameters
+    of_inputs: list[Array]
+    loss: float  # per sample
+    norm: float  # of `flat`
+    finite: bool
 
 
 class Optimiser(Stateful):
@@ -53,18 +62,28 @@ class Optimiser(Stateful):
 
     def step(self, loss: Tensor, size: int, inputs: Sequence[Tensor]) -> list[Array] | None:
         """`loss` is summed over `size` samples. Returns its gradients for `inputs`, or None if the batch is skipped."""
+        gradients = self.gradients(loss, size, inputs)
+        return gradients.of_inputs if self.apply(gradients) else None
+
+    def gradients(self, loss: Tensor, size: int, inputs: Sequence[Tensor]) -> Gradients:
+        """The first half of a step. It changes nothing, so several threads may run it at once."""
         gradients = torch.autograd.grad(loss, [*inputs, *self.network.parameters], materialize_grads=True)
         of_inputs = [to_host(gradient) for gradient in gradients[: len(inputs)]]
         flat = self.network.flatten(gradients[len(inputs) :])
-        mean, norm = abs(loss.item()) / size, flat.norm().item()
+        mean, norm = loss.item() / size, flat.norm().item()
         finite = math.isfinite(mean + norm + sum(float(gradient.sum()) for gradient in of_inputs))
+        return Gradients(flat, of_inputs, mean, norm, finite)
+
+    def apply(self, gradients: Gradients, share: float = 1, weight_decay: float = 0) -> bool:
+        """The second half of a step, at this `share` of the learning rate. Returns false if the batch is skipped."""
+        flat, mean, norm, finite = gradients.flat, abs(gradients.loss), gradients.norm, gradients.finite
         limit, window = EXPLOSION * max(self._usual_loss, 1), min(self.steps + 1, 100)
         if finite:
             self._usual_loss += (min(mean, limit) - self._usual_loss) / window  # A lasting change is soon usual.
         if not finite or mean > limit:
             self.skipped += 1
             self.network.set_buffers(self._buffers_before)
-            return None
+            return False
         allowed = min(norm, CLIP * self._usual_norm) if self.steps > 20 and self._usual_norm else norm
         self._usual_norm += (allowed - self._usual_norm) / window
         if allowed < norm:
@@ -80,10 +99,11 @@ class Optimiser(Stateful):
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
-            lr=self.rate,
-            weight_decay=0,
+            lr=self.rate * share,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=True,
             eps=1e-6,
             maximize=False,
         )
         self.steps += 1
-        return of_inputs
+        return True

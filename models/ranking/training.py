@@ -89,6 +89,7 @@ class RankerTrainer(ModelTrainer):
         return samples.take(np.flatnonzero(~samples.head["unheard"]))
 
     def _learn_batch(self, batch: Rows, now: int, random: np.random.Generator) -> None:
+        self._credit += self._ranker.settings.rehearsal * batch.size
         self._learn_fresh(batch, random)
         while self._credit >= self.settings.batch_size and len(self._replay):
             self._step(*self._rehearsed(self.settings.batch_size, random))
@@ -125,7 +126,7 @@ class RankerTrainer(ModelTrainer):
             self._embeddings.update(lookup, gradients[0])
             self._position.trainer.update(positions, gradients[1])
             ranker.samples += int(np.count_nonzero(head["weight"][new]))
-        if self.settings.rehearsal:
+        if ranker.settings.rehearsal:
             self._remember(batch, to_host(fresh[0].half()), labels, biases)
 
     def _remember(self, batch: Rows, inputs: Array, labels: Array, biases: Array) -> None:
@@ -133,7 +134,7 @@ class RankerTrainer(ModelTrainer):
         self._replay.push(*(column[~late] for column in (head, inputs, labels, biases)))
         rows = self._replay.find(batch.head["number"][late])
         np.add.at(self._replay.live()[2], rows[rows >= 0], labels[late][rows >= 0])
-        self._replay.drop(len(self._replay) - self.settings.rehearsal_size)
+        self._replay.drop(len(self._replay) - self._ranker.settings.rehearsal_size)
 
     def _update_base(self, labels: Array) -> None:
         self._totals = self._totals * math.exp(-len(labels) / _BASE_MEMORY) + np.nan_to_num(labels.sum(axis=0))

@@ -1,38 +1,21 @@
 """The two-tower retrieval model."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
-from torch import Tensor
 
 from nextwatch.core.jit import Array, vector_kernel
 from nextwatch.core.rows import Rows
 from nextwatch.core.state import Scope, Stateful, stored
-from nextwatch.models.layers.embeddings import Embeddings, Lookup, bags
-from nextwatch.models.layers.inputs import Batch, InputLayer, Shapes
-from nextwatch.models.layers.mlp import MLP
+from nextwatch.models.layers.embeddings import Bag, Embeddings, Lookup, bags
+from nextwatch.models.layers.inputs import InputLayer
 from nextwatch.models.layers.network import Network, module_class
 from nextwatch.models.layers.quantiles import Quantiles
-from nextwatch.models.settings import Layout, RetrievalSettings
+from nextwatch.models.retrieval.user_tower import POOLS, SCALES, UserTower
+from nextwatch.models.settings import Layout, RetrievalSettings, Span
 
 _AGE_SCALES = np.array([600, 3600, 6 * 3600, 86400, 7 * 86400], np.float32)  # seconds
-_POOLS = ("history", "last_watch", "recently_shown")  # the inputs that are embeddings of items
-
-
-class UserTower(MLP):
-    """The built-in user tower: an MLP over all inputs, plus a gated sum of the pooled item embeddings.
-
-    Those bypass the layers, so that a new item's embedding counts from its first step. Returns [batch, dimension - 1].
-    """
-
-    def __init__(self, shapes: Shapes, settings: RetrievalSettings, generator: torch.Generator | None = None) -> None:
-        super().__init__(shapes, settings.layers, len(_POOLS) + settings.outputs, generator)
-        self._dimension = settings.dimension
-
-    def forward(self, batch: Batch) -> Tensor:
-        out, count = super().forward(batch), len(_POOLS)
-        gates, learned = out[:, :count, None] + 1, out[:, count:]
-        pools = batch.flat[:, : count * self._dimension].view(len(out), count, -1)  # They are the first inputs.
-        return learned + (gates * pools).sum(dim=1)[:, :-1]
 
 
 class Towers(Stateful):
@@ -59,8 +42,15 @@ class Towers(Stateful):
         self.quantiles = Quantiles(layout.watch_values)
         self._item_bags = bags(layout.item.values(), summed=True)
         self.token_spans, newest = layout.profile | layout.lists, layout.history[0]
+        oldest = self.token_spans.pop("earlier_watches", layout.history)[1]  # That list goes on where the history ends.
+        self.item_width, self.watched_span = max(stop for _, stop in layout.item.values()), (newest, oldest)
+        scales = {name: Bag(newest + a, min(newest + b, oldest), decay) for name, (a, b, decay) in SCALES.items()}
         pools = layout.history, (newest, newest + 1), self.token_spans.pop("recently_shown")
-        tables = {self.history: dict(zip(_POOLS, pools, strict=True)), self.tokens: self.token_spans}
+        tables: dict[Embeddings, Mapping[str, Span | Bag]] = {
+            self.items: scales,
+            self.history: dict(zip(POOLS, pools, strict=True)),
+            self.tokens: self.token_spans,
+        }
         kind = module_class(settings, UserTower)
         inputs = InputLayer(tables, self.quantiles, getattr(kind, "sequences", ()), {"example_age": _AGE_SCALES.shape})
         self.network = Network(kind, inputs, settings, seed, device)
@@ -81,10 +71,10 @@ class Towers(Stateful):
 
     def query_vectors(self, queries: Rows) -> Array:
         """[queries, 3, dimension]: the user's vector, their pooled watch history, and their last watch."""
-        inputs, dimension = self.look_up_users(queries, np.zeros(queries.size))[0], self.settings.dimension
-        vectors = np.zeros((queries.size, 3, dimension), np.float32)
+        inputs, columns = self.look_up_users(queries, np.zeros(queries.size))[0], self.network.inputs.columns
+        vectors = np.zeros((queries.size, 3, self.settings.dimension), np.float32)
         vectors[:, 0, :-1], vectors[:, 0, -1] = self.network.predict(inputs), 1
-        vectors[:, 1:, :-1] = inputs[:, : 2 * dimension].reshape(-1, 2, dimension)[:, :, :-1]  # the first of _POOLS
+        vectors[:, 1:, :-1] = inputs[:, np.stack([columns["history"][:-1], columns["last_watch"][:-1]])]
         return vectors
 
     def scores(self, pairs: Rows, vectors: Array, query_of: Array) -> Array:

@@ -1,135 +1,166 @@
 """Trains the towers on watches, with a sampled softmax."""
 
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import batched
+from typing import NamedTuple
+
 import numpy as np
 from torch.nn.functional import pad
 
-from nextwatch.core.jit import Array, kernel
+from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows, SampleQueue, sample_axes
 from nextwatch.core.settings import SECOND
-from nextwatch.core.state import FeatureAxis, stored
-from nextwatch.models.layers.embeddings import EmbeddingTrainer
+from nextwatch.core.state import FeatureAxis, Scope, stored
+from nextwatch.models.layers.embeddings import EmbeddingTrainer, Lookup
+from nextwatch.models.layers.optimiser import Gradients
 from nextwatch.models.losses import MASKED, sampled_softmax
+from nextwatch.models.retrieval.candidates import already_watched, candidates_of
+from nextwatch.models.retrieval.pacing import Pacer
 from nextwatch.models.retrieval.towers import Towers
 from nextwatch.models.training import ModelTrainer
 
 NEGATIVES = 256  # A smaller batch also takes the watches just before it as negatives.
 PADDING = 32  # Candidates are padded to a multiple of this, so that the products have few shapes.
 HISTORY_RATE = 4  # A history row is averaged with many others, so its learning rate is so many times an item row's.
+ADAGRAD_DECAY = 0.99998  # Near 1, so that the rows of popular items settle over many passes.
+RECENCY = 1.3  # Older watches have been rehearsed more often already. Above 1, the draws lean towards newer ones.
+AT_ONCE = 2  # So many rehearsal steps take their gradients at the same weights, and so can run in parallel.
+# What keeps rehearsal from memorising. New watches are learned without any of it.
+KEY_DROPOUT, DROPOUT, WEIGHT_DECAY = 0.25, 0.2, 0.3
+PENALTIES = (0.03, 0.005, 0.5, 0.03)  # L2, on the rows of the candidates, the SCALES, the POOLS and the tokens
+
+
+class _Run(NamedTuple):
+    """The `size` consecutive watches before `stop`. A rehearsed run has a generator, for its dropout."""
+
+    stop: int
+    size: int
+    embeddings: bool = True  # whether it trains them too
+    random: np.random.Generator | None = None
+
+
+class _Step(NamedTuple):
+    run: _Run
+    gradients: Gradients
+    lookups: list[tuple[Lookup, Array]]  # with their gradients, in the order of PENALTIES
+    gain: float  # see `Pacer`
 
 
 class TowerTrainer(ModelTrainer):
     """Trains the towers with a sampled softmax over in-batch and uniform negatives, with the logQ correction.
 
     A batch is a run of consecutive watches, also in rehearsal, so an old watch is never compared with today's hits.
-    By default rehearsal trains only the dense layers: an embedding that sees its few watches twice memorises them.
     """
 
     _items: EmbeddingTrainer = stored("items")
     _history: EmbeddingTrainer = stored("history")
     _tokens: EmbeddingTrainer = stored("tokens")
+    _pacer: Pacer = stored("pacer", Scope.LOCAL)
 
     def __init__(self, towers: Towers) -> None:
         empty, seed = towers.layout.blank_watches(0), towers.network.seed
         super().__init__(towers.network, empty, SampleQueue("at", **empty._asdict()))
-        self._towers, self._layout = towers, towers.layout
-        self._item_width = max(stop for _, stop in towers.layout.item.values())
+        self._towers, self._layout, self._pacer = towers, towers.layout, Pacer(towers.settings)
         rate, count = self.settings.embedding_rate, self.settings.min_count
-        self._items = EmbeddingTrainer(towers.items, rate, count, 0, seed)
-        self._history = EmbeddingTrainer(towers.history, HISTORY_RATE * rate, count, 0.1, seed)
-        self._tokens = EmbeddingTrainer(towers.tokens, rate, count, 0.1, seed)
+        self._items = EmbeddingTrainer(towers.items, rate, count, 0, seed, ADAGRAD_DECAY)
+        self._history = EmbeddingTrainer(towers.history, HISTORY_RATE * rate, count, 0.1, seed, ADAGRAD_DECAY)
+        self._tokens = EmbeddingTrainer(towers.tokens, rate, count, 0.1, seed, ADAGRAD_DECAY)
         self.tables = self._items, self._history, self._tokens
+        self.map: Callable[..., Iterator[_Step]] = map  # That of a pool of threads gives the same results sooner.
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
         return super().feature_axes() | sample_axes(self._layout.watch_axes, "batcher.pending", "rehearsal")
 
     def _learn_batch(self, batch: Rows, now: int, random: np.random.Generator) -> None:
         towers, size = self._towers, self.settings.batch_size
-        self._items.admit(batch.keys[:, : self._item_width])
+        self._items.admit(batch.keys[:, : towers.item_width])
         self._history.admit(batch.keys[:, 0])
         self._tokens.admit(np.hstack([batch.keys[:, start:stop] for start, stop in towers.token_spans.values()]))
         towers.quantiles.observe(batch.values, random)
+        passes, held = self._pacer.passes(batch.size, now), len(self._replay)
         self._replay.push(*batch)
-        self._replay.drop(len(self._replay) - max(self.settings.rehearsal_size, size))
+        self._replay.drop(len(self._replay) - max(self._pacer.buffer_size(held, passes), size))
+
         watches = Rows(*self._replay.live())
-        while self._credit >= size:
-            self._credit -= size
-            stop = watches.size - int(max(watches.size - size, 0) * random.random())
-            self._step(watches, stop, min(size, stop), now, towers.settings.rehearse_embeddings)
-        self.loss = self._step(watches, watches.size, batch.size, now, embeddings=True)
+        steps, self._credit = divmod(self._credit + passes * batch.size, size)
+        ages = (max(watches.size - size, 0) * random.random(int(steps)) ** RECENCY).astype(np.int64)
+        run_size, embeddings = min(size, watches.size), self._pacer.trains_embeddings(passes)
+        runs = [_Run(watches.size - age, run_size, embeddings, *random.spawn(1)) for age in ages.tolist()]
+        if runs:
+            self._pacer.observe_drift(watches, watches.between(runs[0].stop - run_size, runs[0].stop))
+        backward = partial(self._backward, watches, now)
+        # A user's module may change its own buffers as it runs.
+        for first, *others in batched(runs, 1 if self.settings.module else AT_ONCE, strict=False):
+            elsewhere = self.map(backward, others)
+            for step in [backward(first), *elsewhere]:
+                self._apply(step, passes)
+        self._apply(backward(_Run(watches.size, batch.size)))
 
     def _forget(self, users: Array) -> None:
         """Their watches stay to be rehearsed, but as those of a stranger."""
-        head, keys, values = self._replay.live()
+        (head, keys, values), width = self._replay.live(), self._towers.item_width
         theirs = np.isin(head["user"], users)
-        head["user"][theirs], keys[theirs, self._item_width : -self._item_width], values[theirs] = 0, 0, np.nan
+        head["user"][theirs], keys[theirs, width:-width], values[theirs] = 0, 0, np.nan
 
-    def _step(self, watches: Rows, stop: int, size: int, now: int, embeddings: bool) -> float:
-        """Learn the `size` watches before `stop`, and train the `embeddings` too if asked. Returns the mean loss."""
-        towers, batch = self._towers, watches.between(stop - size, stop)
-        keys, correction, columns = self._candidates(watches.between(max(stop - max(size, NEGATIVES), 0), stop))
-        targets, padding, tensor = columns[-size:], -len(keys) % PADDING, towers.network.tensor
+    def _backward(self, watches: Rows, now: int, run: _Run) -> _Step:
+        """The gradients of one run. It changes nothing, so several threads may call it at once."""
+        towers, tensor, (stop, size, embeddings, random) = self._towers, self._towers.network.tensor, run
+        batch = watches.between(stop - size, stop)
+        keys, correction, columns = candidates_of(watches.between(max(stop - max(size, NEGATIVES), 0), stop), towers)
+        targets, padding, emphasis = columns[-size:], -len(keys) % PADDING, batch.head["emphasis"].copy()
+        popularity_loss = emphasis @ (np.logaddexp.reduce(correction) - correction[targets])
         candidates = towers.look_up_items(np.pad(keys, ((0, padding), (0, 0))))
-        inputs, (history, tokens) = towers.look_up_users(batch, np.maximum(now - batch.head["ts"], 0) / SECOND)
+        inputs, lookups, kept = self._inputs(batch, now, random)
         items, users = (tensor(array).requires_grad_(embeddings) for array in (candidates.pooled, inputs))
         with self._precision(size):
             scores = pad(self.optimiser.forward(users), (0, 1), value=1) @ items.T
-        scores.detach().view(-1)[tensor(self._already_watched(batch, keys[:, 0], targets, scores.shape[1]))] = MASKED
+        watched = already_watched(batch, towers.watched_span, keys[:, 0], targets, scores.shape[1])
+        scores.detach().view(-1)[tensor(watched)] = MASKED
         correction = np.pad(correction, (0, padding), constant_values=MASKED)
-        loss = sampled_softmax(scores, *map(tensor, (correction, targets, batch.head["emphasis"].copy())))
-        gradients = self.optimiser.step(loss, size, [items, users] if embeddings else [])
-        if gradients:
-            self._items.update(candidates, gradients[0])
-            self._history.update(history, gradients[1])
-            self._tokens.update(tokens, gradients[1][:, history.pooled.shape[1] :])
-        return self.loss if gradients is None else loss.item() / size
+        loss = sampled_softmax(scores, *map(tensor, (correction, targets, emphasis)))
+        gradients = self.optimiser.gradients(loss, size, [items, users] if embeddings else [])
+        gain = float((popularity_loss - loss.item()) / np.abs(emphasis).sum())
+        if not embeddings:
+            return _Step(run, gradients, [], gain)
+        of_items, of_users = gradients.of_inputs
+        of_users[:, : kept.shape[1]] *= kept
+        parts = np.hsplit(of_users, np.cumsum([lookup.pooled.shape[1] for lookup in lookups]))[:-1]
+        return _Step(run, gradients, [(candidates, of_items), *zip(lookups, parts, strict=True)], gain)
 
-    def _already_watched(self, batch: Rows, candidates: Array, targets: Array, width: int) -> Array:
-        """Flat indices into the scores [batch, width], of the candidates that are in each user's history.
+    def _inputs(self, batch: Rows, now: int, random: np.random.Generator | None) -> tuple[Array, list[Lookup], Array]:
+        """The user tower's inputs and lookups, and what dropout multiplied the first inputs by.
 
-        Those are not used as negatives, because serving leaves out what a user has watched anyway.
+        In rehearsal, it drops whole keys from the user's lists, and then single numbers of the pooled items.
         """
-        start, stop = self._layout.history
-        places, slots = np.empty(batch.size * (stop - start), np.int64), np.zeros(16 << width.bit_length(), np.int32)
-        return places[: _find_watched(batch.keys, start, stop, candidates.copy(), targets, width, slots, places)]
+        ages = np.maximum(now - batch.head["ts"], 0) / SECOND
+        if not random:
+            return *self._towers.look_up_users(batch, ages), np.ones((1, 0), np.float32)
+        keys = batch.keys.copy()
+        lists = keys[:, self._layout.history[0] :]
+        lists *= _kept(random, lists.shape, KEY_DROPOUT)
+        inputs, (scales, pools, tokens) = self._towers.look_up_users(batch._replace(keys=keys), ages)
+        pooled = inputs[:, : scales.pooled.shape[1] + pools.pooled.shape[1]]
+        kept = _kept(random, pooled.shape, DROPOUT) * np.float32(1 / (1 - DROPOUT))
+        pooled *= kept
+        return inputs, [scales, pools, tokens], kept
 
-    def _candidates(self, watches: Rows) -> tuple[Array, Array, Array]:
-        """The candidates of the softmax: the distinct items among these watches and their uniform negatives.
-
-        Returns their keys [candidates, item keys], what to add to their scores [candidates], and the column of each
-        watch's own item [watches]. The Q of the logQ correction is an item's chance to be a candidate. For a very
-        popular item that is 1, so the towers learn to correct an error in its popularity, and do not inherit it.
-        """
-        head, negatives = watches.head, watches.between(0, max(watches.size // 2, 1))
-        keys = np.vstack([negatives.keys[:, -self._item_width :], watches.keys[:, : self._item_width]])
-        _, firsts, columns = np.unique(keys[:, 0], return_index=True, return_inverse=True)
-        targets, emphasis = columns[negatives.size :], np.abs(head["emphasis"])
-        chances = np.concatenate([negatives.head["negative_popularity"], head["popularity"]])
-        popularity = np.bincount(columns, chances) / np.bincount(columns)
-        # Popularity counts emphasis, but a watch is one draw whatever its emphasis.
-        draws, mean_emphasis = (np.bincount(targets, weights, len(firsts)) for weights in (None, emphasis))
-        mean_emphasis = np.where(draws, mean_emphasis / np.maximum(draws, 1), emphasis.mean())
-        expected_draws = popularity * emphasis.sum() / mean_emphasis + negatives.size / head["catalogue"].mean()
-        log_q = np.log(-np.expm1(-expected_draws))
-        return keys[firsts], (self._towers.prior(popularity) - log_q).astype(np.float32), targets
+    def _apply(self, step: _Step, passes: float | None = None) -> None:
+        rehearsed, size = passes is not None, step.run.size
+        # Adam would take a full step on the noisy gradient of a quiet stream's few watches.
+        if not self.optimiser.apply(
+            step.gradients, math.sqrt(size / self.settings.batch_size), WEIGHT_DECAY * rehearsed
+        ):
+            return
+        self._pacer.observe_gain(step.gain, size, passes)
+        self.loss = self.loss if rehearsed else step.gradients.loss
+        for table, (lookup, gradient), penalty in zip(
+            (self._items, *self.tables), step.lookups, PENALTIES, strict=False
+        ):
+            table.update(lookup, gradient, penalty * rehearsed)
 
 
-@kernel
-def _find_watched(
-    keys: Array, start: int, stop: int, candidates: Array, targets: Array, width: int, slots: Array, places: Array
-) -> int:
-    """`slots` becomes a hash table from a candidate's key to its column + 1. Returns the number of `places` set."""
-    mask, count = len(slots) - 1, 0
-    for column, key in enumerate(candidates):
-        at = key & mask
-        while slots[at]:
-            at = (at + 1) & mask
-        slots[at] = column + 1
-    for i in range(len(keys)):
-        for key in keys[i, start:stop]:
-            at = key & mask
-            while slots[at] and candidates[slots[at] - 1] != key:
-                at = (at + 1) & mask
-            if slots[at] and slots[at] - 1 != targets[i]:
-                places[count] = i * width + slots[at] - 1
-                count += 1
-    return count
+def _kept(random: np.random.Generator, shape: tuple[int, ...], dropout: float) -> Array:
+    """Bytes are far quicker to draw than floats."""
+    return np.frombuffer(random.bytes(math.prod(shape)), np.uint8).reshape(shape) >= round(256 * dropout)

@@ -4,12 +4,14 @@ import re
 from typing import Any
 
 import numpy as np
+import torch
 
 from nextwatch.config import Config, merge
 from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import State, nest, under
 from nextwatch.models.ranking.calibration import Calibration
+from nextwatch.models.retrieval.user_tower import POOLS, OrderLayer
 from nextwatch.stream.features.users import ENTRY, HEAD, OUTCOME_SUMS
 from nextwatch.stream.settings import WATCH_OUTCOMES
 from nextwatch.train_state import TrainState
@@ -85,6 +87,7 @@ FORMAT_1_COMPUTED = {
     },
 }
 _JOIN, _REHEARSED = "pipeline.join.entries", "learner.ranker.rehearsal.head"
+_MOMENTS = "learner.towers.optimiser.moments"
 _SAMPLES = ("pipeline.pending.open.head", "pipeline.pending.kept.head", "learner.ranker.batcher.pending.head")
 
 
@@ -102,13 +105,15 @@ def migrated(document: dict[str, Any], state: State) -> State:
     for name in [name.removesuffix(".base") for name in state if name.endswith("ranker.base")]:
         state = nest(f"{name}.calibration", Calibration(list(WATCH_OUTCOMES)).state()) | state
         state[f"{name}.prior_since"] = state[f"{name}.samples"]
+    for name in [name.removesuffix(".first.bias") for name in state if name.endswith("towers.network.first.bias")]:
+        state |= _order_layer(state, name)
     if "learner.ranker.totals" not in state:
         return state
     # Format 1 had only the built-in modules, and nothing that a file names may be imported.
     built_in = {"retrieval": {"module": None}, "ranker": {"module": None}}
     config = Config.stored(merge(document["config"], built_in))
     blank = TrainState(config).state()
-    state |= under(["learner.ranker.position"], blank)
+    state |= under(["learner.ranker.position", "learner.towers.pacer"], blank)
     return _checkpoint(state, blank, config) if f"{_JOIN}.head" in state else state
 
 
@@ -117,6 +122,17 @@ def _renamed(name: str, array: Array) -> Array:
         if name.endswith(ending):
             return array.view([(fields.get(old, old), array.dtype[old]) for old in array.dtype.names or ()])
     return array
+
+
+def _order_layer(state: State, network: str) -> State:
+    """The user tower has gained this layer. With no biases its output is zero, until it is trained."""
+    last = max(int(name.split(".")[-2]) for name in under([f"{network}.rest"], state))
+    layer = OrderLayer(len(state[f"{network}.rest.{last}.bias"]) - len(POOLS) + 1, torch.Generator().manual_seed(0))
+    torch.nn.init.zeros_(layer.first.bias)
+    added = {name: tensor.numpy() for name, tensor in layer.state_dict(prefix=f"{network}.order.").items()}
+    if _MOMENTS in state:
+        added[_MOMENTS] = np.pad(state[_MOMENTS], ((0, 0), (0, sum(array.size for array in added.values()))))
+    return added
 
 
 def _users(old_heads: Array, old_pages: Array) -> State:

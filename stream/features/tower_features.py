@@ -5,15 +5,32 @@ import numpy as np
 from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, inner
 from nextwatch.core.rows import Rows
-from nextwatch.stream.features.featurise import SHARED_NUMBERS, FeatureState, copy, featurise_user, loaded
+from nextwatch.stream.features.featurise import (
+    SHARED_NUMBERS,
+    FeatureState,
+    copy,
+    featurise_user,
+    loaded,
+    seconds_between,
+)
 from nextwatch.stream.features.offsets import declare, slices
 from nextwatch.stream.features.users import IMPRESSIONS, RECENT_IMPRESSIONS, SEARCHES, WATCHES
 
 TOWER_NUMBERS = [*SHARED_NUMBERS]
 _LENGTHS = declare(TOWER_NUMBERS, "known_watches", "known_impressions")
+_WATCHING = declare(
+    TOWER_NUMBERS, "seconds_between_watches", "watches_in_half_hour", "last_watch_dwell", "mean_watch_dwell"
+)
 
 # Lists of keys, newest first, with the most that each holds. The tower pools the embeddings of each list.
-TOWER_LISTS = {"recently_shown": 16, "watched_topics": 8, "watched_channels": 8, "search_tokens": 16, "last_scene": 1}
+TOWER_LISTS = {
+    "earlier_watches": 34,  # those before the history, which this list must directly follow
+    "recently_shown": 16,
+    "watched_topics": 8,
+    "watched_channels": 8,
+    "search_tokens": 16,
+    "last_scene": 1,
+}
 _LISTS = slices(TOWER_LISTS)
 
 
@@ -27,11 +44,31 @@ def featurise_query(state: FeatureState, user: int, events: Rows, i: int, ts: in
     numbers[_LENGTHS.known_watches] = len(watches)
     numbers[_LENGTHS.known_impressions] = min(len(impressions), RECENT_IMPRESSIONS)
 
+    _watching(watches, ts, numbers)
+
+    copy(watches["key"][state.places.lists - state.places.history :], lists[_LISTS.earlier_watches])
     copy(impressions["key"], lists[_LISTS.recently_shown])
     _widen(0, watches["topic"], lists[_LISTS.watched_topics])
     _widen(1, watches["channel"], lists[_LISTS.watched_channels])
     copy(loaded(state, SEARCHES)["key"], lists[_LISTS.search_tokens])
     _widen(2, (impressions if len(impressions) else watches)["scene"], lists[_LISTS.last_scene])
+
+
+@inner
+def _watching(watches: Array, ts: int, numbers: Array) -> None:
+    """When and how much the user watched, so that the tower can tell a visit's watches from old or brief ones."""
+    recent, dwell = 0, 0.0
+    for watch in watches:
+        recent += seconds_between(watch.ts, ts) < 1800
+        dwell += watch.dwell
+    numbers[_WATCHING.watches_in_half_hour] = recent
+    if len(watches):
+        numbers[_WATCHING.last_watch_dwell], numbers[_WATCHING.mean_watch_dwell] = (
+            watches[0].dwell,
+            dwell / len(watches),
+        )
+    if len(watches) > 1:
+        numbers[_WATCHING.seconds_between_watches] = seconds_between(watches[1].ts, watches[0].ts)
 
 
 @inner

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from nextwatch.models.layers.embeddings import Embeddings, EmbeddingTrainer, bags
+from nextwatch.models.layers.embeddings import Bag, Embeddings, EmbeddingTrainer, bags
 from nextwatch.models.layers.inputs import InputLayer
 from nextwatch.models.layers.network import Network
 from nextwatch.models.layers.optimiser import Optimiser
@@ -28,6 +28,22 @@ def test_pooling_and_its_gradient_agree_with_torch():
     trainer.update(lookup, gradient.numpy())
     step = 0.1 * before.grad / (before.grad.square().mean(1, keepdim=True) + 0.01).sqrt()
     assert embeddings.table["weights"][:3] == pytest.approx((before - step).detach().numpy(), abs=1e-6)
+
+
+def test_a_decayed_mean_weighs_each_key_by_its_place_and_a_penalty_shrinks_the_rows():
+    embeddings = Embeddings(4, 10**6)
+    trainer = EmbeddingTrainer(embeddings, 0.1, 1, 1.0, 0)
+    trainer.admit(np.array([1, 2, 3]))
+    before = torch.tensor(embeddings.table["weights"][:3], requires_grad=True)
+    expected = torch.cat([before[0], (before[0] + 0.25 * before[1]) / 1.25])
+    lookup = embeddings.pool(np.array([[1, 9, 2]]), bags([Bag(0, 1), Bag(0, 3, decay=0.5)]))
+    assert lookup.pooled[0] == pytest.approx(expected.detach().numpy())
+
+    expected.backward(torch.arange(8.0))
+    trainer.update(lookup, np.arange(8, dtype=np.float32)[None], penalty=5)
+    rate = 0.1 / (before.grad.square().mean(1, keepdim=True) + 0.01).sqrt()
+    after = ((before - rate * before.grad) / (1 + 5 * rate)).detach().numpy()
+    assert embeddings.table["weights"][:3] == pytest.approx(np.vstack([after[:2], before[2].detach()]), abs=1e-6)
 
 
 def test_a_reused_row_starts_afresh_and_every_key_keeps_its_own():

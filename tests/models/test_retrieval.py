@@ -93,6 +93,25 @@ def test_a_history_steers_retrieval():
     assert share_of(found, range(0, 200, 2)) == 1
 
 
+def test_the_order_of_a_history_matters():
+    dice, events = np.random.default_rng(0), []
+    for user in range(3000):  # The third watch is decided by the first, and not by the second.
+        first, second = dice.choice(8, 2, replace=False)
+        events += [(user, first), (user, second), (user, 100 + first)]
+    events += [(-1, 2), (-1, 5), (-2, 5), (-2, 2)]
+    recommender = trained(pl.DataFrame(events, ["user_id", "item_id"], orient="row")).recommender()
+    assert recommender.retrieve([-1, -2], 1)["item_id"].to_list() == ["102", "105"]
+
+
+def test_a_list_does_not_collapse_onto_the_last_watch():
+    dice, users = np.random.default_rng(0), np.arange(16_000) % 1000
+    genres = np.where(dice.random(len(users)) < 0.85, users % 8, dice.integers(8, size=len(users)))
+    events = pl.DataFrame({"user_id": users, "item_id": 50 * genres + dice.integers(50, size=len(users))})
+    stray = pl.DataFrame({"user_id": -1, "item_id": [*range(10), 399]}, events.schema)
+    found = trained(pl.concat([events, stray])).recommender().retrieve([-1], 20)
+    assert share_of(found, range(50)) >= 0.9
+
+
 def test_a_new_item_is_its_cluster_until_it_graduates_warm():
     trainer = trained(two_channels(), "retrieval.min_count=3", "retrieval.max_wait=100")
     trainer.feed([event("item", 20_000, None, f"new-{channel}", channel=channel) for channel in (0, 1)])

@@ -95,5 +95,6 @@ def test_the_example_places_titles_that_share_no_word_with_any_other():
     example.main(*embed[2:])
     assert nextwatch(*replay[1:], *as_flags(*SMALL), "--json").json["rejected"] == 0
     served = Recommender.open("model")
-    nearest = pl.concat(served.similar(np.size(KNOWN) + topic, 1) for topic in range(TOPICS))
+    known = {"item_id": list(range(np.size(KNOWN)))}
+    nearest = pl.concat(served.similar(np.size(KNOWN) + topic, 1, only=known) for topic in range(TOPICS))
     assert topics_of(nearest["item_id"]).tolist() == list(range(TOPICS))

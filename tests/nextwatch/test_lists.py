@@ -123,8 +123,12 @@ def test_a_position_that_means_something_else_costs_no_event(caplog):
 
 @pytest.fixture(scope="module")
 def with_uploads(tmp_path_factory):
-    """A model of a thousand well-known items, and of twenty that have never been shown."""
-    folder, events = tmp_path_factory.mktemp("model"), pages(8000, by_taste, items=1000)
+    """A model of a thousand well-known items, and of twenty that have never been shown.
+
+    Tastes are mild. Where known items are several times as good as an average one, to explore does not pay.
+    """
+    events = pages(8000, lambda users, items, positions: np.where(users % 4 == items % 4, 0.2, 0.1), items=1000)
+    folder = tmp_path_factory.mktemp("model")
     uploads = pl.DataFrame({"item_id": range(1000, 1020)})
     with Trainer(configured(*SMALL), folder) as trainer:
         trainer.feed(events)

@@ -344,6 +344,10 @@ NUMBERS = {
     "previous_impressions": lambda m: len(m.repeats),
     "previous_attention": lambda m: m.attention,
     "known_watches": lambda m: len(m.watches),
+    "seconds_between_watches": lambda m: m.watches[0].ts - m.watches[1].ts if len(m.watches) > 1 else None,
+    "watches_in_half_hour": lambda m: sum(m.ts - entry.ts < 1800 for entry in m.watches),
+    "last_watch_dwell": lambda m: dwell(m.watches[0].seconds) if m.watches else None,
+    "mean_watch_dwell": lambda m: sum(dwell(one.seconds) for one in m.watches) / len(m.watches) if m.watches else None,
     "known_impressions": lambda m: len(m.impressions),
     "days_since_upload": lambda m: m.item.published and (m.ts - m.item.published) / DAY,
     "days_since_upload_or_arrival": lambda m: (m.ts - (m.item.published or m.item.arrived)) / DAY,
@@ -381,6 +385,7 @@ NUMBERS = {
 }
 LISTS = {  # A sample holds the start of each.
     "history": lambda m: [entry.item.id for entry in m.watches],
+    "earlier_watches": lambda m: [entry.item.id for entry in m.watches[12:]],  # after the history of 12
     "recently_shown": lambda m: [entry.item.id for entry in m.impressions],
     "watched_topics": lambda m: [entry.item.topic for entry in m.watches],
     "watched_channels": lambda m: [entry.item.channel for entry in m.watches],

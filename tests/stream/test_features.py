@@ -107,7 +107,7 @@ def test_every_computed_feature_agrees_with_its_oracle(seed):
     assert np.max(numbers["watch", "known_watches"]) == 64 and np.max(numbers["watch", "known_impressions"]) == 128
     for name, pairs in keys_of.items():  # Each text has one key, which is its own, and absence has 0.
         assert len(pairs) == len(dict(pairs)) == len({key for _, key in pairs}) > 2 and (None, 0) in pairs, name
-    for name in ("history", "recently_shown", "search_tokens"):
+    for name in ("history", "earlier_watches", "recently_shown", "search_tokens"):
         assert all(key == key_of(text) for text, key in keys_of[name] if text)
 
 
