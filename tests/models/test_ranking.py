@@ -112,7 +112,8 @@ def test_serving_computes_the_features_that_training_does():
         pipeline.process(clean([event("user", at - tick, "clock", None) for tick in (4, 3, 2, 1, 0)], config))
         pair = {"user_id": user, "item_id": item, "scene": "home", "slot": n}
         served = features.pairs(requests.pairs(decode_frame([pair])))
-        asked = [features.queries(requests.users([user], context)[1]) for context in ({"scene": "home", "slot": n}, {})]
+        bare = {"user_id": user, "item_id": item}
+        asked = [features.queries(requests.pairs(decode_frame([one]))) for one in (pair, bare)]
         samples = pipeline.process(clean([shown(at) | pair, watch(at + 1) | pair], config))
         np.testing.assert_array_equal(served.keys, samples.shown.keys)
         np.testing.assert_array_equal(served.values, samples.shown.values)

@@ -201,5 +201,5 @@ def test_a_request_gives_the_keys_of_an_event(owner, kind, value):
         RequestReader(config, Schema(config)),
     )
     pair = decode_frame([{"user_id": "u", "item_id": "a", "x": value}])
-    for keys in (requests.users(["u"], {"x": value})[1].keys, requests.pairs(pair).keys):
+    for keys in (requests.context({"x": value}).keys, requests.pairs(pair).keys):
         assert keys[keys != 0].tolist() == expected != []

@@ -14,6 +14,7 @@ from polars.testing import assert_frame_equal
 
 from harness.helpers import KEEP_ALL, START, as_flags, configured, nextwatch, send, shown, watch
 from nextwatch.core.errors import InputError
+from nextwatch.stream.features.layout import COMPUTED, Layout
 from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.encode import Encoder
 from nextwatch.stream.normalise.frames import FrameReader
@@ -185,18 +186,19 @@ def test_a_number_in_json_has_a_point_whatever_the_text_beside_it_has():
 def test_a_value_in_a_request_gives_the_key_that_it_gives_in_an_event(in_event, in_requests):
     config = configured(*FEATURES)
     encoder, requests = Encoder(Schema(config), config), RequestReader(config, Schema(config))
+    start = Layout(Schema(config), config.history, COMPUTED).item["premium"][0] - 1  # An event's keys lack the id.
     for events in from_all([shown(0, premium=in_event, scene=in_event, slots=[in_event])], *FEATURES):
         keys = encoder.encode(events).keys[0]
         for value in in_requests:
-            (start, _), wanted = requests.item_filter("premium", [value, "other", 9])
-            assert keys[start] == wanted[0] == requests.item_filter("premium", value)[1].item() != 0
+            wanted = requests.item_values("premium", [value, "other", 9])
+            assert keys[start] == wanted[0] == requests.item_values("premium", [value]).item() != 0
             context = {"scene": value, "slots": [value]}
             pairs = [{"user_id": 1, "item_id": 1, "premium": x, "scene": x, "slots": [x]} for x in (value, "other")]
             assert (requests.pairs(decode_frame(pairs)).keys[0] == keys).all()
-            assert set(requests.users(["u"], context)[1].keys[0]) == set(keys) - {keys[start]}
+            assert set(requests.context(context).keys[0]) == set(keys) - {keys[start]}
 
 
 @pytest.mark.parametrize("value", [{"a": 1}, "\ud83d", float("nan")])
 def test_a_filter_on_what_is_no_category_is_refused(value):
     with pytest.raises(InputError, match="channel"):
-        RequestReader(configured(), Schema(configured())).item_filter("channel", [value])
+        RequestReader(configured(), Schema(configured())).item_values("channel", [value])
