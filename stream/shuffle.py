@@ -1,7 +1,6 @@
 """Among several ranks, sends each event to the rank that holds its user."""
 
 import io
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,6 +16,8 @@ from nextwatch.stream.schema import ACCEPTED, EVENT, ITEM, TICK, USER
 from nextwatch.stream.screening.clock import TIMING, timing_of
 from nextwatch.stream.sources.ordering import in_order, stack
 
+FIRST_ROUND = 1024  # events
+GROWTH = 64  # Later, a round has at most one event for so many that the model has had.
 _STAMPS = ("now", "watermark", "steady")
 _NOTHING = pl.DataFrame(
     schema={"ts": pl.Int64, "type": pl.UInt8, "_fate": pl.UInt8, "_catalogue": pl.Boolean, "_order": pl.Int64}
@@ -27,7 +28,7 @@ class Shuffle:
     """A hash shuffle by user, so that it does not matter how topics are keyed or partitioned.
 
     Every rank screens the times of all events, so each gets the time and the fate that a single trainer would give it.
-    The events are then cut into rounds, of `size` for each rank on average, after each of which the ranks synchronise.
+    The events are then cut into rounds, of up to `size` for each rank, after each of which the ranks synchronise.
     """
 
     def __init__(self, team: Team, pipeline: Pipeline, size: int) -> None:
@@ -43,13 +44,21 @@ class Shuffle:
             events = events.with_columns(_order=pl.int_range(pl.len())).gather_every(self._team.size, self._team.rank)
         events, timeline = self._screened(stack([_NOTHING, events]))
         mine = self._exchanged(events)
-        count = -(-len(timeline) // self._round)
-        for start, stop in itertools.pairwise(len(timeline) * n // count for n in range(count + 1)):
+        for start, stop in self._cuts(len(timeline), self._team.broadcast(self._pipeline.event_counts.events_read)):
             first, last = np.searchsorted(mine["_order"].to_numpy(), [start, stop]).tolist()
             tick = {f"_{name}": timeline[name][stop - 1].item() for name in _STAMPS}
             tick |= {"type": TICK, "_fate": ACCEPTED, "_copy": True}
             yield stack([mine[first:last], pl.DataFrame([tick], {name: mine.schema[name] for name in tick})])
             self._hand_over(mine[first:last])
+
+    def _cuts(self, events: int, earlier: int) -> Iterator[tuple[int, int]]:
+        """A young model has short rounds. In a long one, each rank would give its embeddings a meaning of its own."""
+        start = 0
+        while left := events - start:
+            longest = min(max((earlier + start) // GROWTH, FIRST_ROUND), self._round)
+            stop = start + left // -(-left // longest)
+            yield start, stop
+            start = stop
 
     def _screened(self, events: pl.DataFrame) -> tuple[pl.DataFrame, Array]:
         """The events with their time, their fate and their place among all ranks' events; and the times of those."""
