@@ -4,8 +4,12 @@ import gc
 import os
 import select
 import signal
+import threading
 import warnings
 from collections.abc import Callable
+
+# filelock, which other libraries import, refuses a fork while another thread is forking.
+_FORKING = threading.Lock()
 
 
 class Forked:
@@ -16,7 +20,7 @@ class Forked:
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._errors, into_errors = os.pipe()
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about other threads
+        with _FORKING, warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about other threads
             self._child = os.fork()
         if not self._child:
             _work_and_exit(work, into_errors)
