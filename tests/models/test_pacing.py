@@ -66,7 +66,7 @@ def test_rehearsal_goes_on_where_there_is_a_pattern():
 
 
 def test_rehearsal_stops_where_it_would_memorise_noise():
-    turn = np.arange(20_000)
+    turn = np.arange(40_000)
     assert passes_at_the_end(np.random.default_rng(0).integers(2000, size=len(turn)), turn % 2000) < 2
 
 

@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 import torch
 
-from harness import example_age
+from harness import LITTLE_REHEARSAL, example_age
 from harness.helpers import SMALL, START, configured, event, shown, time_passes, watch
 from nextwatch import Trainer
 from nextwatch.models.losses import sampled_softmax
@@ -38,7 +38,7 @@ def test_the_sampled_softmax_recovers_each_groups_distribution_hot_items_include
     swedish = dice.random(size) < 0.5
     items = np.where(swedish, *(dice.choice(300, size, p=truth[geo]) for geo in truth))
     events = pl.DataFrame({"user_id": np.arange(size), "item_id": items, "geo": np.where(swedish, "se", "us")})
-    recommender = trained(events, f"retrieval.popularity_prior={prior}").recommender()
+    recommender = trained(events, f"retrieval.popularity_prior={prior}", LITTLE_REHEARSAL).recommender()
     for geo, expected in truth.items():
         found = chances(recommender.retrieve(["new"], 300, context={"geo": geo}))
         hot = expected > 0.04
@@ -99,7 +99,9 @@ def test_the_order_of_a_history_matters():
         first, second = dice.choice(8, 2, replace=False)
         events += [(user, first), (user, second), (user, 100 + first)]
     events += [(-1, 2), (-1, 5), (-2, 5), (-2, 2)]
-    recommender = trained(pl.DataFrame(events, ["user_id", "item_id"], orient="row")).recommender()
+    recommender = trained(
+        pl.DataFrame(events, ["user_id", "item_id"], orient="row"), "retrieval.rehearsal=16"
+    ).recommender()
     assert recommender.retrieve([-1, -2], 1)["item_id"].to_list() == ["102", "105"]
 
 
