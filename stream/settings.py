@@ -100,6 +100,9 @@ class SourceSettings(Settings):
     map: dict[str, str] = {}
     where: str | None = None
     explode: Names = []
+    format: Literal["json", "csv", "tsv", "parquet", "avro", "protobuf"] | None = None
+    columns: Names = []
+    separator: str | None = Field(None, pattern=r'^[^"\r\n]+$')
     catalogue: bool = False
 
 
