@@ -102,6 +102,9 @@ class SourceSettings(Settings):
     explode: Names = []
     format: Literal["json", "csv", "tsv", "parquet", "avro", "protobuf"] | None = None
     columns: Names = []
+    schema_file: Path | None = None
+    message_type: str | None = None
+    key_format: Literal["text", "integer"] | None = None
     separator: str | None = Field(None, pattern=r'^[^"\r\n]+$')
     catalogue: bool = False
 
@@ -117,12 +120,28 @@ class OAuthSettings(Settings):
     extensions: dict[str, str] = {}
 
 
+class RegistryLoginSettings(Settings):
+    """The login to the schema registry, and the files for its TLS."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    username: str | None = None
+    password: SecretStr | None = None
+    oauth: OAuthSettings = OAuthSettings()
+    cafile: Path | None = None
+    certfile: Path | None = None
+    keyfile: Path | None = None
+    key_password: SecretStr | None = None
+
+
 class KafkaSettings(Settings):
     brokers: Names = []
     group: str = "nextwatch"
     skip_lost: bool = False
     options: dict[str, Any] = Field({}, exclude=True, repr=False)  # They may hold secrets.
     oauth: OAuthSettings = Field(OAuthSettings(), exclude=True, repr=False)
+    schema_registry: Names = Field([], exclude=True, repr=False)  # A URL may hold a password.
+    schema_registry_login: RegistryLoginSettings = Field(RegistryLoginSettings(), exclude=True, repr=False)
 
 
 class StreamSettings(Settings):
