@@ -8,6 +8,7 @@ import pytest
 
 from harness import LITTLE_REHEARSAL
 from harness.broker import Unavailable, new_broker
+from harness.s3 import S3Server
 
 TESTS = Path(__file__).parent
 # These go in the environment, which reaches every `Config`, also those of wider fixtures and of other processes.
@@ -80,6 +81,22 @@ def new_topic(broker):
         return name
 
     return create
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with or_skip(S3Server) as running:
+        yield running
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The shared S3 server. Clients find it through the environment, also in the commands that a test starts."""
+    for variable in [variable for variable in os.environ if variable.startswith("AWS_")]:
+        monkeypatch.delenv(variable)
+    for variable, value in s3_server.environment.items():
+        monkeypatch.setenv(variable, value)
+    return s3_server
 
 
 @pytest.fixture(autouse=True)
