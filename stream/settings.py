@@ -33,7 +33,14 @@ class JoinSettings(Settings):
 
     window: Duration = Field(300, gt=0)
     horizon: Duration = 3600
+    lateness: Duration = 86400
     pause: Duration = 30
+    disk: ByteSize = ByteSize(32 * 2**30)
+
+    @property
+    def allowed_lateness(self) -> float:
+        """Unless `lateness` is given, it does not cut a longer horizon short."""
+        return self.lateness if "lateness" in self.model_fields_set else max(self.lateness, self.window + self.horizon)
 
 
 class SamplingSettings(Settings):
