@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable
 
 _NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
+_ADDED = ("_time", "_key", "_headers", "_index")  # columns that nextwatch adds, beside an input's own `time` or `key`
 
 
 def canonical(name: str) -> str:
     """The form in which names are compared: `User ID`, `user-id`, `userId` and `user_id` all give `userid`."""
-    return _NOT_ALPHANUMERIC.sub("", name).lower()
+    return "_" * (name.partition(".")[0] in _ADDED) + _NOT_ALPHANUMERIC.sub("", name).lower()
 
 
 class Spellings:

@@ -48,7 +48,7 @@ class FieldReader:
         self._dimensions, self._lengths = dimensions, defaultdict[str, Counter[int]](Counter)
 
     def condition(self, sql: SqlExpression, columns: Columns, checks: Validation) -> pl.Series:
-        return coalesce([values.read_flag(part) for part in self._evaluate(sql, "flag", columns, checks)])
+        return coalesce([values.read_flag(part) for part in self.evaluate(sql, "flag", columns, checks)])
 
     def read(self, field: str, columns: Columns, checks: Validation) -> pl.Series | None:
         """None if the input does not have the field."""
@@ -60,17 +60,18 @@ class FieldReader:
         own = columns.get(field) if sql is None or inputs else None
         if sql is None or (checks.batch.keys is None and any(column is None for column in inputs)):
             return None if own is None else self._read(field, kind, own, checks)
-        parts = self._evaluate(sql, kind, columns, checks)
+        parts = self.evaluate(sql, kind, columns, checks)
         if own is not None:  # A row that has none of the map's inputs keeps its own value.
             given = [column.is_not_null() for column in inputs if column is not None]
             unmapped = pl.select(own.is_not_null() & ~pl.any_horizontal(given or [False])).to_series()
             parts = [values.where(unmapped, own), *(values.where(~unmapped, part) for part in parts)]
         return coalesce([self._read(field, kind, part, checks) for part in parts])
 
-    def _evaluate(self, sql: SqlExpression, kind: str, columns: Columns, checks: Validation) -> list[pl.Series]:
-        result = sql.evaluate(columns, kind in ("id", "category", "text", "list"), self.readers.numbers)
-        for column, mask in result.unreadable:
-            self._reject_unreadable(column, "number", mask, checks)
+    def evaluate(self, sql: SqlExpression, kind: str, columns: Columns, checks: Validation) -> list[pl.Series]:
+        """The parts of the expression's `Result`. The rows on which it fails are rejected."""
+        result = sql.evaluate(columns, kind in ("id", "category", "text", "list"), self.readers)
+        for column, wanted, mask in result.unreadable:
+            self._reject_unreadable(column, wanted, mask, checks)
         checks.reject_each(result.failures)
         return result.parts
 

@@ -5,10 +5,9 @@ value, and the rows whose inputs have the same inferred types are computed toget
 types, other casts are tried in turn.
 """
 
-import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,23 +15,36 @@ import polars as pl
 
 from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.core.jit import Array
-from nextwatch.stream.formats.batch import nulls
+from nextwatch.stream.formats.batch import coalesce, nulls
+from nextwatch.stream.normalise import sql_text
 from nextwatch.stream.normalise.columns import Columns
-from nextwatch.stream.normalise.values import is_textual, nulls_like, read_flag, read_text, unreadable, where
+from nextwatch.stream.normalise.readers import Readers
+from nextwatch.stream.normalise.sql_input import (
+    ABSENT,
+    DATE,
+    FLAG,
+    INTEGER,
+    INTEGER_LIST,
+    LIST,
+    LONG,
+    NUMBER,
+    NUMBER_LIST,
+    TIME,
+    TYPED,
+    SqlInput,
+)
+from nextwatch.stream.normalise.sql_text import ZEROS
+from nextwatch.stream.normalise.values import nulls_like, unreadable, where
 
-_QUOTED = r"""'(?:[^']|'')*'|"[^"]*\""""
-_PATH = re.compile(rf"{_QUOTED}|(?P<path>(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)+)")
-_DIVISION = re.compile(rf"{_QUOTED}|//|/\*.*?\*/|(?P<slash>/)")
-_DIVISOR = re.compile(rf"{_QUOTED}|//|/\s*(?P<by>[0-9.]+(?:[eE][-+]?[0-9]+)?|\([-+*0-9.\s]+\))")
 _ACROSS_ROWS = re.compile(r"(?i)\b(over|min|max|sum|avg|count|median|first|last|stddev|variance|array_agg)\s*\(")
-_NUMERAL = r"^\s*[-+\u2212]?[.,]?[0-9][0-9.,'\s]*([eE][-+]?[0-9]+)?$"
-_ZEROS = "(zeros)"  # the name of a column that no input has
+# These take a value of any type, and would write a time otherwise than the input has it.
+_JOINS_TEXT = re.compile(r"(?i)\|\||\bconcat\w*\s*\(|(\bas\s|::)\s*(varchar|text|string|char)")
+_TAKES_TIMES = re.compile(r"(?i)\binterval\b|\b(date_\w+|extract|strftime)\s*\(|\b(date|timestamp)\b")
+_TAKES_LISTS = re.compile(r"(?i)\[|\b(array_\w+|cardinality|any|all)\s*\(")
+_LIST_CASTS = {LIST: "lists", INTEGER_LIST: "integer_lists", NUMBER_LIST: "float_lists"}
 _MAX_TRIES = 3**7
 _MAX_FAILURES = 1000  # A file is refused if the SQL fails on so many rows before it has worked on one.
 _FAILURES = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
-
-# Inferred types. A long integer is one that a float cannot hold; a number is any other, such as 1.5 or 007.
-_ABSENT, _INTEGER, _LONG, _NUMBER, _FLAG, _TEXT, _TYPED = range(7)
 
 Types = tuple[int, ...]  # one for each input
 FieldMap = dict[str, "SqlExpression"]  # by the field that each computes
@@ -43,7 +55,8 @@ class Result:
     """The values of an expression. Each series has one value for each row of the input."""
 
     parts: list[pl.Series] = field(default_factory=list)  # one for each type of result; null in the others' rows
-    unreadable: list[tuple[pl.Series, pl.Series]] = field(default_factory=list)  # inputs, and where they are no number
+    # Inputs, with the kind of value that each had to be, and where it is not.
+    unreadable: list[tuple[pl.Series, str, pl.Series]] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)  # by row
 
 
@@ -52,33 +65,39 @@ class SqlExpression:
 
     def __init__(self, sql: str, setting: str, live: bool = False) -> None:
         self._failure, self._may_refuse = f"{setting}: cannot compute {sql!r}", not live
-        if across := _ACROSS_ROWS.search(re.sub(_QUOTED, "", sql)):
+        if across := _ACROSS_ROWS.search(sql_text.unquoted(sql)):
             raise ConfigError(f"{setting}: {sql!r} must depend on one event alone, so it cannot use {across[1]}")
-        quoted = _PATH.sub(lambda match: f'"{match[0]}"' if match["path"] else match[0], sql)
-        # Polars divides integers as floats, but as decimals once one side is a decimal.
-        exact = _DIVISION.sub(lambda match: "* 1.000000 /" if match["slash"] else match[0], quoted)
-        # It multiplies by the inverse of a constant, so that 49 / 49 is not 1. So constants are made columns.
-        usual = _DIVISOR.sub(lambda match: f'/ ({match["by"]} + "{_ZEROS}")' if match["by"] else match[0], quoted)
+        quoted, parts = sql_text.extract_times(sql_text.quote_names(sql))
+        exact = sql_text.dividing_exactly(quoted)
         try:
-            self._expression, self._exact = pl.sql_expr(usual), pl.sql_expr(exact)
+            self._expression, self._exact = pl.sql_expr(sql_text.dividing_by_columns(quoted)), pl.sql_expr(exact)
         except pl.exceptions.PolarsError as error:
-            raise ConfigError(f'{setting}: {sql!r} is not a SQL expression ({error}). Quote odd names: "a b"') from None
-        self.paths = list(dict.fromkeys(self._exact.meta.root_names()))
+            if not sql.strip().isidentifier():
+                advice = 'Quote odd names: "a b"'
+                raise ConfigError(f"{setting}: {sql!r} is not a SQL expression ({error}). {advice}") from None
+            self._expression = self._exact = pl.col(sql.strip())  # a word of SQL, such as `end` or `group`
+        self._parts = {name: (part, SqlExpression(part.sql, setting, live)) for name, part in parts.items()}
+        self._inputs = list(dict.fromkeys(self._exact.meta.root_names()))
+        inner = (path for _, expression in self._parts.values() for path in expression.paths)
+        self.paths: list[str] = list(dict.fromkeys([*(name for name in self._inputs if name not in parts), *inner]))
         self.is_column, self._divides = self._expression.meta.is_column(), exact != quoted
         self._guesses_format = "strptime" in str(self._expression)
+        words = sql_text.unquoted(quoted)
+        self._joins_text, self._compares = bool(_JOINS_TEXT.search(words)), bool(parts or re.search("[<>]", words))
+        self._takes_times, self._takes_lists = bool(_TAKES_TIMES.search(words)), bool(_TAKES_LISTS.search(words))
         # Polars would compare text with TRUE as text, so a `yes` in a clause with such a word must be a flag first.
-        clauses = re.split(r"(?i)\b(?:and|or|when|then|else)\b", re.sub(r"'[^']*'", "", sql))
+        clauses = re.split(r"(?i)\b(?:and|or|when|then|else)\b", sql_text.without_strings(quoted))
         logic = " ".join(clause for clause in clauses if re.search(r"(?i)\b(true|false)\b|^\W*not\b", clause))
-        self._flags = {path for path in self.paths if re.search(rf"(?<!\w){re.escape(path)}(?!\w)", logic)}
+        self._flags = {path for path in self._inputs if re.search(rf"(?<!\w){re.escape(path)}(?!\w)", logic)}
         self._plans: dict[tuple[object, ...], tuple[str, ...] | str] = {}
 
-    def evaluate(self, columns: Columns, textual: bool, numbers: Callable[[pl.Series], pl.Series]) -> Result:
+    def evaluate(self, columns: Columns, textual: bool, readers: Readers) -> Result:
         """If the result is to be `textual`, an input such as 1.50 or 007 stays text wherever the SQL allows."""
-        absent = nulls(columns.height)
-        found = [(absent if (column := columns.get(path)) is None else column).alias(path) for path in self.paths]
+        result = Result()
+        found = [self._input(name, columns, readers, result).alias(name) for name in self._inputs]
         if self.is_column:
             return Result(found)
-        inputs, result = [_Input(column, numbers) for column in found], Result()
+        inputs = [SqlInput(column, readers) for column in found]
         pieces: dict[pl.DataType, list[tuple[Array, pl.Series]]] = {}
         complaint = None
         for rows, types in self._groups(inputs, columns.height):
@@ -88,18 +107,36 @@ class SqlExpression:
                 result.failures |= dict.fromkeys(rows.tolist(), plan)
                 continue
             casts = [getattr(one, cast) for one, cast in zip(inputs, plan, strict=True)]
-            frame = pl.DataFrame([*casts, pl.Series(_ZEROS, np.zeros(columns.height))])
+            frame = pl.DataFrame([*casts, pl.Series(ZEROS, np.zeros(columns.height))])
             for one, read, inferred in zip(inputs, casts, types, strict=True):
-                if inferred != _ABSENT and (lost := unreadable(one.column, read)) is not None:
-                    result.unreadable.append((one.column, lost & pl.Series(np.isin(np.arange(len(lost)), rows))))
-            for done, values in self._compute(frame, rows, _LONG in types and self._divides, result.failures):
+                if inferred != ABSENT and (lost := unreadable(one.column, read)) is not None:
+                    kind = "time" if read.dtype.is_temporal() else "list" if read.dtype.is_nested() else "number"
+                    result.unreadable.append((one.column, kind, lost & pl.Series(np.isin(np.arange(len(lost)), rows))))
+            for done, values in self._compute(frame, rows, LONG in types and self._divides, result.failures):
                 pieces.setdefault(values.dtype, []).append((done, values))
         if self._may_refuse and complaint:
             raise InputError(complaint)
-        result.parts = [_in_place(typed, columns.height) for typed in pieces.values()] or [absent]
+        result.parts = [_in_place(typed, columns.height) for typed in pieces.values()] or [nulls(columns.height)]
         return result
 
-    def _groups(self, inputs: list[_Input], height: int) -> Iterator[tuple[Array, Types]]:
+    def _input(self, name: str, columns: Columns, readers: Readers, result: Result) -> pl.Series:
+        """A column, or the values of a subexpression, whose failures are added to `result`."""
+        if name not in self._parts:
+            return nulls(columns.height) if (column := columns.get(name)) is None else column
+        part, expression = self._parts[name]
+        inner = expression.evaluate(columns, False, readers)
+        result.failures |= inner.failures
+        result.unreadable += inner.unreadable
+        if not part.is_cast:
+            return coalesce(inner.parts)
+        times = []
+        for values in (values.alias(part.sql.strip().strip('"')) for values in inner.parts):
+            times.append(readers.times(values))
+            if not part.lenient and (lost := unreadable(values, times[-1])) is not None:
+                result.unreadable.append((values, "time", lost))
+        return coalesce(times).cast(pl.Datetime("us"))
+
+    def _groups(self, inputs: list[SqlInput], height: int) -> Iterator[tuple[Array, Types]]:
         keys = [one.types for one in inputs]
         if self._guesses_format:  # Polars would read all dates in the format of the first.
             keys += [one.text.str.replace_all(r"\d", "0").rank("dense").fill_null(0).to_numpy() for one in inputs]
@@ -109,17 +146,14 @@ class SqlExpression:
             groups = [rows.to_numpy() for rows in lists["index"]]
         return ((rows, tuple(int(one.types[rows[0]]) for one in inputs)) for rows in groups)
 
-    def _plan(self, inputs: list[_Input], types: Types, textual: bool) -> tuple[str, ...] | str:
+    def _plan(self, inputs: list[SqlInput], types: Types, textual: bool) -> tuple[str, ...] | str:
         """The first casts of the inputs that the SQL accepts, one for each input, or else an error message."""
         key = (*types, textual, *(one.column.dtype for one in inputs))
         if key not in self._plans:
-            whole = "floats" if self._divides and _LONG not in types else "integers"
-            options = [
-                self._casts(path, inferred, textual, whole) for path, inferred in zip(self.paths, types, strict=True)
-            ]
+            options = [self._casts(one.column, n, types, textual) for one, n in zip(inputs, types, strict=True)]
             for plan in itertools.islice(itertools.product(*options), _MAX_TRIES):
                 schema = {one.column.name: one.dtype(cast) for one, cast in zip(inputs, plan, strict=True)}
-                one_null_row = pl.DataFrame(schema=schema | {_ZEROS: pl.Float64}).clear(1)
+                one_null_row = pl.DataFrame(schema=schema | {ZEROS: pl.Float64}).clear(1)
                 try:
                     one_null_row.with_columns(self._expression.alias("\0"))
                 except _FAILURES as error:
@@ -129,17 +163,32 @@ class SqlExpression:
                     break
         return self._plans[key]
 
-    def _casts(self, path: str, inferred: int, textual: bool, whole: str) -> tuple[str, ...]:
-        """The casts to try for one input, in order of preference. Each is the name of an attribute of `_Input`."""
-        if inferred == _TYPED:
-            return ("column",)
-        number = whole if inferred in (_ABSENT, _INTEGER, _LONG) else "floats"
-        if path in self._flags and inferred in (_ABSENT, _FLAG):
+    def _casts(self, column: pl.Series, inferred: int, types: Types, textual: bool) -> tuple[str, ...]:
+        """The casts to try for one input, in order of preference. Each is the name of an attribute of `SqlInput`."""
+        if inferred == TYPED:
+            return ("column",) if column.dtype.is_nested() else ("column", "text")
+        if inferred in (DATE, TIME):
+            times = ("dates", "times") if inferred == DATE else ("times", "zoned_times")
+            return ("text", *times) if self._joins_text or (textual and not self._compares) else (*times, "text")
+        if inferred in _LIST_CASTS and (self._takes_lists or column.dtype.is_nested()):
+            as_text = () if column.dtype.is_nested() else ("text",)
+            return *dict.fromkeys([_LIST_CASTS[inferred], *_LIST_CASTS.values()]), *as_text
+        casts = self._scalar_casts(column.name, inferred, types, textual)
+        if inferred == ABSENT and not {DATE, TIME}.isdisjoint(types):
+            casts = ("text", "times", *casts) if textual or self._joins_text else ("times", *casts)
+        last = ["times"] * self._takes_times + ["lists", "float_lists"] * self._takes_lists
+        return tuple(dict.fromkeys([*casts, *last]))
+
+    def _scalar_casts(self, path: str, inferred: int, types: Types, textual: bool) -> tuple[str, ...]:
+        whole = "floats" if self._divides and LONG not in types else "integers"
+        number = whole if inferred in (ABSENT, INTEGER, LONG) else "floats"
+        if path in self._flags and inferred in (ABSENT, FLAG):
             return "flags", number, "text"
-        if inferred in (_FLAG, _TEXT) or (textual and inferred in (_ABSENT, _NUMBER) and path not in self._flags):
+        is_text = inferred not in (ABSENT, INTEGER, LONG, NUMBER)
+        if is_text or (textual and inferred in (ABSENT, NUMBER) and path not in self._flags):
             return "text", number, "flags"
         usual = number, "text", "flags"
-        return usual if number == "integers" or inferred == _NUMBER else (*usual, "integers")
+        return usual if number == "integers" or inferred == NUMBER else (*usual, "integers")
 
     def _compute(
         self, frame: pl.DataFrame, rows: Array, exact: bool, failures: dict[int, str]
@@ -168,51 +217,6 @@ class SqlExpression:
 
     def _complaint(self, error: BaseException) -> str:
         return f"{self._failure}: {str(error).strip().partition(chr(10))[0]:.200}"
-
-
-class _Input:
-    """An input column with its casts to each type, which are made when they are first needed."""
-
-    def __init__(self, column: pl.Series, numbers: Callable[[pl.Series], pl.Series]) -> None:
-        self.column, self._numbers = column.fill_nan(None) if column.dtype.is_float() else column, numbers
-
-    def dtype(self, cast: str) -> pl.DataType | type[pl.DataType]:
-        dtypes = {"text": pl.String, "integers": pl.Int128, "floats": pl.Float64, "flags": pl.Boolean}
-        return dtypes.get(cast, self.column.dtype)
-
-    @functools.cached_property
-    def text(self) -> pl.Series:
-        return read_text(self.column)
-
-    @functools.cached_property
-    def flags(self) -> pl.Series:
-        return read_flag(self.column)
-
-    @functools.cached_property
-    def floats(self) -> pl.Series:
-        numbers = self._numbers(self.column)
-        return numbers.fill_null(self.flags.cast(pl.Float64)) if numbers.count() < self.column.count() else numbers
-
-    @functools.cached_property
-    def integers(self) -> pl.Series:
-        """128 bits hold both signed and unsigned ids, and what arithmetic makes of them."""
-        if self.column.dtype.is_integer():
-            return self.column.cast(pl.Int128)
-        return self.text.str.extract(r"^(0|-?[1-9][0-9]{0,37})(?:\.0+)?$").cast(pl.Int128)
-
-    @functools.cached_property
-    def types(self) -> Array:
-        column = self.column
-        if not (is_textual(column) or column.dtype.is_numeric() or column.dtype == pl.Boolean):
-            return np.full(len(column), _TYPED, np.uint8)
-        types = np.where(column.is_null().to_numpy(), np.uint8(_ABSENT), np.uint8(_TEXT))
-        if self.integers.count() < column.count():
-            types[self.flags.is_not_null().to_numpy()] = _FLAG
-            types[self.text.str.contains(_NUMERAL).arg_true()] = _NUMBER
-        if self.integers.count():
-            sizes = self.integers.cast(pl.Float64).abs().to_numpy()
-            types[sizes < 2**53], types[sizes >= 2**53] = _INTEGER, _LONG
-        return types
 
 
 def _in_place(pieces: list[tuple[Array, pl.Series]], height: int) -> pl.Series:

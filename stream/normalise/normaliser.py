@@ -18,6 +18,7 @@ from nextwatch.stream.formats.batch import DecodedBatch, Projection, nulls
 from nextwatch.stream.formats.names import Spellings, canonical
 from nextwatch.stream.normalise import values
 from nextwatch.stream.normalise.columns import Columns
+from nextwatch.stream.normalise.explode import INDEX, explode, stages
 from nextwatch.stream.normalise.fields import IDS, FieldReader
 from nextwatch.stream.normalise.mapping import SqlExpression
 from nextwatch.stream.normalise.mapping_check import MappingCheck
@@ -45,32 +46,44 @@ class Normaliser:
         self, settings: StreamSettings, name: str, source: SourceSettings, only: int | None = None, live: bool = False
     ) -> None:
         self.name, self._only, self._live, self._limits = name, only, live, settings.input
-        schema = Schema(settings)
-        self._kinds, self._explode = schema.kinds | dict.fromkeys(IDS, "id"), source.explode
+        table = next((f"sources.{key}" for key, rules in settings.sources.items() if rules is source), None)
+        self.source, self._table, self.label = source, table, f"{name} ({table})" if table else name
+        schema, prefix = Schema(settings), f"{table}." if table else ""
+        self._kinds = schema.kinds | dict.fromkeys(IDS, "id")
         self.catalogue = source.catalogue or only is not None
         maps = settings.map | source.map
+        keys = {field: f"{prefix}map.{field}" if table and field in source.map else f"--map {field}" for field in maps}
         if unknown := maps.keys() - self._kinds.keys():
-            raise ConfigError(f"map: {min(unknown)!r} is not a field; the fields are {', '.join(self._kinds)}")
-        self._mapping = {field: SqlExpression(sql, f"--map {field}", live) for field, sql in maps.items()}
-        self._where = SqlExpression(source.where, "where", live) if source.where else None
+            field = min(unknown)
+            raise ConfigError(f"{keys[field]}: {field!r} is not a field; the fields are {', '.join(self._kinds)}")
+        self._mapping = {field: SqlExpression(sql, keys[field], live) for field, sql in maps.items()}
+        self._where = SqlExpression(source.where, f"{prefix}where", live) if source.where else None
+        self._stages = stages(source.explode, self._origin, f"{prefix}explode", live)
         if only is not None:  # A catalogue's own `type` column is about its items.
             unused = ("type", "forget") if only == ITEM else ("type",)
             self._kinds = {field: kind for field, kind in self._kinds.items() if field not in unused}
         optional = schema.optional - maps.keys()  # A field that the user has mapped is surely meant.
         self._fields = FieldReader(
-            name, settings.input, self._kinds, optional, schema.dimensions, self._mapping, self.catalogue, live
+            self.label, settings.input, self._kinds, optional, schema.dimensions, self._mapping, self.catalogue, live
         )
+        lists = [one for stage in self._stages for one in stage]
+        self._made = (
+            [*(one.name for one in lists if one.sql), INDEX] if lists else []
+        )  # the columns that `explode` adds
         self._all_sql = [*self._mapping.items(), *([("where", self._where)] if self._where else [])]
-        paths = [*self._kinds, *self._explode, *(path for _, sql in self._all_sql for path in sql.paths)]
-        ids = [self._origin(field) for field in IDS if field not in self._explode]
-        scalars = [name for name in ids if name and name not in self._explode]
-        self.projection = Projection([*paths, *(path.split(".")[0] for path in paths)], scalars)
+        self._all_sql += [("explode", one.sql) for one in lists if one.sql]
+        exploded = [path for one in lists for path in one.paths]
+        inputs = [*exploded, *(path for _, sql in self._all_sql for path in sql.paths)]
+        ids = {self._origin(field) for field in IDS} - {*exploded, *self._made}
+        self.projection = Projection(_with_roots([*self._kinds, *inputs]), sorted(filter(None, ids)))
+        unmapped = [field for field in self._kinds if self.catalogue or field not in maps]
+        self.uses = Projection(_with_roots([*unmapped, *inputs])).includes
         # The maps of the whole config may be meant for the events, so a catalogue need not have their inputs.
-        own = [sql for field, sql in self._all_sql if field in source.map or sql is self._where or not self.catalogue]
-        self._mapping_check = MappingCheck(name, [*(path for sql in own for path in sql.paths), *self._explode])
+        own = [sql for field, sql in self._all_sql if field in source.map or field not in maps or not self.catalogue]
+        self._mapping_check = MappingCheck(self.label, [*(path for sql in own for path in sql.paths), *exploded])
 
     def reads_only_watches(self, columns: Collection[str]) -> bool:
-        return not (self.catalogue or {"type", "watched"} & {*self._mapping, *map(canonical, columns)})
+        return not (self.catalogue or {"type", "watched"} & {*self._mapping, *map(canonical, [*columns, *self._made])})
 
     def _origin(self, field: str) -> str | None:
         """The column that a field is copied from, or None if the field is computed."""
@@ -79,7 +92,7 @@ class Normaliser:
 
     def check_columns(self, names: list[str], optional: Collection[str] = ()) -> None:
         """Refuse a table that lacks a column it needs. The maps of `optional` fields may be meant for another input."""
-        have = {canonical(name) for name in names}
+        have = {canonical(name) for name in [*names, *self._made]}
         found = f"The columns are: {', '.join(names) or 'none'}."
 
         def lacking(sql: SqlExpression) -> list[str]:
@@ -90,7 +103,7 @@ class Normaliser:
         if {"user_id", "forget"} <= present and "item_id" not in present:
             return  # a list of users to forget
         for field, sql in self._all_sql:
-            if lacking(sql) and field not in optional and (not self.catalogue or field == "where"):
+            if lacking(sql) and field not in optional and (not self.catalogue or field not in self._mapping):
                 raise InputError(f"there is no column {lacking(sql)[0]!r}, which {field} is to come from. {found}")
         needed = [] if self.catalogue else ["ts"]
         if self._only is not None:
@@ -113,8 +126,8 @@ class Normaliser:
         self._fields.readers.numbers.point_first = batch.decimal_point
         if batch.has_field is None:
             self._check_spellings(batch.frame.columns)
-        columns, origins = self._exploded(batch)
-        checks = Validation(batch, origins)
+        columns, checks = self._exploded(batch)
+        origins = checks.origins
         forget = self._fields.read("forget", columns, checks)
         checks.is_forget = is_forget = _is_true(forget, len(origins))
         if self._where:
@@ -134,7 +147,7 @@ class Normaliser:
         fields.setdefault("ts", nulls(len(origins), pl.Int64))
         if self._live or batch.keys is not None:
             self._mapping_check.observe(columns, checks.fates)
-        frame = pl.DataFrame(fields | {"_fate": pl.Series(checks.fates)} | checks.error_columns())
+        frame = pl.DataFrame(fields | {"_fate": pl.Series(checks.fates)} | checks.error_columns(self._table))
         return frame.with_columns(_source=pl.lit(self.name, pl.Categorical), _catalogue=self.catalogue)
 
     def _keep_forgets(self, fields: dict[str, pl.Series], checks: Validation) -> None:
@@ -144,27 +157,13 @@ class Normaliser:
         sound = ts.is_between(0, micros(time.time() + self._limits.max_clock_lead)).fill_null(False)
         fields["ts"] = ts.zip_with(sound | ~kept, pl.Series([micros(time.time())]))
 
-    def _exploded(self, batch: DecodedBatch) -> tuple[Columns, Array]:
-        """The columns with one row for each event, and the row of the batch that each event came from."""
-        columns, origins, lists = Columns(batch.frame), np.arange(len(batch.frame)), {}
-        for name in self._explode:
-            origin = self._origin(name) or name
-            path = name if origin.startswith(f"{name}.") else origin
-            if (column := columns.get(path)) is not None:
-                lists[path] = values.split_list(column).alias(path)
-        if not lists:
-            return columns, origins
-        sizes = np.array([column.list.len().fill_null(-1).cast(pl.Int64).to_numpy() for column in lists.values()])
-        counts = sizes.max(axis=0)
-        for row in np.flatnonzero(((sizes >= 0) & (sizes != counts)).any(axis=0)).tolist():
-            batch.errors[row] = f"lists of different lengths: {', '.join(self._explode)}"
-        forgets = _is_true(self._fields.read("forget", columns, Validation(batch, origins)), len(origins))
-        counts[(counts < 0) | (counts == 0) & forgets] = 1
-        counts[list(batch.errors)] = 1
-        origins = np.repeat(origins, counts)
-        places = pl.Series(np.arange(len(origins)) - np.searchsorted(origins, origins))
-        items = [column.gather(origins).list.get(places, null_on_oob=True) for column in lists.values()]
-        return Columns(batch.frame[origins], items), origins
+    def _exploded(self, batch: DecodedBatch) -> tuple[Columns, Validation]:
+        """The columns with one row for each event, and the validation of those events so far."""
+        columns, checks = Columns(batch.frame), Validation(batch, np.arange(len(batch.frame)))
+        for stage in self._stages:
+            forget = self._fields.read("forget", columns, Validation(batch, checks.origins))
+            columns, checks = explode(stage, columns, checks, self._fields, _is_true(forget, columns.height))
+        return columns, checks
 
     def _types(self, fields: dict[str, pl.Series], checks: Validation) -> Array:
         """Each event's index into TYPES. With no `type`, it is an impression if it has `watched`, else a watch."""
@@ -200,6 +199,10 @@ class Normaliser:
             if field == "action":
                 present = present | _present(fields, "actions", len(kinds))
             checks.reject(needs & ~present, f"{field} is missing")
+
+
+def _with_roots(paths: list[str]) -> list[str]:
+    return [*paths, *(path.split(".")[0] for path in paths)]
 
 
 def _is_true(flags: pl.Series | None, size: int) -> Array:

@@ -34,6 +34,12 @@ class Validation:
         self.fates[list(first)] = REJECTED
         self._reasons |= first
 
+    def repeated(self, rows: Array) -> Validation:
+        """The same outcome, once event `rows[i]` has become event `i`. A rejected event must occur just once."""
+        checks = Validation(self.batch, self.origins[rows])
+        checks.reject_each({int(np.searchsorted(rows, row)): reason for row, reason in self._reasons.items()})
+        return checks
+
     def accept_forgets(self, has_user: Array) -> Array:
         """Undo the rejection of each `forget` whose user is certain. Returns which those are."""
         kept: Array = self.is_forget & has_user & ~np.isin(self.origins, self.batch.misaligned)
@@ -41,10 +47,15 @@ class Validation:
         self._reasons = {row: problem for row, problem in self._reasons.items() if not kept[row]}
         return kept
 
-    def error_columns(self) -> dict[str, pl.Series]:
-        """The columns `_problem` and `_raw`, if any event was rejected."""
+    def error_columns(self, source: str | None) -> dict[str, pl.Series]:
+        """The columns `_problem` and `_raw`, if any event was rejected. Each reason names the `source`, if any."""
         if not (rows := sorted(self._reasons)):
             return {}
-        texts = [escaped(self.batch.text_of(int(self.origins[row]))) for row in rows]
-        columns = {"_problem": [self._reasons[row] for row in rows], "_raw": texts}
-        return {name: nulls(len(self.origins)).scatter(rows, cells) for name, cells in columns.items()}
+        reasons = [self._reasons[row] for row in rows]
+        if source:
+            reasons = [reason if reason.startswith(source) else f"in {source}, {reason}" for reason in reasons]
+        origins, places = np.unique(self.origins[rows], return_inverse=True)  # The events of a row share its text.
+        texts = pl.Series([escaped(self.batch.text_of(row)) for row in origins.tolist()], dtype=pl.String)
+        size = len(self.origins)
+        raw = texts.gather(nulls(size, pl.Int64).scatter(rows, places))
+        return {"_problem": nulls(size).scatter(rows, reasons), "_raw": raw}

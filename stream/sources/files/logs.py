@@ -90,4 +90,4 @@ class LogFile:
         try:
             yield
         except (InputError, OSError, UnicodeError, pa.ArrowException) as error:
-            raise InputError(f"{self.path}: {error}") from None
+            raise InputError(f"{self.normaliser.label}: {error}") from None
