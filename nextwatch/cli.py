@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import contextlib
+import importlib.metadata
 import inspect
 import json
 import os
@@ -27,7 +28,9 @@ app = typer.Typer(
 )
 
 Logs = Annotated[list[str] | None, typer.Argument(metavar="LOG...", help="Files, folders or globs.")]
-Model = Annotated[Path, typer.Option("--model", "-m", metavar="DIR", help="The model directory.")]
+Model = Annotated[
+    str, typer.Option("--model", "-m", metavar="DIR", help="The model directory or, to read it, its copy in a bucket.")
+]
 Sets = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, as in TOML.")]
 Maps = Annotated[list[str] | None, typer.Option("--map", metavar="FIELD=SQL", help="Where a field comes from.")]
 Items = Annotated[list[str] | None, typer.Option("--items", metavar="FILE", help="A table of item attributes.")]
@@ -36,6 +39,19 @@ Brokers = Annotated[list[str] | None, typer.Option("--brokers", metavar="HOST:PO
 Topics = Annotated[list[str] | None, typer.Option("--topic", metavar="TOPIC", help="A topic; may be repeated.")]
 Start = Annotated[str | None, typer.Option("--from", metavar="earliest|latest|TIME", help="Where a new topic begins.")]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("nextwatch", importlib.metadata.version("nextwatch"))
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 class Common(NamedTuple):

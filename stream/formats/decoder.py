@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from typing import IO
 
@@ -11,65 +12,105 @@ import pyarrow as pa
 from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.core.jit import Array
 from nextwatch.stream.formats.batch import DecodedBatch, Payloads, Projection
-from nextwatch.stream.formats.delimited import Block, read_delimited
+from nextwatch.stream.formats.delimited import Block, read_delimited, read_rows
 from nextwatch.stream.formats.json_lines import parse_json
+from nextwatch.stream.formats.json_values import is_one_per_line, split_objects, whole_objects
 from nextwatch.stream.formats.parquet import read_parquet
-from nextwatch.stream.settings import InputSettings
+from nextwatch.stream.settings import InputSettings, SourceSettings
 
 JSON, PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
 SUFFIXES = (*JSON, *PARQUET, ".csv", ".tsv", ".txt", ".log")
 BLOCK = 8 * 2**20  # About this many characters of a text file are decoded at once.
 
+_MAGIC = {b"PAR1": "parquet"}  # how the files of each binary format begin
+_BINARY_SUFFIXES = dict.fromkeys(PARQUET, "parquet")
+_JSON_START = re.compile(r"\{|\[\s*(\{|\]\s*$)")
 
-def binary_format(suffix: str, content: IO[bytes]) -> str | None:
-    """The suffix of a file's format, judged by its name or its first bytes. None means that it is text."""
-    return PARQUET[0] if suffix in PARQUET or content.read(4) == b"PAR1" else None
+
+def binary_format(content: IO[bytes]) -> str | None:
+    """The format that a file's first bytes tell. None means that it is text."""
+    return _MAGIC.get(content.read(4))
 
 
 class Decoder:
     """Turns the bytes of one source into batches of rows, which have at least the fields of `projection`."""
 
-    def __init__(self, settings: InputSettings, projection: Projection) -> None:
+    def __init__(self, settings: InputSettings, projection: Projection, source: SourceSettings | None = None) -> None:
         self._projection, self._encoding, self._limit = projection, settings.encoding, settings.max_event_size
+        source = source or SourceSettings()
+        self._columns, self._separator = source.columns, source.separator or ("\t" if source.format == "tsv" else None)
+        self._format = "csv" if self._columns or self._separator else source.format
 
     def decode_messages(self, payloads: Payloads, positions: Array) -> DecodedBatch:
         """One row for each payload, which is a Kafka record's value or a line of a file."""
+        if self._format == "csv":
+            return read_rows(payloads, positions, self._columns, self._separator or ",", self._limit)
         return parse_json(payloads, positions, self._projection, self._limit)
 
-    def decode_file(self, content: pa.NativeFile, suffix: str) -> Iterator[DecodedBatch]:
-        """`suffix` is that of `binary_format`, or else the file's own."""
-        return read_parquet(content) if suffix in PARQUET else self._decode_text(content, suffix)
+    def binary_format(self, content: IO[bytes], suffix: str) -> str | None:
+        """The binary format that a file's first bytes, its source or its name tell. None means that it is text."""
+        told = self._format or _BINARY_SUFFIXES.get(suffix)
+        return binary_format(content) or (None if told in ("csv", "json") else told)
+
+    def decode_file(self, content: pa.NativeFile, binary_format: str | None, suffix: str) -> Iterator[DecodedBatch]:
+        if binary_format == "protobuf":
+            raise InputError("Protobuf is read from topics only, as it has no standard file format")
+        return read_parquet(content) if binary_format else self._decode_text(content, suffix)
 
     def _decode_text(self, content: pa.NativeFile, suffix: str) -> Iterator[DecodedBatch]:
         try:
-            blocks = _line_blocks(io.TextIOWrapper(content, self._encoding, errors="surrogateescape"), self._limit)
+            file = io.TextIOWrapper(content, self._encoding, errors="surrogateescape")
         except LookupError as error:
             raise ConfigError(f"input.encoding: {error}") from None
-        if (first := next(blocks, None)) is None:
-            return
-        start, blocks = b"".join(first[0][:100]).lstrip(), itertools.chain([first], blocks)
-        if b"\0" in start[:100]:
+        head = file.read(BLOCK)
+        if "\0" in (start := head.lstrip())[:100]:
             raise InputError('this is not UTF-8 text; if it is text, set input.encoding, such as "utf-16"')
-        if suffix not in JSON and not start.startswith(b"{"):
-            yield from read_delimited(blocks, self._projection.includes, self._limit)
-            return
-        if start.startswith(b"[") or first[0][0].strip() == b"{":
-            raise InputError("this is one JSON document, but JSON Lines is needed: one object on each line")
+        if not (self._format == "json" if self._format else suffix in JSON or _JSON_START.match(start)):
+            blocks = _line_blocks(head, file, self._limit)
+            yield from read_delimited(blocks, self._projection.includes, self._limit, self._columns, self._separator)
+        elif is_one_per_line(start):
+            yield from self._decode_lines(_line_blocks(head, file, self._limit))
+        else:
+            for objects, numbers in _numbered(split_objects(start, file.read, self._limit)):
+                yield self._parse(objects, numbers)
+
+    def _decode_lines(self, blocks: Iterator[Block]) -> Iterator[DecodedBatch]:
         for lines, numbers in blocks:
             filled = list(map(bytes.strip, lines))
             numbers = numbers[np.fromiter(map(bool, filled), bool, len(filled))] if b"" in filled else numbers
-            if len(numbers):
-                yield self.decode_messages(Payloads.of(list(filter(None, filled))), numbers)
+            if not (lines := list(filter(None, filled))):
+                continue
+            batch = self._parse(lines, numbers)
+            if batch.errors:  # A line that is no object may be several.
+                split = [whole_objects(line) if row in batch.errors else [line] for row, line in enumerate(lines)]
+                if (objects := list(itertools.chain.from_iterable(split))) != lines:
+                    batch = self._parse(objects, numbers.repeat(list(map(len, split))))
+            yield batch
+
+    def _parse(self, objects: list[bytes], positions: Array) -> DecodedBatch:
+        return parse_json(Payloads.of(objects), positions, self._projection, self._limit)
 
 
-def _line_blocks(file: IO[str], limit: int) -> Iterator[Block]:
+def _line_blocks(head: str, file: IO[str], limit: int) -> Iterator[Block]:
     """Lines with their numbers, some megabytes at a time. Of an endless line, only the start is kept."""
-    number = 1
-    while text := file.read(BLOCK):
+    number, text = 1, head
+    while text:
         rest = file.readline(limit + 1)
         text += rest
         while len(rest) > limit and not rest.endswith("\n"):
             rest = file.readline(limit + 1)
         lines = text.removesuffix("\n").encode(errors="surrogateescape").split(b"\n")
         yield lines, np.arange(number, number + len(lines))
-        number += len(lines)
+        number, text = number + len(lines), file.read(BLOCK)
+
+
+def _numbered(texts: Iterator[str]) -> Iterator[Block]:
+    """Gather texts into blocks, and number them from 1."""
+    number, size, block = 1, 0, []
+    for text in texts:
+        block.append(text.encode(errors="surrogateescape"))
+        if (size := size + len(text)) >= BLOCK:
+            yield block, np.arange(number, number + len(block))
+            number, size, block = number + len(block), 0, []
+    if block:
+        yield block, np.arange(number, number + len(block))

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 
 _NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
-_ADDED = ("_time", "_key", "_headers", "_index")  # columns that nextwatch adds, beside an input's own `time` or `key`
+# Columns that nextwatch adds. They are not the same as an input's own `time` or `key`.
+_ADDED = ("_time", "_key", "_headers", "_schema", "_index")
 
 
 def canonical(name: str) -> str:

@@ -149,7 +149,7 @@ def test_the_sort_on_disk_is_stable_and_comes_in_small_pieces(tmp_path, distinct
         (CLEAN.replace(",", ";").replace("12.5", "1,250").replace("3.25", "3"), ["1,250", "input.decimal"]),
         (CLEAN.replace("item_id", "video"), ["ts, user_id, video, watched", "--map item_id=COLUMN"]),
         (CLEAN.encode("utf-16"), ["input.encoding"]),
-        (json.dumps([shown(0)], indent=1), ["log.csv"]),
+        (CLEAN.partition("\n")[2], ["log.csv", "no header", "columns = "]),
         (CLEAN.replace("2026-03-14T", "noon "), ["100% of the events", "ts is not ISO 8601"]),
     ],
 )

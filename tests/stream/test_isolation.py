@@ -73,6 +73,7 @@ NESTED = [
     *([], ["a", "b"], [1, 2.0, 1e21, True, None], ["cut \ud83d", "x"], [["a"]], [{"id": 1}], ['a"b', "c\nd"]),
     *("[1.0, 2]", "['a' 'b']", "[a, b", json.dumps(["cut \ud83d"]), "[" * 3000, "a|b;c", '{"id": 5}'),
     *({}, {"id": 7}, {"ID": "x", "watched": 1}, {'i"d': 1, "id": 2}, {"id": "\ud83d"}, {"id": 2**64 - 1}),
+    *([{"key": "id", "value": 3}, {"name": "ID", "value": [4]}, 5], [1, 2], [0.5, 2**64]),
 ]
 FIELDS = [
     *("type", "ts", "user_id", "userId", "item_id", "Item ID", "watched", "Watched", "watch_seconds", "watchSeconds"),
@@ -84,6 +85,9 @@ RULES = {
     "casts": {"map": {"age": "CAST(a AS TINYINT)", "published_at": "DATE(t)", "channel": "coalesce(a, b)"}},
     "paths": {"map": {"channel": "video.id", "ts": "coalesce(t, ts)"}, "where": "a <> 'no' OR b = false OR a > b"},
     "lists": {"explode": ["a", "b"], "map": {"channel": "a", "language": "b.id"}},
+    "stages": {"explode": ["coalesce(a, b) AS c", "c AS d"], "map": {"channel": "d", "age": "_index", "geo": "b.id"}},
+    "times": {"map": {"published_at": "coalesce(t, a) + INTERVAL '1 day'"}, "where": "t > '2026-01-01' OR b IS NULL"},
+    "arrays": {"map": {"channel": "a[1]", "age": "array_length(b)", "geo": "video.id"}},
     "catalogue": {"catalogue": True, "map": {"item_id": "concat(a, b)", "available": "b IS NULL"}},
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from urllib.parse import urlencode
@@ -10,12 +11,14 @@ import polars as pl
 import pyarrow as pa
 
 from nextwatch.core.errors import InputError
-from nextwatch.stream.formats.decoder import Decoder, binary_format
+from nextwatch.stream.formats.decoder import Decoder
 from nextwatch.stream.formats.names import canonical
 from nextwatch.stream.normalise.normaliser import Normaliser
 from nextwatch.stream.normalise.values import read_text
 from nextwatch.stream.settings import InputSettings
 from nextwatch.stream.sources.files.finding import CODECS, OTHER_CODECS, partition, suffix
+
+_NUMBER_OR_DATE = re.compile(r"\d[-+\d.,:/ TZ]*")
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +30,8 @@ class LogFile:
     """
 
     def __init__(self, path: Path, normaliser: Normaliser, settings: InputSettings) -> None:
-        self.path, self.normaliser, self._decoder = path, normaliser, Decoder(settings, normaliser.projection)
+        self.path, self.normaliser = path, normaliser
+        self._decoder = Decoder(settings, normaliser.projection, normaliser.source)
         self.codec, self._is_used = CODECS.get(path.suffix.lower()), normaliser.projection.includes
         self.columns: list[str] = []  # If the file has no header: the fields of its first rows, for error messages.
         self._from_folders = {name: value for name, value in partition(path).items() if self._is_used(name)}
@@ -43,7 +47,7 @@ class LogFile:
         with self._file:
             with self.named_in_errors():
                 self._size = self._file.size()
-                self.binary_format = binary_format(suffix(self.path), self.content())
+                self.binary_format = self._decoder.binary_format(self.content(), suffix(self.path))
             yield
 
     def stored(self) -> pa.NativeFile:
@@ -56,12 +60,12 @@ class LogFile:
     def events(self, optional_maps: Collection[str]) -> Iterator[pl.DataFrame]:
         with self.named_in_errors():
             content = self._file if self.binary_format and not self.codec else self.content()  # The former can seek.
-            for number, batch in enumerate(self._decoder.decode_file(content, self.binary_format or suffix(self.path))):
+            for number, batch in enumerate(self._decoder.decode_file(content, self.binary_format, suffix(self.path))):
                 batch.frame = self._with_folders(batch.frame)
                 if number == 0 and batch.keys is not None:  # With no header, the fields are checked row by row.
                     self.columns = [*batch.keys, *self._from_folders] or ["none"]
                 elif number == 0:
-                    self.normaliser.check_columns(batch.frame.columns, optional_maps)
+                    self._check_header(batch.frame.columns, optional_maps)
                     self._mention_unused(batch.frame.columns)
                 if len(batch.frame):
                     yield self.normaliser.normalise(batch)
@@ -75,6 +79,19 @@ class LogFile:
             elif own.has_nulls() and value is not None and not own.dtype.is_nested():
                 frame = frame.with_columns(read_text(own).fill_null(value))
         return frame
+
+    def _check_header(self, columns: list[str], optional_maps: Collection[str]) -> None:
+        try:
+            self.normaliser.check_columns(columns, optional_maps)
+        except InputError:
+            if self.binary_format or sum(map(self._is_used, columns)) > 1 + len(self._from_folders):
+                raise
+            if value := next(filter(_NUMBER_OR_DATE.fullmatch, columns), None):
+                raise InputError(
+                    f"there seems to be no header, as {value!r} is no column's name. Name the columns in a "
+                    '[sources.NAME] table that has this file in `files`: columns = ["user_id", "item_id", "ts", ...]'
+                ) from None
+            raise
 
     def _mention_unused(self, columns: list[str]) -> None:
         unused = [name for name in columns if not self._is_used(name)]
