@@ -224,7 +224,7 @@ def serve(
     settings = common.configure(service=True)
     from nextwatch.serving.http.main import serve
 
-    serve(model, settings, host, port, no_token, stop)
+    serve(Path(model), settings, host, port, no_token, stop)
 
 
 @command

@@ -3,7 +3,6 @@
 import codecs
 import csv
 import itertools
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 

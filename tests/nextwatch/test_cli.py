@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import polars as pl
@@ -19,6 +20,11 @@ def test_help_imports_nothing_heavy():
         "import sys, nextwatch.cli; print(sorted({'torch', 'polars', 'numba', 'numpy', 'kafka'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert nextwatch("--version") == (0, f"nextwatch {project['version']}\n", "")
 
 
 @pytest.mark.quality

@@ -37,6 +37,9 @@ class LogFile:
         self._from_folders = {name: value for name, value in partition(path).items() if self._is_used(name)}
         self.partition = urlencode(sorted(self._from_folders.items()))  # Files are copies only within one partition.
 
+    def is_at(self, path: Path) -> bool:
+        return path.exists() and path.samefile(self.path)
+
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """While it is open, every read sees the same bytes, even if the log is appended to or renamed meanwhile."""
