@@ -148,7 +148,7 @@ def test_settings_come_from_arguments_then_the_file_then_the_environment(tmp_pat
     monkeypatch.setenv("NEXTWATCH_JOIN__PAUSE", "1m")
     monkeypatch.setenv("NEXTWATCH_JOIN__WINDOW", "1m")
     (tmp_path / "my.toml").write_text('\ufeff[join]\nwindow = "2m"\nhorizon = "2m"')
-    assert Config.load("my.toml", ["join.horizon=1h30m"]).join.model_dump() == {
+    assert Config.load("my.toml", ["join.horizon=1h30m"]).join.model_dump(include={"pause", "window", "horizon"}) == {
         "pause": 60,
         "window": 120,
         "horizon": 5400,
