@@ -61,7 +61,7 @@ def write_samples(
         events: Iterable[pl.DataFrame]
         if topics is None:
             files = find_logs(config, logs, items, users)
-            if any(path.exists() and path.samefile(file.path) for _, file in files):
+            if any(file.is_at(path) for _, file in files):
                 raise ConfigError(f"{path} is one of the logs; write the samples to another file")
             letters.clear()
             events = sources.enter_context(Replay(config, files))
