@@ -26,6 +26,7 @@ class Eraser:
         self._directory, self._letters, self._team = directory, letters, team
         self.forgets = Forgets.read(directory.forgets)
         self._due = self._out_of_letters = 0  # numbers of forgets
+        self.reflected_elsewhere: Callable[[], int] = lambda: self.forgets.total  # by every file of a bucket's copy
 
     def since(self, checkpoint: Document) -> Array:
         """The forgets that a trainer which goes on from this checkpoint must apply again."""
@@ -57,7 +58,7 @@ class Eraser:
         """Remove what is left of the forgotten users, and then drop from the log those that every file reflects."""
         if not len(self.forgets.records):
             return
-        done = self._team.broadcast(self._tidy() if self._team.leads else 0)
+        done = self._team.broadcast(min(self._tidy(), self.reflected_elsewhere()) if self._team.leads else 0)
         if len(self.forgets.after(done).records) < len(self.forgets.records):
             self._store(self.forgets.after(done))
 
