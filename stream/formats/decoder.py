@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.core.jit import Array
+from nextwatch.stream.formats import avro
 from nextwatch.stream.formats.batch import DecodedBatch, Payloads, Projection
 from nextwatch.stream.formats.delimited import Block, read_delimited, read_rows
 from nextwatch.stream.formats.json_lines import parse_json
@@ -19,11 +20,11 @@ from nextwatch.stream.formats.parquet import read_parquet
 from nextwatch.stream.settings import InputSettings, SourceSettings
 
 JSON, PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
-SUFFIXES = (*JSON, *PARQUET, ".csv", ".tsv", ".txt", ".log")
+BINARY_SUFFIXES = dict.fromkeys((*PARQUET, ".parq"), "parquet") | {".avro": "avro"}
+SUFFIXES = (*JSON, *BINARY_SUFFIXES, ".csv", ".tsv", ".txt", ".log")
 BLOCK = 8 * 2**20  # About this many characters of a text file are decoded at once.
 
-_MAGIC = {b"PAR1": "parquet"}  # how the files of each binary format begin
-_BINARY_SUFFIXES = dict.fromkeys(PARQUET, "parquet")
+_MAGIC = {b"PAR1": "parquet", avro.MAGIC: "avro"}  # how the files of each binary format begin
 _JSON_START = re.compile(r"\{|\[\s*(\{|\]\s*$)")
 
 
@@ -49,12 +50,14 @@ class Decoder:
 
     def binary_format(self, content: IO[bytes], suffix: str) -> str | None:
         """The binary format that a file's first bytes, its source or its name tell. None means that it is text."""
-        told = self._format or _BINARY_SUFFIXES.get(suffix)
+        told = self._format or BINARY_SUFFIXES.get(suffix)
         return binary_format(content) or (None if told in ("csv", "json") else told)
 
     def decode_file(self, content: pa.NativeFile, binary_format: str | None, suffix: str) -> Iterator[DecodedBatch]:
         if binary_format == "protobuf":
             raise InputError("Protobuf is read from topics only, as it has no standard file format")
+        if binary_format == "avro":
+            return avro.read_avro(content, self._projection)
         return read_parquet(content) if binary_format else self._decode_text(content, suffix)
 
     def _decode_text(self, content: pa.NativeFile, suffix: str) -> Iterator[DecodedBatch]:

@@ -1,9 +1,13 @@
 """Opens a log file, and passes its bytes through the decoder and the normaliser a block at a time."""
 
 import contextlib
+import io
 import logging
 import re
-from collections.abc import Collection, Iterator
+import shutil
+import tempfile
+from collections.abc import Buffer, Collection, Iterator
+from concurrent.futures import Executor, Future
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -11,12 +15,14 @@ import polars as pl
 import pyarrow as pa
 
 from nextwatch.core.errors import InputError
+from nextwatch.stream.formats.batch import DecodedBatch
 from nextwatch.stream.formats.decoder import Decoder
 from nextwatch.stream.formats.names import canonical
 from nextwatch.stream.normalise.normaliser import Normaliser
 from nextwatch.stream.normalise.values import read_text
 from nextwatch.stream.settings import InputSettings
-from nextwatch.stream.sources.files.finding import CODECS, OTHER_CODECS, partition, suffix
+from nextwatch.stream.sources.files.bucket_path import PART, BucketPath, ObjectReader
+from nextwatch.stream.sources.files.finding import CODECS, OTHER_CODECS, Location, last_suffix, partition, suffix
 
 _NUMBER_OR_DATE = re.compile(r"\d[-+\d.,:/ TZ]*")
 
@@ -29,46 +35,71 @@ class LogFile:
     Hive-style `key=value` folders above the file are its partition, and act as columns of all its rows.
     """
 
-    def __init__(self, path: Path, normaliser: Normaliser, settings: InputSettings) -> None:
+    def __init__(self, path: Location, normaliser: Normaliser, settings: InputSettings) -> None:
         self.path, self.normaliser = path, normaliser
         self._decoder = Decoder(settings, normaliser.projection, normaliser.source)
-        self.codec, self._is_used = CODECS.get(path.suffix.lower()), normaliser.projection.includes
+        self.codec, self._is_used = CODECS.get(last_suffix(path)), normaliser.projection.includes
         self.columns: list[str] = []  # If the file has no header: the fields of its first rows, for error messages.
         self._from_folders = {name: value for name, value in partition(path).items() if self._is_used(name)}
         self.partition = urlencode(sorted(self._from_folders.items()))  # Files are copies only within one partition.
+        self._prefetched: Future[Buffer] | None = None
 
     def is_at(self, path: Path) -> bool:
-        return path.exists() and path.samefile(self.path)
+        return isinstance(self.path, Path) and path.exists() and path.samefile(self.path)
+
+    def prefetch(self, pool: Executor) -> None:
+        """Begin to download a small object, as most of its time is spent waiting for the store."""
+        if isinstance(self.path, BucketPath) and self.path.size <= PART and not self._prefetched:
+            self._prefetched = pool.submit(self.path.read, 0, self.path.size)
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """While it is open, every read sees the same bytes, even if the log is appended to or renamed meanwhile."""
-        with self.named_in_errors():
-            if self.path.suffix.lower() in OTHER_CODECS:
-                raise InputError(f"{self.path.suffix} cannot be read; unpack it, or compress it with gzip or zstd")
-            self._file = pa.OSFile(str(self.path))
-        with self._file:
+    def opened(self, whole: bool = True) -> Iterator[None]:
+        """While it is open, every read sees the same bytes, even if the log is appended to or renamed meanwhile.
+
+        `whole` says that all of it will be read, and more than once.
+        """
+        with contextlib.ExitStack() as stack:
             with self.named_in_errors():
+                if (packing := last_suffix(self.path)) in OTHER_CODECS:
+                    raise InputError(f"{packing} cannot be read; unpack it, or compress it with gzip or zstd")
+                self._file = stack.enter_context(self._open(whole))
                 self._size = self._file.size()
                 self.binary_format = self._decoder.binary_format(self.content(), suffix(self.path))
             yield
+        del self._file  # It may hold a whole object.
+
+    def _open(self, whole: bool) -> pa.NativeFile:
+        if isinstance(self.path, Path):
+            return pa.OSFile(str(self.path))
+        if download := self._prefetched:
+            self._prefetched = None
+            return pa.BufferReader(pa.py_buffer(download.result()))
+        if not whole:
+            return pa.PythonFile(io.BufferedReader(ObjectReader(self.path), 2**20), "r")
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        shutil.copyfileobj(ObjectReader(self.path), copy, PART)
+        return pa.PythonFile(copy, "r")
 
     def stored(self) -> pa.NativeFile:
-        """The bytes as they are on disk. `content` gives them decompressed."""
+        """The bytes as they are stored. `content` gives them decompressed."""
         return self._file.get_stream(0, self._size)
 
     def content(self) -> pa.NativeFile:
         return pa.CompressedInputStream(self.stored(), self.codec) if self.codec else self.stored()
 
+    def batches(self) -> Iterator[DecodedBatch]:
+        content = self._file if self.binary_format == "parquet" and not self.codec else self.content()  # It must seek.
+        for batch in self._decoder.decode_file(content, self.binary_format, suffix(self.path)):
+            batch.frame = self._with_folders(batch.frame)
+            yield batch
+
     def events(self, optional_maps: Collection[str]) -> Iterator[pl.DataFrame]:
         with self.named_in_errors():
-            content = self._file if self.binary_format and not self.codec else self.content()  # The former can seek.
-            for number, batch in enumerate(self._decoder.decode_file(content, self.binary_format, suffix(self.path))):
-                batch.frame = self._with_folders(batch.frame)
+            for number, batch in enumerate(self.batches()):
                 if number == 0 and batch.keys is not None:  # With no header, the fields are checked row by row.
                     self.columns = [*batch.keys, *self._from_folders] or ["none"]
                 elif number == 0:
-                    self._check_header(batch.frame.columns, optional_maps)
+                    self.check_header(batch.frame.columns, optional_maps)
                     self._mention_unused(batch.frame.columns)
                 if len(batch.frame):
                     yield self.normaliser.normalise(batch)
@@ -83,7 +114,7 @@ class LogFile:
                 frame = frame.with_columns(read_text(own).fill_null(value))
         return frame
 
-    def _check_header(self, columns: list[str], optional_maps: Collection[str]) -> None:
+    def check_header(self, columns: list[str], optional_maps: Collection[str]) -> None:
         try:
             self.normaliser.check_columns(columns, optional_maps)
         except InputError:

@@ -1,15 +1,18 @@
 """Tracks which lines of a log a model has consumed, even once the file has grown, been renamed or been compressed."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
 import polars as pl
 
+from nextwatch.stream.sources.files.bucket_path import BucketPath
 from nextwatch.stream.sources.files.logs import LogFile
 
+_ADVICE = "to read by other rules, train in a new directory"
 _BLOCK = 2**20
 _LINE_ENDS = (b"\n", b"\r")
 
@@ -30,6 +33,7 @@ class FileProgress:
     unpacked: str = ""  # If the file is compressed: the digest of its text,
     unpacked_size: int = 0  # and the size of that.
     partition: str | None = None  # None if it was not recorded; the record then stands for any.
+    objects: list[str] = field(default_factory=list)  # the `_object_tag` of each object in a bucket that had it
 
 
 Progress = dict[str, FileProgress]  # by the digest of the file's content, followed by its partition
@@ -69,10 +73,18 @@ class ProgressTracker:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self.reading: Progress = {}
-        self._seen: set[str] = set()
+        self._seen: Progress = {}
         self._keys = {old.unpacked + (old.partition or ""): key for key, old in progress.items() if old.unpacked}
         self._keys |= {key: key for key in progress}
         self._sizes = sorted({size for old in progress.values() for size in (old.size, old.unpacked_size) if size})
+
+    def without_finished_objects(self, files: list[tuple[str, LogFile]]) -> list[tuple[str, LogFile]]:
+        """Leave out the objects in buckets that the model has finished, which takes no download to tell."""
+        finished = {tag for old in self._progress.values() if old.finished for tag in old.objects}
+        rest = [(role, file) for role, file in files if _object_tag(role, file) not in finished]
+        if skipped := len(files) - len(rest):
+            log.warning("%d of the files in buckets are skipped: this model has had them; %s", skipped, _ADVICE)
+        return rest
 
     def ranges_to_read(self, role: str, file: LogFile) -> list[LineRange]:
         """The last range comes first. A file has none if the model has finished it, or this replay has met it."""
@@ -80,16 +92,16 @@ class ProgressTracker:
         key = self._find(whole.digest, file) or whole.digest + file.partition
         known = self._progress.get(key)
         if known and known.finished:
-            advice = "to read it by other rules, train in a new directory"
-            log.warning("%s is skipped: this model has had it; %s", file.path, advice)
+            _note_object(known, role, file)
+            log.warning("%s is skipped: this model has had it; %s", file.path, _ADVICE)
             return []
         sizes = [] if file.binary_format else self._sizes
         prefixes = list(_prefixes(role, file.content(), sizes)) if sizes or file.codec else [whole]
         text = prefixes[-1]
-        if key in self.reading or text.digest + file.partition in self._seen:
+        if first := self.reading.get(key) or self._seen.get(text.digest + file.partition):
+            _note_object(first, role, file)
             log.warning("%s is skipped: it is a second copy", file.path)
             return []
-        self._seen.add(text.digest + file.partition)
         if file.codec and sizes:  # Older records know a compressed file only by its stored bytes.
             prefixes += [prefix._replace(mid_line=False) for prefix in _prefixes(role, file.stored(), sizes)]
         earlier = self._earlier_ranges(prefixes, file)
@@ -99,6 +111,8 @@ class ProgressTracker:
             known = FileProgress(file.path.name, whole.size, start, start, partition=file.partition)
             if file.codec:
                 known.unpacked, known.unpacked_size = text.digest, text.size
+        self._seen[text.digest + file.partition] = known
+        _note_object(known, role, file)
         parts, lowest = {key: LineRange(known, None, text.mid_line and not file.binary_format)}, known.start
         for old_key, part in earlier.items():
             if (part.end or 0) <= lowest:  # Otherwise a later version has taken its lines over.
@@ -123,6 +137,19 @@ class ProgressTracker:
                 old = self._progress[key]
                 parts.setdefault(key, LineRange(old, max(old.end - prefix.mid_line, old.start)))
         return dict(sorted(parts.items(), key=lambda pair: (pair[1].end, pair[1].progress.start), reverse=True))
+
+
+def _object_tag(role: str, file: LogFile) -> str | None:
+    """Identifies one version of an object in a bucket, as one source reads it."""
+    if not isinstance(file.path, BucketPath) or not file.path.etag:
+        return None
+    facts = role, str(file.path), file.path.etag, file.path.size, file.partition
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+
+def _note_object(progress: FileProgress, role: str, file: LogFile) -> None:
+    if (tag := _object_tag(role, file)) and tag not in progress.objects:
+        progress.objects.append(tag)
 
 
 def _prefixes(role: str, stream: IO[bytes], sizes: Sequence[int] = ()) -> Iterator[_Prefix]:

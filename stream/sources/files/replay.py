@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,13 @@ from nextwatch.stream.schema import ACCEPTED, ITEM, REJECTED, USER, Schema
 from nextwatch.stream.screening.clock import Clock
 from nextwatch.stream.settings import SourceSettings, StreamSettings
 from nextwatch.stream.sources.files.checking import Tally, check
-from nextwatch.stream.sources.files.finding import UnlistedError, expand
+from nextwatch.stream.sources.files.finding import Location, UnlistedError, expand
 from nextwatch.stream.sources.files.logs import LogFile
 from nextwatch.stream.sources.files.progress import LineRange, Progress, ProgressTracker
 from nextwatch.stream.sources.ordering import Sorter
 
 CHUNK = 32768
+AHEAD = 8  # the objects in a bucket that are downloaded at once
 
 
 def find_logs(
@@ -30,10 +32,10 @@ def find_logs(
     """Each file to read, with the name of its source. With no logs given, the `files` of all sources are read."""
     found, expanded = {}, functools.cache(expand)
 
-    def paths_of(patterns: Sequence[str | Path]) -> list[Path]:
+    def paths_of(patterns: Sequence[str | Path]) -> list[Location]:
         return [path for pattern in patterns for path in expanded(pattern)]
 
-    def add(paths: list[Path], role: str, source: SourceSettings, only: int | None = None) -> None:
+    def add(paths: list[Location], role: str, source: SourceSettings, only: int | None = None) -> None:
         for path in paths:
             file = LogFile(path, Normaliser(settings, str(path), source, only), settings.input)
             found[role, path.resolve(), file.partition] = file
@@ -55,6 +57,12 @@ def find_logs(
     if not found:
         raise ConfigError("there is nothing to read: name a log, or give `files` in a [sources.NAME] table")
     return [(role, file) for (role, _, _), file in found.items()]
+
+
+def optional_maps(settings: StreamSettings, files: list[tuple[str, LogFile]]) -> list[str]:
+    """The fields whose maps may be meant for a catalogue, so that a log need not have their columns."""
+    has_catalogue = any(file.normaliser.catalogue for _, file in files)
+    return ["published_at", *(a.name for a in Schema(settings).attributes)] if has_catalogue else []
 
 
 def is_traffic(events: pl.DataFrame) -> pl.Series:
@@ -82,13 +90,12 @@ class Replay:
         self._reading: list[LineRange] = []
         self.total = 0  # the rows that are to come
         self.traffic = 0  # the rows in the files of which `is_traffic` holds
-        has_catalogue = any(file.normaliser.catalogue for _, file in files)
-        self._optional_maps = ["published_at", *(a.name for a in Schema(settings).attributes)] if has_catalogue else []
+        self._optional_maps = optional_maps(settings, files)
 
     def __enter__(self) -> Replay:
         self._sorter, self._tracker = Sorter(), ProgressTracker(self._progress)
         try:
-            check([self._load(role, file) for role, file in self._files], self._settings.input, self._optional_maps)
+            check(list(self._load_all()), self._settings.input, self._optional_maps)
         except BaseException:
             self._sorter.close()
             raise
@@ -122,6 +129,14 @@ class Replay:
                 yield chunk.drop("_part")
         for part in self._reading:
             part.progress.finished = True
+
+    def _load_all(self) -> Iterator[Tally]:
+        files = self._tracker.without_finished_objects(self._files)
+        with ThreadPoolExecutor(AHEAD) as pool:
+            for number, (role, file) in enumerate(files):
+                for _, coming in files[number : number + AHEAD]:
+                    coming.prefetch(pool)
+                yield self._load(role, file)
 
     def _load(self, role: str, file: LogFile) -> Tally:
         tally = Tally(file)

@@ -1,0 +1,154 @@
+"""Objects in a bucket, seen as files in folders, so that logs are found and read there as they are on a disk."""
+
+import contextlib
+import dataclasses
+import io
+import stat
+from collections.abc import Buffer
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
+
+from nextwatch.core.buckets import BucketError, explaining_errors, open_bucket
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
+    from obstore.store import ObjectStore
+
+PART = 16 * 2**20  # the bytes that are asked for in one request
+
+
+@dataclass
+class _Bucket:
+    """A store, and what its listings have shown so far. All is keyed by the parts of a path."""
+
+    store: ObjectStore
+    objects: dict[tuple[str, ...], ObjectMeta] = field(default_factory=dict)
+    folders: dict[tuple[str, ...], set[str]] = field(default_factory=dict)  # the names in each that has been listed
+    walked: set[tuple[str, ...]] = field(default_factory=set)  # those that have been listed with all below them
+
+
+@dataclass(frozen=True, order=True)
+class BucketPath:
+    """A key in a bucket, with the part of `Path`'s interface that finding logs needs.
+
+    An empty object counts as absent, since tools write such objects to mark folders.
+    """
+
+    root: str  # such as s3://bucket
+    parts: tuple[str, ...]
+    _bucket: _Bucket = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, url: str) -> Self:
+        scheme, _, rest = url.partition("://")
+        name, *parts = rest.split("/")
+        return cls(root := f"{scheme}://{name}", tuple(filter(None, parts)), _Bucket(open_bucket(root)))
+
+    def __str__(self) -> str:
+        return "/".join([self.root, *self.parts])
+
+    def __truediv__(self, name: str) -> Self:
+        return dataclasses.replace(self, parts=(*self.parts, name))
+
+    @property
+    def name(self) -> str:
+        return self.parts[-1] if self.parts else ""
+
+    @property
+    def parents(self) -> list[Self]:
+        return [dataclasses.replace(self, parts=self.parts[:count]) for count in reversed(range(len(self.parts)))]
+
+    def resolve(self) -> Self:
+        return self
+
+    @property
+    def size(self) -> int:
+        return self._bucket.objects[self.parts]["size"]
+
+    @property
+    def etag(self) -> str | None:
+        """The store changes this whenever the object changes."""
+        return self._bucket.objects[self.parts]["e_tag"]
+
+    def mode(self) -> int:
+        """S_IFREG for an object, S_IFDIR if there are objects below it, and otherwise 0."""
+        bucket = self._bucket
+        if self.parts and self.parts not in bucket.objects:
+            if (siblings := bucket.folders.get(self.parts[:-1])) is not None:
+                return stat.S_IFDIR * (self.name in siblings)
+            # Whoever may read a prefix may not be allowed to ask for an object of its name. A listing then tells.
+            with contextlib.suppress(FileNotFoundError, BucketError), explaining_errors(str(self)):
+                self._note(bucket.store.head(self._key))
+        if self.parts in bucket.objects:
+            return stat.S_IFREG
+        with explaining_errors(str(self)):
+            found = bucket.folders.get(self.parts) or next(iter(bucket.store.list(self._key, chunk_size=1)), None)
+        return stat.S_IFDIR * bool(found)
+
+    def iterdir(self) -> list[Self]:
+        bucket = self._bucket
+        if self.parts and self.name not in bucket.folders.get(self.parts[:-1], [self.name]):
+            return []
+        if self.parts not in bucket.folders:
+            with explaining_errors(str(self)):
+                listing = bucket.store.list_with_delimiter(self._key)
+            keys = [*listing["common_prefixes"], *(meta["path"] for meta in listing["objects"] if self._note(meta))]
+            bucket.folders[self.parts] = {key.rpartition("/")[2] for key in keys}
+        return [self / name for name in bucket.folders[self.parts]]
+
+    def list_all(self) -> None:
+        """List all that is below, which takes a request for each thousand objects in place of one for each folder."""
+        bucket = self._bucket
+        if not bucket.walked.isdisjoint(path.parts for path in [self, *self.parents]):
+            return
+        with explaining_errors(str(self)):
+            for page in bucket.store.list(self._key, chunk_size=1000):
+                for parts in (tuple(meta["path"].split("/")) for meta in page if self._note(meta)):
+                    for depth in range(len(self.parts), len(parts)):
+                        bucket.folders.setdefault(parts[:depth], set()).add(parts[depth])
+        bucket.walked.add(self.parts)
+
+    def read(self, start: int, stop: int) -> Buffer:
+        """These bytes of the version that was listed. If the connection drops, obstore goes on from where it was."""
+        with explaining_errors(str(self)):
+            from obstore.exceptions import PreconditionError
+
+            try:
+                return self._bucket.store.get(self._key, options={"range": (start, stop), "if_match": self.etag}).bytes()
+            except PreconditionError, FileNotFoundError:
+                raise BucketError(f"{self} was changed or removed while logs were read; try again") from None
+
+    @property
+    def _key(self) -> str:
+        return "/".join(self.parts)
+
+    def _note(self, meta: ObjectMeta) -> bool:
+        """Keep the first version that is seen of an object, unless it is empty."""
+        if meta["size"]:
+            self._bucket.objects.setdefault(tuple(meta["path"].split("/")), meta)
+        return meta["size"] > 0
+
+
+class ObjectReader(io.RawIOBase):
+    """An object as a file that can seek. Each read is a request."""
+
+    def __init__(self, path: BucketPath) -> None:
+        self._path, self._at = path, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._path.size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Buffer) -> int:
+        view = memoryview(buffer)
+        if (count := min(len(view), self._path.size - self._at)) <= 0:
+            return 0
+        view[:count] = self._path.read(self._at, self._at + count)
+        self._at += count
+        return count
