@@ -27,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Logs = Annotated[list[str] | None, typer.Argument(metavar="LOG...", help="Files, folders or globs.")]
+Logs = Annotated[list[str] | None, typer.Argument(metavar="LOG...", help="Files, folders or globs, also in a bucket.")]
 Model = Annotated[
     str, typer.Option("--model", "-m", metavar="DIR", help="The model directory or, to read it, its copy in a bucket.")
 ]
@@ -299,6 +299,29 @@ def evaluate(
         console.print_facts(results, True)
     else:
         print_results(results)
+
+
+@command
+def preview(
+    common: Common,
+    logs: Logs = None,
+    count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many events to show of each.")] = 10,
+    items: Items = None,
+    users: Users = None,
+    maps: Maps = None,
+) -> None:
+    """Show the first events of files or topics as they are understood, with rejections and unused columns."""
+    settings = common.configure(maps)
+    from nextwatch.stream.sources.preview import preview_files
+
+    previews = [vars(one) for one in preview_files(settings, logs or [], items or [], users or [], count)]
+    if common.as_json:
+        print(json.dumps(previews, default=str))
+    else:
+        for one in previews:
+            console.print_preview(one)
+    if any(one["error"] or (one["rejections"] and not one["counts"]["accepted"]) for one in previews):
+        raise typer.Exit(1)
 
 
 @command

@@ -54,6 +54,30 @@ def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:
         _print_aligned([list(rows[0]), *(list(row.values()) for row in rows)])
 
 
+def print_preview(preview: Mapping[str, Any]) -> None:
+    """`preview` has the fields of a `Preview`. Each of its parts is a table."""
+
+    def cut(value: Any, width: int) -> Any:
+        text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict | bool) else value
+        return text[: width - 3] + "..." if isinstance(text, str) and len(text) > width else text
+
+    counts = ", ".join(f"{count} {fate}" for fate, count in preview["counts"].items())
+    print(printable(f"{preview['source']}: {preview['error'] or counts or 'it has no events'}"))
+    fields = list(dict.fromkeys(name for row in preview["events"] for name in row["event"]))
+    events = [[x["at"], x["fate"], *(cut(x["event"].get(name), 40) for name in fields)] for x in preview["events"]]
+    rejections = [[x["count"], x["at"], x["reason"], cut(x["record"], 100)] for x in preview["rejections"]]
+    unused = [[name, cut(value, 200)] for name, value in preview["unused"].items()]
+    for header, rows in [
+        (["at", "fate", *fields], events),
+        (["rejected", "first at", "reason", "record"], rejections),
+        (["unused column", "example"], unused),
+    ]:
+        if rows:
+            print()
+            _print_aligned([header, *rows])
+    print()
+
+
 def _print_aligned(rows: Sequence[Sequence[Any]]) -> None:
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import io
 import stat
-from collections.abc import Buffer
+from collections.abc import Buffer, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
@@ -22,17 +22,22 @@ class _Bucket:
     """A store, and what its listings have shown so far. All is keyed by the parts of a path."""
 
     store: ObjectStore
-    objects: dict[tuple[str, ...], ObjectMeta] = field(default_factory=dict)
-    folders: dict[tuple[str, ...], set[str]] = field(default_factory=dict)  # the names in each that has been listed
-    walked: set[tuple[str, ...]] = field(default_factory=set)  # those that have been listed with all below them
+    objects: dict[tuple[str, ...], ObjectMeta] = field(default_factory=dict)  # the first version seen of each
+    folders: set[tuple[str, ...]] = field(default_factory=set)
+    listings: dict[tuple[str, ...], set[str]] = field(default_factory=dict)  # the names in a folder
+    walked: set[tuple[str, ...]] = field(default_factory=set)  # the folders that have been listed with all below them
+
+    def note(self, metas: Iterable[ObjectMeta]) -> list[tuple[str, ...]]:
+        """Keep these objects, and return their paths. Tools write empty objects to mark folders, so those are left out."""
+        found = {tuple(meta["path"].split("/")): meta for meta in metas if meta["size"]}
+        for parts, meta in found.items():
+            self.objects.setdefault(parts, meta)
+        return list(found)
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class BucketPath:
-    """A key in a bucket, with the part of `Path`'s interface that finding logs needs.
-
-    An empty object counts as absent, since tools write such objects to mark folders.
-    """
+    """A key in a bucket, with the part of `Path`'s interface that finding logs needs."""
 
     root: str  # such as s3://bucket
     parts: tuple[str, ...]
@@ -71,30 +76,27 @@ class BucketPath:
         return self._bucket.objects[self.parts]["e_tag"]
 
     def mode(self) -> int:
-        """S_IFREG for an object, S_IFDIR if there are objects below it, and otherwise 0."""
+        """S_IFDIR if there are objects below it, S_IFREG for an object, and otherwise 0."""
         bucket = self._bucket
-        if self.parts and self.parts not in bucket.objects:
-            if (siblings := bucket.folders.get(self.parts[:-1])) is not None:
-                return stat.S_IFDIR * (self.name in siblings)
+        if not (self.parts in bucket.folders or self.parts in bucket.objects or self._is_unlisted()):
             # Whoever may read a prefix may not be allowed to ask for an object of its name. A listing then tells.
             with contextlib.suppress(FileNotFoundError, BucketError), explaining_errors(str(self)):
-                self._note(bucket.store.head(self._key))
-        if self.parts in bucket.objects:
-            return stat.S_IFREG
-        with explaining_errors(str(self)):
-            found = bucket.folders.get(self.parts) or next(iter(bucket.store.list(self._key, chunk_size=1)), None)
-        return stat.S_IFDIR * bool(found)
+                bucket.note([bucket.store.head(self._key)] if self.parts else [])
+            if self.parts not in bucket.objects:
+                with explaining_errors(str(self)):
+                    if next(iter(bucket.store.list(self._key, chunk_size=1)), None):
+                        bucket.folders.add(self.parts)
+        return stat.S_IFDIR if self.parts in bucket.folders else stat.S_IFREG * (self.parts in bucket.objects)
 
     def iterdir(self) -> list[Self]:
         bucket = self._bucket
-        if self.parts and self.name not in bucket.folders.get(self.parts[:-1], [self.name]):
-            return []
-        if self.parts not in bucket.folders:
+        if self.parts not in bucket.listings and not self._is_unlisted():
             with explaining_errors(str(self)):
                 listing = bucket.store.list_with_delimiter(self._key)
-            keys = [*listing["common_prefixes"], *(meta["path"] for meta in listing["objects"] if self._note(meta))]
-            bucket.folders[self.parts] = {key.rpartition("/")[2] for key in keys}
-        return [self / name for name in bucket.folders[self.parts]]
+            bucket.folders.update(folders := [tuple(key.split("/")) for key in listing["common_prefixes"]])
+            below = [parts for parts in folders + bucket.note(listing["objects"]) if parts != self.parts]
+            bucket.listings[self.parts] = {parts[-1] for parts in below}
+        return [self / name for name in bucket.listings.get(self.parts, [])]
 
     def list_all(self) -> None:
         """List all that is below, which takes a request for each thousand objects in place of one for each folder."""
@@ -103,9 +105,10 @@ class BucketPath:
             return
         with explaining_errors(str(self)):
             for page in bucket.store.list(self._key, chunk_size=1000):
-                for parts in (tuple(meta["path"].split("/")) for meta in page if self._note(meta)):
+                for parts in bucket.note(page):
                     for depth in range(len(self.parts), len(parts)):
-                        bucket.folders.setdefault(parts[:depth], set()).add(parts[depth])
+                        bucket.folders.add(parts[:depth])
+                        bucket.listings.setdefault(parts[:depth], set()).add(parts[depth])
         bucket.walked.add(self.parts)
 
     def read(self, start: int, stop: int) -> Buffer:
@@ -114,7 +117,9 @@ class BucketPath:
             from obstore.exceptions import PreconditionError
 
             try:
-                return self._bucket.store.get(self._key, options={"range": (start, stop), "if_match": self.etag}).bytes()
+                return self._bucket.store.get(
+                    self._key, options={"range": (start, stop), "if_match": self.etag}
+                ).bytes()
             except PreconditionError, FileNotFoundError:
                 raise BucketError(f"{self} was changed or removed while logs were read; try again") from None
 
@@ -122,11 +127,9 @@ class BucketPath:
     def _key(self) -> str:
         return "/".join(self.parts)
 
-    def _note(self, meta: ObjectMeta) -> bool:
-        """Keep the first version that is seen of an object, unless it is empty."""
-        if meta["size"]:
-            self._bucket.objects.setdefault(tuple(meta["path"].split("/")), meta)
-        return meta["size"] > 0
+    def _is_unlisted(self) -> bool:
+        """Whether its folder has been listed, and did not have it."""
+        return bool(self.parts) and self.name not in self._bucket.listings.get(self.parts[:-1], [self.name])
 
 
 class ObjectReader(io.RawIOBase):

@@ -28,8 +28,8 @@ _NULL_PARTITION = ("", "__HIVE_DEFAULT_PARTITION__")
 log = logging.getLogger(__name__)
 
 
-class UnlistedError(InputError):
-    """A folder could not be listed, so there may be logs that were not found."""
+class NoLogsError(InputError):
+    """A name or a glob leads to no log."""
 
 
 def expand(pattern: str | Path) -> list[Location]:
@@ -49,13 +49,13 @@ def expand(pattern: str | Path) -> list[Location]:
             if isinstance(file, Path) and not stat.S_ISREG(file.stat().st_mode):
                 raise InputError(f"{file}: logs are read more than once, so this must be a regular file, not a pipe")
     except OSError as error:
-        raise UnlistedError(f"{error.filename}: {error.strerror}") from None
+        raise InputError(f"{error.filename}: {error.strerror}") from None
     refuse_tables(file for file in files if suffix(file) in BINARY_SUFFIXES)
     if others := sorted(set(others) - set(files), key=str):
         names = ", ".join(map(str, others[:20])) + (f" and {len(others) - 20} more" if len(others) > 20 else "")
         log.warning("not read, for lack of a log's name: %s. To read such files, name them or give a glob.", names)
     if not files:
-        raise InputError(f"{pattern}: " + ("it holds no log files" if matches else "there is no such file"))
+        raise NoLogsError(f"{pattern}: " + ("it holds no log files" if matches else "there is no such file"))
     return list(dict.fromkeys(files))
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from nextwatch.core.errors import ConfigError, InputError
+from nextwatch.core.errors import ConfigError
 from nextwatch.stream.normalise.normaliser import Normaliser
 from nextwatch.stream.schema import ACCEPTED, ITEM, REJECTED, USER, Schema
 from nextwatch.stream.screening.clock import Clock
 from nextwatch.stream.settings import SourceSettings, StreamSettings
 from nextwatch.stream.sources.files.checking import Tally, check
-from nextwatch.stream.sources.files.finding import Location, UnlistedError, expand
+from nextwatch.stream.sources.files.finding import Location, NoLogsError, expand
 from nextwatch.stream.sources.files.logs import LogFile
 from nextwatch.stream.sources.files.progress import LineRange, Progress, ProgressTracker
 from nextwatch.stream.sources.ordering import Sorter
@@ -47,8 +47,8 @@ def find_logs(
     for name, source in settings.sources.items():
         try:
             paths = paths_of(source.files)
-        except InputError as error:
-            if not given or isinstance(error, UnlistedError):
+        except NoLogsError:
+            if not given:
                 raise
             continue
         add([path for path in paths if not given or source.catalogue or path.resolve() in wanted], name, source)

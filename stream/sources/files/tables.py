@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from nextwatch.core.buckets import BucketError
-from nextwatch.core.errors import ConfigError
+from nextwatch.core.errors import InputError
 from nextwatch.stream.sources.files.bucket_path import BucketPath
 
 
@@ -13,7 +13,7 @@ def refuse_tables(files: Iterable[Path | BucketPath]) -> None:
     """Look for a table's bookkeeping in every folder above the files, so that a glob or a partition is refused too."""
     for folder in dict.fromkeys(folder for file in files for folder in file.resolve().parents):
         if kind := _kind_of_table(folder):
-            raise ConfigError(
+            raise InputError(
                 f"{folder} is {kind} table. Its files also hold rows that have been deleted, replaced or never "
                 "committed, so they are not read as logs. Export the table to plain Parquet files, and give those."
             )

@@ -1,0 +1,96 @@
+"""Shows how the first events of files and topics are understood, for whoever is writing a mapping."""
+
+import contextlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from nextwatch.core.errors import InputError
+from nextwatch.stream.formats.batch import DecodedBatch, to_python
+from nextwatch.stream.normalise.normaliser import Normaliser
+from nextwatch.stream.normalise.serialise import as_json
+from nextwatch.stream.schema import ACCEPTED, FATES, FILTERED, REJECTED
+from nextwatch.stream.settings import StreamSettings
+from nextwatch.stream.sources.files.replay import find_logs, optional_maps
+
+FILES_PER_SOURCE = 3
+MESSAGES = 1000  # So many of a topic are judged, even if fewer are shown.
+EXAMPLE_WITHIN = 100  # rows
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Preview:
+    """What one source makes of the start of a file or topic."""
+
+    source: str
+    error: str | None = None  # why it would be refused as a whole
+    events: list[dict[str, Any]] = field(default_factory=list)  # each with its place, its fate and the event itself
+    counts: dict[str, int] = field(default_factory=dict)  # by fate, of all the events that were read
+    rejections: list[dict[str, Any]] = field(default_factory=list)  # each kind's count and first case, commonest first
+    unused: dict[str, Any] = field(default_factory=dict)  # the columns that nothing reads, with a value of each
+
+
+def preview_files(
+    settings: StreamSettings, logs: Sequence[str], items: Sequence[str], users: Sequence[str], count: int
+) -> Iterator[Preview]:
+    """A preview of the first block of each source's first files."""
+    files, shown = find_logs(settings, logs, items, users), Counter[str]()
+    optional = optional_maps(settings, files)
+    for role, file in files:
+        if shown[role] == FILES_PER_SOURCE:
+            continue
+        shown[role] += 1
+        with file.opened(whole=False), file.named_in_errors():
+            batch = next((batch for batch in file.batches() if len(batch.frame)), None)
+        if batch is None:
+            yield Preview(file.normaliser.label)
+        else:
+            yield _preview(file.normaliser, batch, count, lambda names: file.check_header(names, optional))  # noqa: B023
+    if rest := len(files) - shown.total():
+        log.info("%d more files are not shown", rest)
+
+
+def _preview(
+    normaliser: Normaliser, batch: DecodedBatch, count: int, check_header: Callable[[list[str]], None] | None = None
+) -> Preview:
+    names = dict.fromkeys(batch.frame.columns if batch.keys is None else batch.keys)
+    preview = Preview(normaliser.label, unused=_examples(batch, [name for name in names if not normaliser.uses(name)]))
+    try:
+        if check_header and batch.keys is None:
+            check_header(list(names))
+        events = normaliser.normalise(batch)
+    except InputError as error:
+        preview.error = str(error)
+        return preview
+    preview.counts = {FATES[fate]: int((events["_fate"] == fate).sum()) for fate in (ACCEPTED, FILTERED, REJECTED)}
+    wanted = events.filter(pl.col("_fate") != FILTERED)
+    first = (wanted if len(wanted) else events).head(count)
+    preview.events = [
+        {"at": row["_position"], "fate": FATES[row["_fate"]], "reason": row.get("_problem"), "event": json.loads(text)}
+        for row, text in zip(first.iter_rows(named=True), as_json(first), strict=True)
+    ]
+    if "_problem" in events.columns:
+        kinds = events.filter(_fate=REJECTED).group_by(kind=pl.col("_problem").str.extract("^([^:]*)"))
+        cases = kinds.agg(pl.first("_position", "_problem", "_raw"), count=pl.len())
+        named = cases.select("count", at="_position", reason="_problem", record="_raw")
+        preview.rejections = named.sort("count", "at", descending=[True, False]).to_dicts()
+    return preview
+
+
+def _examples(batch: DecodedBatch, names: list[str]) -> dict[str, Any]:
+    """A value of each of these columns. JSON is decoded only as far as it is used, so its text is looked at too."""
+    examples: dict[str, Any] = dict.fromkeys(names)
+    for row in reversed(range(min(len(batch.frame), EXAMPLE_WITHIN)) if batch.texts and batch.keys else []):
+        with contextlib.suppress(ValueError, RecursionError, AttributeError):
+            examples |= {name: x for name, x in json.loads(batch.text_of(row)).items() if name in names and x is not None}
+    for column in batch.frame:
+        if column.name in names and column.count():
+            examples[column.name] = to_python(column.drop_nulls().head(1))[0]
+    return examples
