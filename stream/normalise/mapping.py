@@ -29,6 +29,7 @@ from nextwatch.stream.normalise.sql_input import (
     LONG,
     NUMBER,
     NUMBER_LIST,
+    TEXT,
     TIME,
     TYPED,
     SqlInput,
@@ -42,6 +43,7 @@ _JOINS_TEXT = re.compile(r"(?i)\|\||\bconcat\w*\s*\(|(\bas\s|::)\s*(varchar|text
 _TAKES_TIMES = re.compile(r"(?i)\binterval\b|\b(date_\w+|extract|strftime)\s*\(|\b(date|timestamp)\b")
 _TAKES_LISTS = re.compile(r"(?i)\[|\b(array_\w+|cardinality|any|all)\s*\(")
 _LIST_CASTS = {LIST: "lists", INTEGER_LIST: "integer_lists", NUMBER_LIST: "float_lists"}
+_FAMILIES = {TEXT: "text", DATE: "time", TIME: "time"} | dict.fromkeys((INTEGER, LONG, NUMBER, FLAG), "number")
 _MAX_TRIES = 3**7
 _MAX_FAILURES = 1000  # A file is refused if the SQL fails on so many rows before it has worked on one.
 _FAILURES = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
@@ -89,6 +91,7 @@ class SqlExpression:
         clauses = re.split(r"(?i)\b(?:and|or|when|then|else)\b", sql_text.without_strings(quoted))
         logic = " ".join(clause for clause in clauses if re.search(r"(?i)\b(true|false)\b|^\W*not\b", clause))
         self._flags = {path for path in self._inputs if re.search(rf"(?<!\w){re.escape(path)}(?!\w)", logic)}
+        self._equated = sql_text.equated(quoted)
         self._plans: dict[tuple[object, ...], tuple[str, ...] | str] = {}
 
     def evaluate(self, columns: Columns, textual: bool, readers: Readers) -> Result:
@@ -151,6 +154,10 @@ class SqlExpression:
         key = (*types, textual, *(one.column.dtype for one in inputs))
         if key not in self._plans:
             options = [self._casts(one.column, n, types, textual) for one, n in zip(inputs, types, strict=True)]
+            # Of two ids that are compared, such as 12 and "a7", one may look like a number or a date.
+            families = {name: _FAMILIES.get(n) for name, n in zip(self._inputs, types, strict=True)}
+            mixed = {name for pair in self._equated if len({*map(families.get, pair)} - {None}) > 1 for name in pair}
+            options = [("text", *casts) if x in mixed else casts for x, casts in zip(families, options, strict=True)]
             for plan in itertools.islice(itertools.product(*options), _MAX_TRIES):
                 schema = {one.column.name: one.dtype(cast) for one, cast in zip(inputs, plan, strict=True)}
                 one_null_row = pl.DataFrame(schema=schema | {ZEROS: pl.Float64}).clear(1)

@@ -12,7 +12,7 @@ from nextwatch.stream.normalise.values import is_nested, is_textual, read_flag, 
 # Inferred types. A long integer is one that a float cannot hold; a number is any other, such as 1.5 or 007.
 ABSENT, INTEGER, LONG, NUMBER, FLAG, TEXT, DATE, TIME, LIST, INTEGER_LIST, NUMBER_LIST, TYPED = range(12)
 
-_NUMERAL = r"^\s*[-+\u2212]?[.,]?[0-9][0-9.,'\s]*([eE][-+]?[0-9]+)?$"
+_NUMERAL = r"^\s*[-+\u2212]?[.,]?[0-9][0-9.,'\s]*([eE][-+]?[0-9]{1,3})?$"
 _DATE = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _TIME = _DATE + r"[Tt ][0-9]{2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)?\s?([Zz]|UTC|[-+][0-9]{2}(:?[0-9]{2})?)?$"
 _DTYPES: dict[str, pl.DataType | type[pl.DataType]] = {

@@ -40,6 +40,12 @@ def without_strings(sql: str) -> str:
     return re.sub(_STRING, "", sql)
 
 
+def equated(sql: str) -> list[tuple[str, str]]:
+    """The pairs of names that are tested for equality with each other."""
+    pairs = re.findall(rf"({_NAME})\s*(?:==?|<>|!=)\s*({_NAME})", without_strings(sql))
+    return [(left.strip('"'), right.strip('"')) for left, right in pairs]
+
+
 def quote_names(sql: str) -> str:
     """Quote paths, so that each is one column. `video->>'id'` is the path `video.id`."""
 

@@ -71,7 +71,7 @@ def _preview(
         return preview
     preview.counts = {FATES[fate]: int((events["_fate"] == fate).sum()) for fate in (ACCEPTED, FILTERED, REJECTED)}
     wanted = events.filter(pl.col("_fate") != FILTERED)
-    first = (wanted if len(wanted) else events).head(count)
+    first = (wanted if len(wanted) else events).head(count).select("type", pl.exclude("type"))
     preview.events = [
         {"at": row["_position"], "fate": FATES[row["_fate"]], "reason": row.get("_problem"), "event": json.loads(text)}
         for row, text in zip(first.iter_rows(named=True), as_json(first), strict=True)
@@ -89,7 +89,9 @@ def _examples(batch: DecodedBatch, names: list[str]) -> dict[str, Any]:
     examples: dict[str, Any] = dict.fromkeys(names)
     for row in reversed(range(min(len(batch.frame), EXAMPLE_WITHIN)) if batch.texts and batch.keys else []):
         with contextlib.suppress(ValueError, RecursionError, AttributeError):
-            examples |= {name: x for name, x in json.loads(batch.text_of(row)).items() if name in names and x is not None}
+            examples |= {
+                name: x for name, x in json.loads(batch.text_of(row)).items() if name in names and x is not None
+            }
     for column in batch.frame:
         if column.name in names and column.count():
             examples[column.name] = to_python(column.drop_nulls().head(1))[0]

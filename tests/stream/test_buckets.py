@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from harness.helpers import FEW_STEPS, START, as_flags, assert_same_state, configured, nextwatch, simulated
+from harness.helpers import FEW_STEPS, START, as_flags, assert_same_state, configured, copied, nextwatch, simulated
 from nextwatch import Trainer
 from nextwatch.core.buckets import BucketError
 from nextwatch.core.errors import ConfigError, InputError
@@ -77,7 +77,9 @@ def saved(name, content):
 
 
 def lines(start, stop):
-    return "".join(json.dumps({"ts": START + n, "user_id": "u", "item_id": n}) + "\n" for n in range(start, stop)).encode()
+    return "".join(
+        json.dumps({"ts": START + n, "user_id": "u", "item_id": n}) + "\n" for n in range(start, stop)
+    ).encode()
 
 
 def items(*names, progress=None):
@@ -89,7 +91,7 @@ def items(*names, progress=None):
 def trained(*names):
     with Trainer(configured(*FEW_STEPS), f"model-{len(list(Path().glob('model-*')))}") as trainer:
         trainer.replay(names)
-        return trainer.counts(), {name: array.copy() for name, array in trainer.state().items()}
+        return trainer.counts(), copied(trainer.train_state.state())
 
 
 def test_a_replay_from_a_bucket_equals_the_local_one_also_when_connections_drop(s3, proxy, monkeypatch):
@@ -113,7 +115,11 @@ def test_a_replay_from_a_bucket_equals_the_local_one_also_when_connections_drop(
 
 
 def test_what_a_model_has_had_is_not_downloaded_again(s3, proxy):
-    for name, content in {"a.log": lines(0, 3), "b.log": lines(3, 5), "copy.log.gz": gzip.compress(lines(0, 3))}.items():
+    for name, content in {
+        "a.log": lines(0, 3),
+        "b.log": lines(3, 5),
+        "copy.log.gz": gzip.compress(lines(0, 3)),
+    }.items():
         saved(f"logs/{name}", content)
     url = uploaded(s3)
 
@@ -137,7 +143,17 @@ def test_a_stopped_replay_goes_on_from_where_it_was(s3):
 
 
 def test_names_and_globs_find_in_a_bucket_what_they_find_on_a_disk(s3):
-    for name in ("x.log", "a/x.log", "a/.y.log", "a/b/y.log", "a/b/c/z.log", "a-b/1", "a/notes.md", "_e/x.log", "[x].log"):
+    for name in (
+        "x.log",
+        "a/x.log",
+        "a/.y.log",
+        "a/b/y.log",
+        "a/b/c/z.log",
+        "a-b/1",
+        "a/notes.md",
+        "_e/x.log",
+        "[x].log",
+    ):
         saved(f"logs/{name}", lines(0, 1))
     url = uploaded(s3)
     s3.client(url).put("logs/a_$folder$", b"")

@@ -6,6 +6,7 @@ import errno
 import glob
 import gzip
 import hashlib
+import io
 import json
 import lzma
 import os
@@ -16,6 +17,7 @@ import sys
 from datetime import datetime
 from pathlib import Path
 
+import fastavro
 import polars as pl
 import psutil
 import pyarrow as pa
@@ -117,6 +119,58 @@ def test_rotated_and_numbered_files_are_read_and_others_are_named(caplog):
     saved("logs/events.log.3.xz", lzma.compress(line(10).encode()))
     with pytest.raises(InputError, match=r"events\.log\.3\.xz.*unpack"):
         read("logs")
+
+
+def avro(*numbers, codec="null"):
+    fields = [
+        {"name": name, "type": kind} for name, kind in [("ts", "long"), ("user_id", "string"), ("item_id", "string")]
+    ]
+    records = [json.loads(line(n)) for n in numbers]
+    fastavro.writer(file := io.BytesIO(), {"type": "record", "name": "Watch", "fields": fields}, records, codec)
+    return file.getvalue()
+
+
+def parquet(*numbers):
+    pl.DataFrame([json.loads(line(n)) for n in numbers]).write_parquet(file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_parquet_and_avro_are_known_by_their_first_bytes():
+    logs = {
+        "export": parquet(0),
+        "part-a.c000": parquet(1),
+        "a.avro": avro(2, 3, codec="deflate"),
+        "FlumeData": avro(4),
+    }
+    logs |= {"b.avro.gz": gzip.compress(avro(5)), "misnamed.json": parquet(6)}
+    for name, content in (logs | {"export.tmp": parquet(9), "_metadata": parquet(9), "README": line(9)}).items():
+        saved(f"logs/{name}", content)
+    os.mkfifo("logs/pipe")
+    assert items("logs", progress=(progress := {})) == names(0, 7)
+    assert items("logs", progress=progress) == []
+    with pytest.raises(InputError, match=r"cut\.avro"):
+        read(saved("cut.avro", avro(0, 1)[:-20]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "bookkeeping"),
+    [
+        ("Delta Lake", "_delta_log/00000000000000000000.json"),
+        ("Iceberg", "metadata/00001-5a1c.metadata.json"),
+        ("Hudi", ".hoodie/hoodie.properties"),
+    ],
+)
+def test_the_files_of_a_lakehouse_table_are_refused_however_they_are_named(kind, bookkeeping):
+    name = saved("lake/views/data/day=1/part-0.parquet", parquet(0))
+    saved("lake/views/metadata/notes.md", "")
+    assert items("lake") == ["v0"]
+    saved(f"lake/views/{bookkeeping}", "{}")
+    Path("link").symlink_to("lake/views/data")
+    for pattern in ("lake", "lake/views", "lake/**/*.parquet", name, "link"):
+        with pytest.raises(InputError, match=f"lake/views is an? {kind} table"):
+            read(pattern)
+    with pytest.raises(InputError, match=kind):
+        read(saved("a.log", line(0)), settings=["sources.videos={files = 'lake', catalogue = true}"])
 
 
 @pytest.mark.parametrize("pattern", ["*/*.log", "**/*.log", "a/**/[xy].log", "?/.*", "*/b/../x.log", "{cwd}/*/*/*.log"])

@@ -188,6 +188,12 @@ def test_lists_within_lists_are_exploded_in_stages():
         assert "lists of different lengths" in events["_problem"].drop_nulls().item()
 
 
+def test_ids_are_compared_even_if_only_some_look_like_numbers():
+    ids = ["12", "a7", "12e45678", "34e56789", "no", "2026-03-14", str(2**64 - 1)]
+    for events in from_all([{"a": a, "b": b} for a in ids for b in ids], map=WATCH | {"watched": "a = b"}):
+        assert events.select("watched", "_fate").rows() == [(a == b, ACCEPTED) for a in ids for b in ids]
+
+
 def test_a_long_list_is_not_copied_for_each_of_its_items():
     rows = [{"videos": list(range(100_000))}]  # That would take 80 GB.
     for events in from_all(rows, explode="videos", map=WATCH | {"item_id": "videos"}):

@@ -28,7 +28,7 @@ class _Bucket:
     walked: set[tuple[str, ...]] = field(default_factory=set)  # the folders that have been listed with all below them
 
     def note(self, metas: Iterable[ObjectMeta]) -> list[tuple[str, ...]]:
-        """Keep these objects, and return their paths. Tools write empty objects to mark folders, so those are left out."""
+        """Keep these objects, and return their paths. Empty ones are left out, as they mark folders."""
         found = {tuple(meta["path"].split("/")): meta for meta in metas if meta["size"]}
         for parts, meta in found.items():
             self.objects.setdefault(parts, meta)

@@ -88,7 +88,9 @@ class LogFile:
         return pa.CompressedInputStream(self.stored(), self.codec) if self.codec else self.stored()
 
     def batches(self) -> Iterator[DecodedBatch]:
-        content = self._file if self.binary_format == "parquet" and not self.codec else self.content()  # `_file` can seek.
+        content = (
+            self._file if self.binary_format == "parquet" and not self.codec else self.content()
+        )  # `_file` can seek.
         for batch in self._decoder.decode_file(content, self.binary_format, suffix(self.path)):
             batch.frame = self._with_folders(batch.frame)
             yield batch
