@@ -26,6 +26,7 @@ POM = f"""<project xmlns="http://maven.apache.org/POM/4.0.0">
     <groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>{VERSION}</version>
   </dependency></dependencies>
 </project>"""
+JVM = "java", "-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"
 CLUSTER_ID = "bmV4dHdhdGNoLXRlc3RzLg"
 
 
@@ -198,21 +199,26 @@ def image_environment(settings):
 
 
 def java():
-    return ["java", "-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{_jars()}/*"]
+    return [*JVM, "-cp", f"{cached(f'kafka-{VERSION}', _resolve_jars)}/*"]
 
 
-def _jars():
-    folder = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "nextwatch" / f"kafka-{VERSION}"
+def cached(name, build):
+    """A Java program's folder in the user's cache. The first time, `build` makes it within a scratch folder."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "nextwatch" / name
     if not shutil.which("java") or not (folder.exists() or shutil.which("mvn")):
-        raise Unavailable("a Kafka broker needs either a running Docker, or Maven and Java 17")
+        raise Unavailable(f"{name} needs Maven and Java 17; a Kafka broker can also run in Docker")
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            Path(scratch, "pom.xml").write_text(POM)
-            command = ["mvn", "--quiet", "--batch-mode", "dependency:copy-dependencies", "-DoutputDirectory=jars"]
-            subprocess.run(command, cwd=scratch, check=True)
-            Path(scratch, "jars").rename(folder)
+            build(Path(scratch)).rename(folder)
     return folder
+
+
+def _resolve_jars(scratch):
+    (scratch / "pom.xml").write_text(POM)
+    command = ["mvn", "--quiet", "--batch-mode", "dependency:copy-dependencies", "-DoutputDirectory=jars"]
+    subprocess.run(command, cwd=scratch, check=True)
+    return scratch / "jars"
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ class BinaryReader:
                 fields = {key: columns.column(key, of, on) for (key, of), on in parts if projection.includes(key)}
                 if SCHEMA in projection.fields:
                     fields.setdefault(SCHEMA, pl.repeat(record.name, len(at), eager=True))
-                batch = _batch(fields, origins, list(record.parts))
+                batch = table_batch(fields, origins, list(record.parts))
                 for row, error in _by_row(columns.errors, messages).items():
                     batch.errors |= dict.fromkeys(range(*np.searchsorted(origins, [row, row + 1])), error)
                 yield batch
@@ -93,12 +93,14 @@ class BinaryReader:
 def broken(errors: dict[int, str]) -> DecodedBatch:
     """A batch with a row for each message that could not be decoded. `errors` has the reasons, by position."""
     positions = sorted(errors)
-    batch = _batch({}, np.array(positions, np.int64), [])
+    batch = table_batch({}, np.array(positions, np.int64), [])
     batch.errors = {row: errors[position] for row, position in enumerate(positions)}
     return batch
 
 
-def _batch(fields: dict[str, pl.Series], positions: Array, names: list[str]) -> DecodedBatch:
+def table_batch(fields: dict[str, pl.Series], positions: Array, names: list[str]) -> DecodedBatch:
+    """A batch in which every row has the fields of these `names`, as in a table."""
+
     def has_field(name: str) -> Array:
         return np.full(len(positions), bool(Spellings(names).of(name)))
 

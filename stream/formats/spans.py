@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from nextwatch.core.jit import Array, inlined, kernel
 from nextwatch.stream.formats.batch import Payloads
+from nextwatch.stream.formats.text import escaped
 
 _NEWLINE = ord("\n")
 
@@ -55,10 +56,18 @@ class Spans:
         buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(joined)]
         return pa.Array.from_buffers(pa.large_binary(), len(self), buffers)
 
+    def text(self, present: Array | None = None) -> pl.Series:
+        """As `arrow`, but as text, with an escape for each byte that is not UTF-8."""
+        binary = self.arrow(present)
+        try:
+            return pl.Series(binary.cast(pa.large_string()))
+        except pa.ArrowInvalid:
+            return pl.Series(binary).map_elements(escaped, pl.String)
+
     def groups(self) -> dict[bytes, Array]:
         """Each distinct content, with the rows that have it."""
         contents = pl.Series("content", self.arrow())
-        if len(self) and (contents == self[0]).all():
+        if len(self) and (contents == contents[:1]).all():
             return {self[0]: np.arange(len(self))}
         groups = contents.to_frame().with_row_index().group_by("content", maintain_order=True).agg("index")
         return {content: np.array(rows, np.int64) for content, rows in groups.iter_rows()}

@@ -5,25 +5,15 @@ its version is bounded, and why a test compares this with the stock consumer on 
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import kafka.errors
 import numpy as np
 from kafka.consumer.fetcher import Fetcher
 from kafka.record.default_records import DefaultRecordBatch
 
-from nextwatch.core.jit import Array, inner, kernel
-from nextwatch.stream.formats.batch import Payloads
+from nextwatch.stream.sources.kafka.records import BATCH, FetchedRecords
 
 NO_EPOCH = -1
-_SEPARATOR = ord("\n")
-
-
-class FetchedRecords(NamedTuple):
-    """What `poll` returns instead of a record: all the records that one fetch brought from a partition."""
-
-    values: Payloads  # exactly as they were produced; a tombstone is empty
-    offsets: Array  # [records]
 
 
 def in_whole_fetches(consumer: Any) -> Any:
@@ -74,14 +64,15 @@ class _Fetch:
 
     def __init__(self, records: Any) -> None:
         self._records, self._batch = records, None
-        self.data, self.bases, self.counts = bytearray(), list[int](), list[int]()
+        self.data, self.batches = bytearray(), list[tuple[int, ...]]()
 
     def next_batch(self) -> Any:
         last: Any = self._batch
         if type(last) is _Batch and last._decompressed:
             self.data += memoryview(last._buffer)[last._pos :]
-            self.bases.append(last.base_offset)
-            self.counts.append(last._num_records)
+            has_own_times = last.timestamp_type == last.CREATE_TIME  # Otherwise the broker has set one for all.
+            time = last.first_timestamp if has_own_times else last.max_timestamp
+            self.batches.append((last.base_offset, last._num_records, time, has_own_times))
         self._batch = batch = self._records.next_batch()
         if type(batch) is DefaultRecordBatch:
             batch.__class__ = _Batch
@@ -96,60 +87,8 @@ class _PartitionRecords(Fetcher.PartitionRecords):  # type: ignore[misc]
 
     def take(self, count: int | None = None) -> list[FetchedRecords]:
         legacy = list(self.record_iterator)  # Records in the formats before Kafka 0.11 come one by one.
-        parts = [_split_batches(self._fetch, self.fetch_offset)] if self._fetch.bases else []
-        if legacy:
-            values = Payloads.of([record.value or b"" for record in legacy])
-            parts.insert(0, FetchedRecords(values, np.array([record.offset for record in legacy])))
-        return [part for part in parts if len(part.offsets)]
-
-
-def _split_batches(fetch: _Fetch, first: int) -> FetchedRecords:
-    data, bases, counts, total = np.frombuffer(fetch.data, np.uint8), fetch.bases, fetch.counts, sum(fetch.counts)
-    taken = -1
-    if min(counts) >= 0 and total <= len(data):
-        text, ends, offsets = np.empty(len(data), np.uint8), np.empty(total, np.int64), np.empty(total, np.int64)
-        taken = _split(data, np.array(bases), np.array(counts), first, text, ends, offsets)
-    if taken < 0:
-        raise kafka.errors.CorruptRecordError(f"the records at offset {bases[0]} or after are malformed")
-    return FetchedRecords(
-        Payloads(text[: ends[taken - 1] + 1 if taken else 0].tobytes(), ends[:taken]), offsets[:taken]
-    )
-
-
-@inner
-def _varint(data: Array, at: int) -> tuple[int, int]:
-    """The zigzag number at `at`, and where it ends; past the data if it is cut off."""
-    value = shift = 0
-    while 0 <= at < len(data) and shift < 64:
-        value |= int(data[at] & 0x7F) << shift
-        at, shift = at + 1, shift + 7
-        if data[at - 1] < 0x80:
-            return (value >> 1) ^ -(value & 1), at
-    return 0, len(data) + 1
-
-
-@kernel
-def _split(data: Array, bases: Array, counts: Array, first: int, text: Array, ends: Array, offsets: Array) -> int:
-    """Copy each value from offset `first` on into `text`, as `Payloads`. Returns how many, or -1 if malformed.
-
-    A record is: length, attributes, timestamp delta, offset delta, key, value, headers.
-    """
-    at = taken = written = 0
-    for batch in range(len(bases)):
-        for _ in range(counts[batch]):
-            length, at = _varint(data, at)
-            end = at + length
-            delta, at = _varint(data, _varint(data, at + 1)[1])
-            key_size, at = _varint(data, at)
-            size, at = _varint(data, at + max(key_size, 0))
-            if not (at <= end <= len(data) and size <= end - at):
-                return -1
-            if bases[batch] + delta >= first:
-                source, target = data[at : at + max(size, 0)], text[written:]
-                for i in range(len(source)):
-                    target[i] = source[i]
-                written += len(source)
-                text[written], ends[taken], offsets[taken] = _SEPARATOR, written, bases[batch] + delta
-                taken, written = taken + 1, written + 1
-            at = end
-    return taken if at == len(data) else -1
+        parts = [FetchedRecords.of_legacy(legacy)] if legacy else []
+        if self._fetch.batches:
+            data, batches = np.frombuffer(self._fetch.data, np.uint8), np.array(self._fetch.batches, BATCH)
+            parts.append(FetchedRecords.split(data, batches, self.fetch_offset))
+        return [part for part in parts if len(part.heads)]

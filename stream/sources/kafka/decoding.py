@@ -7,12 +7,14 @@ import polars as pl
 from kafka import TopicPartition
 
 from nextwatch.core.errors import ConfigError
-from nextwatch.stream.formats.batch import Payloads
-from nextwatch.stream.formats.decoder import Decoder
-from nextwatch.stream.normalise.normaliser import Normaliser
 from nextwatch.stream.settings import SourceSettings, StreamSettings
-from nextwatch.stream.sources.kafka.batches import FetchedRecords
+from nextwatch.stream.sources.kafka.record_decoder import RecordDecoder
+from nextwatch.stream.sources.kafka.records import FetchedRecords
+from nextwatch.stream.sources.kafka.registry import SchemaRegistry, SchemasPending
+from nextwatch.stream.sources.kafka.tombstones import traits_of
 from nextwatch.stream.sources.ordering import in_order, stack
+
+type Fetched = dict[TopicPartition, list[FetchedRecords]]
 
 
 class TopicDecoder:
@@ -24,31 +26,47 @@ class TopicDecoder:
     def __init__(self, settings: StreamSettings, topics: Sequence[str]) -> None:
         named = [(topic, source) for source in settings.sources.values() for topic in source.topic]
         others = [(topic, SourceSettings()) for topic in dict.fromkeys(topics) if topic not in dict(named)]
-        self.topics: dict[str, list[tuple[Decoder, Normaliser]]] = {}
+        self._registry = SchemaRegistry(settings.kafka) if settings.kafka.schema_registry else None
+        self.topics: dict[str, list[RecordDecoder]] = {}
         for topic, source in named + others:
-            normaliser = Normaliser(settings, topic, source, live=True)
-            self.topics.setdefault(topic, []).append((Decoder(settings.input, normaliser.projection), normaliser))
+            self.topics.setdefault(topic, []).append(RecordDecoder(settings, topic, source, self._registry))
         if not self.topics:
             raise ConfigError("there is nothing to read: give --topic, or `topic` in a [sources.NAME] table")
+        self.traits: dict[str, set[str]] = {}  # of each catalogue topic; see `tombstones.py`
+        self.trouble: str | None = None  # why the last call could not get its schemas
 
     def is_catalogue(self, topic: str) -> bool:
-        return any(normaliser.catalogue for _, normaliser in self.topics[topic])
+        return any(decoder.rules.catalogue for decoder in self.topics[topic])
 
-    def __call__(self, fetched: dict[TopicPartition, list[FetchedRecords]]) -> dict[TopicPartition, pl.DataFrame]:
-        """Each partition's events. A topic's partitions are decoded together, as a call costs more than a few rows."""
+    def __call__(self, fetched: Fetched) -> dict[TopicPartition, pl.DataFrame] | None:
+        """Each partition's events. None means that schemas are yet to come: call again with the same `fetched`."""
         decoded: dict[TopicPartition, pl.DataFrame] = {}
-        for topic in {partition.topic for partition in fetched}:
-            partitions = [partition for partition in fetched if partition.topic == topic]
-            parts = [part for partition in partitions for part in fetched[partition]]
-            payloads, offsets = Payloads.concat([p.values for p in parts]), np.concatenate([p.offsets for p in parts])
-            rows, steps = np.arange(len(payloads)), self.topics[topic]
-            events = stack([rules.normalise(decoder.decode_messages(payloads, rows)) for decoder, rules in steps])
-            events = in_order(events, events["_position"].to_numpy())
-            sizes = [sum(len(part.offsets) for part in fetched[partition]) for partition in partitions]
-            rows = events["_position"].to_numpy()
-            cuts = np.searchsorted(rows, np.cumsum([0, *sizes])).tolist()
-            names = pl.Series([f"{topic}/{partition.partition}" for partition in partitions], dtype=pl.Categorical)
-            sources = names.gather(np.arange(len(names)).repeat(np.diff(cuts)))
-            events = events.with_columns(_position=offsets[rows], _source=sources)
-            decoded |= {partition: events[cuts[n] : cuts[n + 1]] for n, partition in enumerate(partitions)}
+        try:
+            for topic in {partition.topic for partition in fetched}:
+                decoded |= self._decode(topic, {one: parts for one, parts in fetched.items() if one.topic == topic})
+        except SchemasPending as pending:
+            self.trouble = pending.trouble
+            return None
+        self.trouble = None
+        if self._registry:
+            self._registry.forget_failures()
         return decoded
+
+    def _decode(self, topic: str, fetched: Fetched) -> dict[TopicPartition, pl.DataFrame]:
+        """A topic's partitions are decoded together, as a call costs more than a few rows."""
+        records = FetchedRecords.concat([part for parts in fetched.values() for part in parts])
+        frames = [one.rules.normalise(batch) for one in self.topics[topic] for batch in one.values(records)]
+        if self.is_catalogue(topic):
+            self.traits[topic] = traits = self.traits.get(topic, set()).union(*map(traits_of, frames))
+            frames += [events for one in self.topics[topic] for events in one.withdrawals(records, traits)]
+        if not frames:
+            return {}
+        events = stack(frames)
+        events = in_order(events, events["_position"].to_numpy())
+        sizes = [sum(len(part.heads) for part in parts) for parts in fetched.values()]
+        rows = events["_position"].to_numpy()
+        cuts = np.searchsorted(rows, np.cumsum([0, *sizes])).tolist()
+        names = pl.Series([f"{topic}/{partition.partition}" for partition in fetched], dtype=pl.Categorical)
+        sources = names.gather(np.arange(len(names)).repeat(np.diff(cuts)))
+        events = events.with_columns(_position=records.offsets[rows], _source=sources)
+        return {partition: events[cuts[n] : cuts[n + 1]] for n, partition in enumerate(fetched)}

@@ -8,6 +8,7 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from pathlib import Path
 
 import kafka.errors
 from kafka.net.sasl.oauth import AbstractTokenProvider
@@ -30,13 +31,14 @@ class TokenRefused(NoToken):
 class TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
     """Provides tokens from a file that something else renews, or by the client credentials grant (RFC 6749, 4.4)."""
 
-    def __init__(self, settings: OAuthSettings, cafile: str | None) -> None:
+    def __init__(self, settings: OAuthSettings, cafile: str | Path | None, table: str = "kafka.oauth") -> None:
+        """`table` is where the settings are, for messages."""
         given = list(map(bool, (settings.token_url, settings.client_id, settings.client_secret)))
         if any(given) if settings.token_file else not all(given):
             raise ConfigError(
-                "OAUTHBEARER needs either kafka.oauth.token_file, or kafka.oauth.token_url, client_id and client_secret"
+                f"OAuth needs either {table}.token_file, or {table}.token_url, client_id and client_secret"
             )
-        self._settings, self._trust = settings, ssl.create_default_context()
+        self._settings, self._table, self._trust = settings, table, ssl.create_default_context()
         if cafile:
             self._trust.load_verify_locations(cafile)
         self._token, self._good_until = "", 0.0
@@ -46,7 +48,7 @@ class TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
             try:
                 return self._settings.token_file.read_text(encoding="utf-8-sig").strip()
             except (OSError, UnicodeError) as error:
-                raise TokenRefused(f"kafka.oauth.token_file cannot be read: {error}") from None
+                raise TokenRefused(f"{self._table}.token_file cannot be read: {error}") from None
         if time.time() >= self._good_until:
             self._token, life = self._request()
             self._good_until = time.time() + RENEW_AFTER * life
@@ -60,7 +62,7 @@ class TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
 
     def _request(self) -> tuple[str, float]:
         """A token, and the seconds that it lasts."""
-        settings = self._settings
+        settings, key = self._settings, f"{self._table}.token_url"
         assert settings.token_url and settings.client_id and settings.client_secret
         form = {"grant_type": "client_credentials"} | ({"scope": settings.scope} if settings.scope else {})
         request = urllib.request.Request(settings.token_url, urllib.parse.urlencode(form).encode())
@@ -72,13 +74,13 @@ class TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
             return grant["access_token"], float(grant.get("expires_in") or 0)
         except urllib.error.HTTPError as error:  # Its body is left out, as it may repeat the secret.
             if error.code >= 500 or error.code in (408, 429):
-                raise NoToken(f"kafka.oauth.token_url answers with status {error.code}") from None
+                raise NoToken(f"{key} answers with status {error.code}") from None
             raise TokenRefused(
-                f"kafka.oauth.token_url answers with status {error.code}; check it, client_id, client_secret and scope"
+                f"{key} answers with status {error.code}; check it, client_id, client_secret and scope"
             ) from None
         except (OSError, http.client.HTTPException) as error:
             if isinstance(reason := getattr(error, "reason", error), ssl.SSLCertVerificationError):
-                raise TokenRefused(f"kafka.oauth.token_url: {reason}") from None
-            raise NoToken(f"no answer from kafka.oauth.token_url ({reason})") from None
+                raise TokenRefused(f"{key}: {reason}") from None
+            raise NoToken(f"no answer from {key} ({reason})") from None
         except ValueError, KeyError, TypeError:
-            raise TokenRefused("kafka.oauth.token_url does not answer with JSON that has an access_token") from None
+            raise TokenRefused(f"{key} does not answer with JSON that has an access_token") from None

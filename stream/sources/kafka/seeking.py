@@ -14,7 +14,7 @@ from kafka import TopicPartition
 from nextwatch.core.settings import NO_TIME
 from nextwatch.stream.schema import ACCEPTED
 from nextwatch.stream.sources.kafka.batches import assign_at, positions
-from nextwatch.stream.sources.kafka.decoding import TopicDecoder
+from nextwatch.stream.sources.kafka.decoding import Fetched, TopicDecoder
 from nextwatch.stream.sources.kafka.metadata import Offsets
 
 PROBE = 32  # messages. Their median is the time at an offset.
@@ -40,13 +40,17 @@ class OffsetSearch:
         assign_at(consumer, starts)
         self._steps = {partition: offset_at(start, ends[partition], ts) for partition, start in starts.items()}
         self._asked: Offsets = {}
+        self._undecoded: Fetched = {}  # It waits for its schemas.
         self.found: Offsets = {}
         for partition in starts:
             self._answer(partition, None)
 
     def step(self) -> bool:
         """Fetch once. Returns whether the offsets of all partitions have been found."""
-        fetched = self._decode(self._consumer.poll(100))
+        self._undecoded = self._undecoded or self._consumer.poll(100)
+        if (fetched := self._decode(self._undecoded)) is None:
+            return False
+        self._undecoded = {}
         for partition, position in positions(self._consumer).items():
             if partition not in self.found and position.offset > self._asked[partition]:
                 events = fetched[partition].filter(_fate=ACCEPTED) if partition in fetched else _NOTHING

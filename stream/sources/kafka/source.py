@@ -21,7 +21,7 @@ from nextwatch.stream.screening.clock import Clock
 from nextwatch.stream.settings import StreamSettings
 from nextwatch.stream.sources.kafka.batches import NO_EPOCH, assign_at, positions, unanswered
 from nextwatch.stream.sources.kafka.client import WAIT_MS
-from nextwatch.stream.sources.kafka.decoding import TopicDecoder
+from nextwatch.stream.sources.kafka.decoding import Fetched, TopicDecoder
 from nextwatch.stream.sources.kafka.merge import Merger
 from nextwatch.stream.sources.kafka.metadata import MOMENT, NO_METADATA, Cluster, Metadata, Offsets
 from nextwatch.stream.sources.kafka.start_offsets import StartOffsets, TopicProgress
@@ -52,6 +52,7 @@ class KafkaSource:
         clock: Clock | None = None,
     ) -> None:
         self._settings, self._decode = settings, TopicDecoder(settings, topics)
+        self._decode.traits.update({name: set(one.traits) for name, one in progress.items()})
         self._progress, self._team = progress, team
         self._merger = Merger(clock or Clock(settings.join), team)
         self._cluster = Cluster(settings.kafka, self._decode.topics)
@@ -64,6 +65,7 @@ class KafkaSource:
         self._proven: Offsets = {}  # and at the one before
         self._target: Offsets | None = None  # the end offsets when it was last caught up, or began
         self._open_since: dict[tuple[TopicPartition, int], float] = {}  # by the first offset of each open transaction
+        self._undecoded: Fetched = {}  # It waits for its schemas, and the positions stay before it.
         self._warned_at = -np.inf
         self.trouble: str | None = None
         self.caught_up = False
@@ -76,7 +78,7 @@ class KafkaSource:
     def poll(self) -> pl.DataFrame | None:
         """The next events, if any come within a moment. The progress counts them as consumed.
 
-        When the broker or a topic is unavailable, it logs that, sets `trouble`, and leaves the caller to try again.
+        When the broker, a topic or the schema registry is away, it logs that and sets `trouble`. Poll again.
         """
         self._advance()
         trouble = self._find_trouble()
@@ -136,8 +138,8 @@ class KafkaSource:
         )
 
     def _find_trouble(self) -> str | None:
-        if self._cluster.outage:
-            return self._cluster.outage
+        if outage := self._cluster.outage or self._decode.trouble:
+            return outage
         for name, topic in self._metadata.topics.items():
             if not topic.partitions:
                 return f"the topic {name!r} does not exist, or may not be read with these credentials"
@@ -210,20 +212,28 @@ class KafkaSource:
             self._positions[partition] = OffsetAndMetadata(self._consumed(partition), "", epoch)
             self._merger.lanes[partition] = self._merger.new_lane()
         if new or not was_ready:
-            assign_at(self._cluster.consumer, self._positions)
+            self._seek()
+
+    def _seek(self) -> None:
+        self._undecoded = {}  # The consumer will fetch it again.
+        assign_at(self._cluster.consumer, self._positions)
 
     def _fetch(self) -> None:
         consumer = self._cluster.consumer
         for partition, lane in self._merger.lanes.items():
             (consumer.pause if len(lane.keys) >= self._merger.capacity else consumer.resume)(partition)
         try:
-            batches = consumer.poll(100 if self._merger.is_waiting else 0, FETCHES_AT_ONCE)
+            fetched = self._undecoded or consumer.poll(100 if self._merger.is_waiting else 0, FETCHES_AT_ONCE)
         except kafka.errors.OffsetOutOfRangeError as error:
             self._out_of_range = dict.fromkeys(error.args[0])
         except kafka.errors.LogTruncationError as error:
             self._out_of_range = dict(error.divergent_offsets)
         else:
-            for partition, events in self._decode(batches).items():
+            decoded = self._decode(fetched)
+            self._undecoded = fetched if decoded is None else {}
+            if decoded is None:
+                return
+            for partition, events in decoded.items():
                 self._merger.lanes[partition].add(events)
             self._positions |= positions(consumer)  # These also pass transaction markers and compacted gaps.
 
@@ -237,14 +247,19 @@ class KafkaSource:
             waiting = self._merger.lanes[partition].events
             offset = int(waiting["_position"][0]) if len(waiting) else fetched.offset
             taken.append((partition.topic, str(partition.partition), offset, fetched.leader_epoch))
-        everyones, starts = zip(*self._team.all_gather((taken, self._start_offsets.take())), strict=True)
+        gathered = self._team.all_gather((taken, self._start_offsets.take(), self._decode.traits))
+        everyones, starts, traits = zip(*gathered, strict=True)
         for topic, number, offset, epoch in itertools.chain(*everyones):
             self._progress[topic].offsets[number], self._progress[topic].epochs[number] = offset, epoch
         for start in starts[0]:
             self._adopt(*start)
+        for topic in self._progress.keys() & set().union(*traits):
+            self._decode.traits[topic] = set().union(*(one.get(topic, ()) for one in traits))
+            self._progress[topic].traits = sorted(self._decode.traits[topic])
         # A busy producer always has a transaction open. So for one poll it is enough to have reached the target.
         self.caught_up = self._team.everyone(
             reading
+            and not self._undecoded
             and self._target is not None
             and not self._lag_behind(self._target if final or self._open_since else metadata.ends)
             and (final or not self._cluster.is_stale)
@@ -275,7 +290,7 @@ class KafkaSource:
                 self._positions[partition] = OffsetAndMetadata(min(back_to, taken), "", NO_EPOCH)
                 self._merger.lanes[partition] = self._merger.new_lane()
         self._out_of_range = {}
-        assign_at(self._cluster.consumer, self._positions)
+        self._seek()
 
     def _lost(self, what: str) -> None:
         if not self._settings.kafka.skip_lost:

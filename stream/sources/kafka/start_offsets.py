@@ -20,6 +20,7 @@ class TopicProgress:
     id: str | None = None
     offsets: dict[str, int] = field(default_factory=dict)  # by partition: the next offset to consume
     epochs: dict[str, int] = field(default_factory=dict)  # by partition: the leader epoch of the last record fetched
+    traits: list[str] = field(default_factory=list)  # of a catalogue's messages; see `tombstones.py`
 
     def is_of(self, identity: str | None) -> bool:
         """Whether this is the progress of the topic with that id, and not of a deleted one. Old brokers give no ids."""
