@@ -100,6 +100,8 @@ def _line_blocks(head: str, file: IO[str], limit: int) -> Iterator[Block]:
     while text:
         rest = file.readline(limit + 1)
         text += rest
+        if len(rest) > limit and not rest.endswith("\n"):
+            text += "..."  # What is kept must not pass for the whole.
         while len(rest) > limit and not rest.endswith("\n"):
             rest = file.readline(limit + 1)
         lines = text.removesuffix("\n").encode(errors="surrogateescape").split(b"\n")

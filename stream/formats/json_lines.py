@@ -47,12 +47,13 @@ def parse_json(payloads: Payloads, positions: Array, projection: Projection, lim
     return DecodedBatch(frame, positions, texts, parser.errors, has_field=has_field, keys=names, decimal_point=True)
 
 
-def nested_field(objects: pl.Series, name: str) -> pl.Series:
-    """One field of each of the JSON objects in a text column."""
+def nested_fields(objects: pl.Series, names: list[str]) -> list[pl.Series]:
+    """These fields of each of the JSON objects in a text column."""
     texts = objects.zip_with(objects.str.starts_with("{").fill_null(False), pl.Series(["{}"])) + "\n"
     ends = texts.str.len_bytes().to_numpy().astype(np.int64).cumsum() - 1
     payloads = Payloads(texts.str.join().item().encode(), ends)
-    return parse_json(payloads, np.arange(len(ends)), Projection([name]), math.inf).frame.to_series()
+    frame = parse_json(payloads, np.arange(len(ends)), Projection(names), math.inf).frame
+    return [frame.get_column(name, default=nulls(len(ends))) for name in names]
 
 
 def _on_single_lines(payloads: Payloads) -> Payloads:

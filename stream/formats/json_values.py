@@ -57,10 +57,12 @@ def _boundary(first_key: re.Match[str] | None) -> re.Pattern[str]:
 
 def whole_objects(line: bytes) -> list[bytes]:
     """The objects of a line that holds nothing else; otherwise the line itself."""
-    pieces = list(split_objects(line.decode(errors="surrogateescape"), lambda size: "", len(line)))
-    try:
-        if pieces and all(isinstance(json.loads(piece), dict) for piece in pieces):
-            return [piece.encode(errors="surrogateescape") for piece in pieces]
-    except ValueError, RecursionError:
-        pass
-    return [line]
+    objects = []
+    for piece in split_objects(line.decode(errors="surrogateescape"), lambda size: "", len(line)):
+        try:
+            if not isinstance(json.loads(piece), dict):
+                return [line]
+        except ValueError, RecursionError:
+            return [line]
+        objects.append(piece.encode(errors="surrogateescape"))
+    return objects or [line]

@@ -8,7 +8,7 @@ import polars as pl
 
 from nextwatch.core.jit import Array
 from nextwatch.stream.formats.batch import coalesce, nulls
-from nextwatch.stream.formats.json_lines import nested_field
+from nextwatch.stream.formats.json_lines import nested_fields
 from nextwatch.stream.formats.names import Spellings, canonical
 from nextwatch.stream.normalise.values import is_textual, read_text, split_list, where
 
@@ -44,7 +44,7 @@ class Columns:
         if parent and (outer := self.get(parent)) is not None:
             if parent not in self._entries:
                 self._entries[parent] = _entries(outer)
-            found += _fields(outer, name)
+            found += _fields(outer, name)[0]
             if entries := self._entries[parent]:
                 found += _look_up(entries, name, self.height)
         return _merged(found)
@@ -86,12 +86,14 @@ def _merged(found: list[pl.Series]) -> pl.Series | None:
     return coalesce(found) if found else None
 
 
-def _fields(records: pl.Series, name: str) -> list[pl.Series]:
-    """The field of that name, in each spelling that the records have."""
+def _fields(records: pl.Series, *names: str) -> list[list[pl.Series]]:
+    """For each name, the field in each spelling that the records have."""
     if isinstance(records.dtype, pl.Struct):
         fields = records.struct.unnest().to_dict()
-        return [fields[spelt] for spelt in Spellings(fields).of(name)]
-    return [nested_field(read_text(records), name)] if is_textual(records) or records.dtype == pl.Binary else []
+        return [[fields[spelt] for spelt in Spellings(fields).of(name)] for name in names]
+    if is_textual(records) or records.dtype == pl.Binary:
+        return [[field] for field in nested_fields(read_text(records), list(names))]
+    return [[] for _ in names]
 
 
 def _entries(maps: pl.Series) -> _Entries | None:
@@ -104,7 +106,8 @@ def _entries(maps: pl.Series) -> _Entries | None:
     records, sizes = flatten(maps)
     if not len(records):
         return None
-    keys, values = _merged(_fields(records, "key") + _fields(records, "name")), _merged(_fields(records, "value"))
+    by_key, by_name, by_value = _fields(records, "key", "name", "value")
+    keys, values = _merged(by_key + by_name), _merged(by_value)
     if keys is None or values is None:
         return None
     return _Entries(np.arange(len(maps)).repeat(sizes), read_text(keys), values)

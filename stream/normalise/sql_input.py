@@ -63,8 +63,11 @@ class SqlInput:
     @functools.cached_property
     def times(self) -> pl.Series:
         """In UTC, but with no zone, like SQL's TIMESTAMP."""
-        column = where(self.text.str.contains(_DATE), self.text) if is_textual(self.column) else self.column
-        return self._readers.iso_times(column).cast(pl.Datetime("us"))
+        if not is_textual(self.column):
+            return self._readers.iso_times(self.column).cast(pl.Datetime("us"))
+        distinct = self.text.filter(self.text.str.contains(_DATE)).unique()  # A date is often the same in every row.
+        times = self._readers.iso_times(distinct)
+        return self.text.replace_strict(distinct, times, default=None, return_dtype=pl.Int64).cast(pl.Datetime("us"))
 
     @functools.cached_property
     def zoned_times(self) -> pl.Series:

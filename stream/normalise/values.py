@@ -1,5 +1,6 @@
 """Reads a column as ids, categories, flags, lists or vectors. An unreadable value becomes null, to be reported."""
 
+import functools
 import json
 import re
 from typing import NamedTuple, cast
@@ -25,6 +26,12 @@ _VALUE = rf"(?:(?:\[|(?:\{{\s*)?(?:{_QUOTED})\s*:)\s*)*(?:{_QUOTED}|{_LITERAL}|\
 _NESTED = rf"^{_VALUE}(?:,\s*{_VALUE})*$"  # a record or a list, as JSON or Python writes it
 _SIMPLE_ITEM = r'(?:"[^"\\\x00-\x1f]*"|0|[1-9][0-9]{0,17})'
 _SIMPLE_ARRAY = rf"^\[(?:{_SIMPLE_ITEM}(?:, ?{_SIMPLE_ITEM})*)?\]$"
+
+# A record, up to five deep. A regular expression finds these in a list many times faster than Python parses them.
+_RECORD = functools.reduce(
+    lambda inner, _: rf'\{{(?:[^{{}}"]|"(?:[^"\\]|\\.)*"{inner and "|" + inner})*\}}', range(5), ""
+)
+_RECORDS = rf"^\[\s*{_RECORD}(?:\s*,\s*{_RECORD})*\s*\]$"
 
 
 class Ambiguity(NamedTuple):
@@ -150,12 +157,15 @@ def split_list(values: pl.Series) -> pl.Series:
     bracketed = text.str.starts_with("[").fill_null(False)
     if text.str.starts_with("{").any():
         text = where(bracketed | ~is_nested(text), text)
-    parted = text.str.extract_all(r"[^,;|\s](?:[^,;|]*[^,;|\s])?")
+    parted = where(~bracketed, text).str.extract_all(r"[^,;|\s](?:[^,;|]*[^,;|\s])?")
     if not bracketed.any():
         return parted
     simple = text.str.contains(_SIMPLE_ARRAY).fill_null(False)
     lists = where(simple, text).str.json_decode(pl.List(pl.String)).zip_with(simple, parted)
     if (others := bracketed & ~simple).any():
+        records = (text.str.starts_with('[{"') & where(others, text).str.contains(_RECORDS)).fill_null(False)
+        lists, others = where(records, text).str.extract_all(_RECORD).zip_with(records, lists), others & ~records
+    if others.any():
         arrays = [array and _split_one(array) for array in where(others, text)]
         lists = pl.Series(values.name, pa.array(arrays, pa.large_list(pa.large_string()))).zip_with(others, lists)
     return lists

@@ -143,7 +143,7 @@ def _object_tag(role: str, file: LogFile) -> str | None:
     """Identifies one version of an object in a bucket, as one source reads it."""
     if not isinstance(file.path, BucketPath) or not file.path.etag:
         return None
-    facts = role, str(file.path), file.path.etag, file.path.size, file.partition
+    facts = role, str(file.path), file.path.etag.strip('"'), file.path.size, file.partition
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 
