@@ -316,7 +316,7 @@ def preview(
 
     previews = [vars(one) for one in preview_files(settings, logs or [], items or [], users or [], count)]
     if common.as_json:
-        print(json.dumps(previews, default=str))
+        print(json.dumps(previews))
     else:
         for one in previews:
             console.print_preview(one)

@@ -58,7 +58,7 @@ def print_preview(preview: Mapping[str, Any]) -> None:
     """`preview` has the fields of a `Preview`. Each of its parts is a table."""
 
     def cut(value: Any, width: int) -> Any:
-        text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict | bool) else value
+        text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | bool) else value
         return text[: width - 3] + "..." if isinstance(text, str) and len(text) > width else text
 
     counts = ", ".join(f"{count} {fate}" for fate, count in preview["counts"].items())

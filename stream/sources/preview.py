@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +12,12 @@ import polars as pl
 
 from nextwatch.core.errors import InputError
 from nextwatch.stream.formats.batch import DecodedBatch, to_python
+from nextwatch.stream.formats.text import python_text
 from nextwatch.stream.normalise.normaliser import Normaliser
 from nextwatch.stream.normalise.serialise import as_json
 from nextwatch.stream.schema import ACCEPTED, FATES, FILTERED, REJECTED
 from nextwatch.stream.settings import StreamSettings
+from nextwatch.stream.sources.files.logs import LogFile
 from nextwatch.stream.sources.files.replay import find_logs, optional_maps
 
 FILES_PER_SOURCE = 3
@@ -34,7 +36,7 @@ class Preview:
     events: list[dict[str, Any]] = field(default_factory=list)  # each with its place, its fate and the event itself
     counts: dict[str, int] = field(default_factory=dict)  # by fate, of all the events that were read
     rejections: list[dict[str, Any]] = field(default_factory=list)  # each kind's count and first case, commonest first
-    unused: dict[str, Any] = field(default_factory=dict)  # the columns that nothing reads, with a value of each
+    unused: dict[str, str | None] = field(default_factory=dict)  # the columns that nothing reads, with a value of each
 
 
 def preview_files(
@@ -47,28 +49,27 @@ def preview_files(
         if shown[role] == FILES_PER_SOURCE:
             continue
         shown[role] += 1
-        with file.opened(whole=False), file.named_in_errors():
-            batch = next((batch for batch in file.batches() if len(batch.frame)), None)
-        if batch is None:
-            yield Preview(file.normaliser.label)
-        else:
-            yield _preview(file.normaliser, batch, count, lambda names: file.check_header(names, optional))  # noqa: B023
+        yield _preview_file(file, count, optional)
     if rest := len(files) - shown.total():
         log.info("%d more files are not shown", rest)
 
 
-def _preview(
-    normaliser: Normaliser, batch: DecodedBatch, count: int, check_header: Callable[[list[str]], None] | None = None
-) -> Preview:
-    names = dict.fromkeys(batch.frame.columns if batch.keys is None else batch.keys)
-    preview = Preview(normaliser.label, unused=_examples(batch, [name for name in names if not normaliser.uses(name)]))
+def _preview_file(file: LogFile, count: int, optional_maps: list[str]) -> Preview:
+    preview = Preview(file.normaliser.label)
     try:
-        if check_header and batch.keys is None:
-            check_header(list(names))
-        events = normaliser.normalise(batch)
+        with file.opened(whole=False), file.named_in_errors():
+            if batch := next((batch for batch in file.batches() if len(batch.frame)), None):
+                preview.unused = _unused(file.normaliser, batch)
+                if batch.keys is None:
+                    file.check_header(batch.frame.columns, optional_maps)
+                _describe(file.normaliser.normalise(batch), count, preview)
     except InputError as error:
-        preview.error = str(error)
-        return preview
+        preview.error = str(error).removeprefix(f"{preview.source}: ")
+    return preview
+
+
+def _describe(events: pl.DataFrame, count: int, preview: Preview) -> None:
+    """Fill in the counts, the rejections and the first events. Filtered ones are shown only if there are no others."""
     preview.counts = {FATES[fate]: int((events["_fate"] == fate).sum()) for fate in (ACCEPTED, FILTERED, REJECTED)}
     wanted = events.filter(pl.col("_fate") != FILTERED)
     first = (wanted if len(wanted) else events).head(count).select("type", pl.exclude("type"))
@@ -81,18 +82,17 @@ def _preview(
         cases = kinds.agg(pl.first("_position", "_problem", "_raw"), count=pl.len())
         named = cases.select("count", at="_position", reason="_problem", record="_raw")
         preview.rejections = named.sort("count", "at", descending=[True, False]).to_dicts()
-    return preview
 
 
-def _examples(batch: DecodedBatch, names: list[str]) -> dict[str, Any]:
-    """A value of each of these columns. JSON is decoded only as far as it is used, so its text is looked at too."""
-    examples: dict[str, Any] = dict.fromkeys(names)
+def _unused(normaliser: Normaliser, batch: DecodedBatch) -> dict[str, str | None]:
+    """The first value of each unused column. JSON is decoded only as far as it is used, so its text is parsed again."""
+    names = batch.frame.columns if batch.keys is None else batch.keys
+    examples: dict[str, Any] = {name: None for name in names if not normaliser.uses(name)}
     for row in reversed(range(min(len(batch.frame), EXAMPLE_WITHIN)) if batch.texts and batch.keys else []):
         with contextlib.suppress(ValueError, RecursionError, AttributeError):
-            examples |= {
-                name: x for name, x in json.loads(batch.text_of(row)).items() if name in names and x is not None
-            }
+            record = json.loads(batch.text_of(row))
+            examples |= {name: record[name] for name in record.keys() & examples.keys() if record[name] is not None}
     for column in batch.frame:
-        if column.name in names and column.count():
+        if column.name in examples and column.count():
             examples[column.name] = to_python(column.drop_nulls().head(1))[0]
-    return examples
+    return {name: python_text(value) for name, value in examples.items()}
