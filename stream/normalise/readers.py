@@ -21,7 +21,7 @@ class Readers:
 
     def __init__(self, settings: InputSettings, live: bool) -> None:
         self.numbers, self.times = NumberReader(settings.decimal or ("." if live else None)), TimeReader(settings, live)
-        self.iso_times = TimeReader(InputSettings(), live=True)  # for SQL's inputs, of which nothing is to be learned
+        self.lone_times = TimeReader(settings, live=True)  # for SQL, whose result must depend on one row alone
         self.by_kind = {
             "id": Reader(values.read_id, "is not an id, which is text or a number with all its digits"),
             "category": Reader(values.read_category, "is not text or a number with all its digits"),

@@ -7,7 +7,7 @@ import polars as pl
 
 from nextwatch.core.jit import Array
 from nextwatch.stream.normalise.readers import Readers
-from nextwatch.stream.normalise.values import is_nested, is_textual, read_flag, read_text, split_list, where
+from nextwatch.stream.normalise.values import is_nested, is_textual, read_flag, read_text, split_list
 
 # Inferred types. A long integer is one that a float cannot hold; a number is any other, such as 1.5 or 007.
 ABSENT, INTEGER, LONG, NUMBER, FLAG, TEXT, DATE, TIME, LIST, INTEGER_LIST, NUMBER_LIST, TYPED = range(12)
@@ -64,9 +64,9 @@ class SqlInput:
     def times(self) -> pl.Series:
         """In UTC, but with no zone, like SQL's TIMESTAMP."""
         if not is_textual(self.column):
-            return self._readers.iso_times(self.column).cast(pl.Datetime("us"))
-        distinct = self.text.filter(self.text.str.contains(_DATE)).unique()  # A date is often the same in every row.
-        times = self._readers.iso_times(distinct)
+            return self._readers.lone_times(self.column).cast(pl.Datetime("us"))
+        distinct = self.text.drop_nulls().unique()  # A date is often the same in every row.
+        times = self._readers.lone_times(distinct)
         return self.text.replace_strict(distinct, times, default=None, return_dtype=pl.Int64).cast(pl.Datetime("us"))
 
     @functools.cached_property

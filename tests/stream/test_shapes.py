@@ -245,6 +245,8 @@ OF_TIMES = [
     ("ts", "DATE(t)", AT_TEN - 36_000 * 10**6),
     ("ts", "CAST(concat(day, ' ', '10:00') AS TIMESTAMP)", AT_TEN),
     ("ts", "CAST(epoch AS TIMESTAMP)", AT_TEN),
+    ("ts", "epoch + INTERVAL '1 second'", AT_TEN + 10**6),
+    ("age", "EXTRACT(hour FROM epoch)", 10),
     ("ts", "greatest(t, day)", AT_TEN),
     ("age", "EXTRACT(hour FROM t)", 10),
     ("age", "date_part('day', day)", 14),
