@@ -10,8 +10,9 @@ import polars as pl
 from river import drift
 
 from nextwatch.config import Config
+from nextwatch.core.jit import Array
 from nextwatch.core.schedule import Schedule
-from nextwatch.core.settings import NO_TIME, SECOND
+from nextwatch.core.settings import NO_TIME, SECOND, micros
 from nextwatch.evaluation import measures
 from nextwatch.evaluation.predictions import PendingPredictions, distinct_watches, first_impressions, rank_watches
 from nextwatch.evaluation.ratios import Ratio, Ratios
@@ -64,6 +65,7 @@ class Monitor:
         self._ranks: list[pl.DataFrame] = []
         self._covered: set[int] = set()
         self._predictions, self._closed = PendingPredictions(1, config, pipeline.features), 0
+        self._config, self._filled = config, deque[int]()  # the stream's clock when each waiting round was complete
         self._lists = ServedLists(config, pipeline.features, LISTS, ranks)
         self._served: measures.Figures = {}
         self._impression_allowance = _Allowance(IMPRESSIONS_PER_SECOND, IMPRESSIONS)
@@ -149,11 +151,20 @@ class Monitor:
             if auc is not None and baseline is not None:
                 self._gains["auc"].append((auc - 0.5, baseline - 0.5, table["event"][0]))
             self._closed += IMPRESSIONS
-        for _ in range(queue.count_before(np.array([self._pipeline.oldest_impression]))[0] // IMPRESSIONS):
+        self._filled.extend([self._pipeline.features.now] * (len(queue) // IMPRESSIONS - len(self._filled)))
+        while self._filled and self._has_ended(queue.live()[0][:IMPRESSIONS]):
+            self._filled.popleft()
             table = self._predictions.table(0, 0, IMPRESSIONS)
             self._record(measures.of_time_and_actions(table) | measures.totals(table))
             queue.drop(IMPRESSIONS)
             self._closed = max(self._closed - IMPRESSIONS, 0)
+
+    def _has_ended(self, impressions: Array) -> bool:
+        """Whether the longest video of the oldest round would have ended, had it been started as the horizon did."""
+        join, pipeline = self._config.join, self._pipeline
+        self._filled[0] = min(self._filled[0], pipeline.features.now)  # The clock may have been misled then.
+        longest = min(float(np.fmax.reduce(impressions["duration"], initial=0)), self._config.input.max_watch_time)
+        return self._filled[0] + micros(join.window + join.horizon + longest) < pipeline.clock.watermark
 
     def _record(self, ratios: Ratios) -> measures.Figures:
         """Take in one round, and return its figures."""
