@@ -40,7 +40,10 @@ from nextwatch.stream.normalise.values import nulls_like, unreadable, where
 _ACROSS_ROWS = re.compile(r"(?i)\b(over|min|max|sum|avg|count|median|first|last|stddev|variance|array_agg)\s*\(")
 # These take a value of any type, and would write a time otherwise than the input has it.
 _JOINS_TEXT = re.compile(r"(?i)\|\||\bconcat\w*\s*\(|(\bas\s|::)\s*(varchar|text|string|char)")
-_TAKES_TIMES = re.compile(r"(?i)\binterval\b|\b(date_\w+|extract|strftime)\s*\(|\b(date|timestamp)\b")
+_TAKES_TIMES = re.compile(
+    r"(?i)\b(interval|date|timestamp\w*)\b"
+    r"|\b(date|day|week|year|month|quarter|hour|minute|second|extract|strftime)\w*\s*\("
+)
 _TAKES_LISTS = re.compile(r"(?i)\[|\b(array_\w+|cardinality|any|all)\s*\(")
 _LIST_CASTS = {LIST: "lists", INTEGER_LIST: "integer_lists", NUMBER_LIST: "float_lists"}
 _FAMILIES = {TEXT: "text", DATE: "time", TIME: "time"} | dict.fromkeys((INTEGER, LONG, NUMBER, FLAG), "number")
@@ -178,8 +181,8 @@ class SqlExpression:
             times = ("dates", "times") if inferred == DATE else ("times", "zoned_times")
             return ("text", *times) if self._joins_text or (textual and not self._compares) else (*times, "text")
         if inferred in _LIST_CASTS and (self._takes_lists or column.dtype.is_nested()):
-            as_text = () if column.dtype.is_nested() else ("text",)
-            return *dict.fromkeys([_LIST_CASTS[inferred], *_LIST_CASTS.values()]), *as_text
+            as_text = "json" if column.dtype.is_nested() else "text"
+            return *dict.fromkeys([_LIST_CASTS[inferred], *_LIST_CASTS.values()]), as_text
         casts = self._scalar_casts(column.name, inferred, types, textual)
         if inferred == ABSENT and not {DATE, TIME}.isdisjoint(types):
             casts = ("text", "times", *casts) if textual or self._joins_text else ("times", *casts)

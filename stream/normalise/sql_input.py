@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from nextwatch.core.jit import Array
+from nextwatch.stream.formats.text import python_text
 from nextwatch.stream.normalise.readers import Readers
 from nextwatch.stream.normalise.values import is_nested, is_textual, read_flag, read_text, split_list
 
@@ -17,6 +18,7 @@ _DATE = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _TIME = _DATE + r"[Tt ][0-9]{2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)?\s?([Zz]|UTC|[-+][0-9]{2}(:?[0-9]{2})?)?$"
 _DTYPES: dict[str, pl.DataType | type[pl.DataType]] = {
     "text": pl.String,
+    "json": pl.String,
     "integers": pl.Int128,
     "floats": pl.Float64,
     "flags": pl.Boolean,
@@ -43,6 +45,10 @@ class SqlInput:
     @functools.cached_property
     def text(self) -> pl.Series:
         return read_text(self.column)
+
+    @functools.cached_property
+    def json(self) -> pl.Series:
+        return pl.Series(self.column.name, list(map(python_text, self.column.to_list())), pl.String)
 
     @functools.cached_property
     def flags(self) -> pl.Series:
