@@ -308,13 +308,24 @@ def preview(
     count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many events to show of each.")] = 10,
     items: Items = None,
     users: Users = None,
+    brokers: Brokers = None,
+    topics: Topics = None,
     maps: Maps = None,
 ) -> None:
     """Show the first events of files or topics as they are understood, with rejections and unused columns."""
-    settings = common.configure(maps)
-    from nextwatch.stream.sources.preview import preview_files
+    settings = common.configure(maps, brokers)
+    from nextwatch.stream.sources.preview import preview_files, preview_topics
 
-    previews = [vars(one) for one in preview_files(settings, logs or [], items or [], users or [], count)]
+    if (brokers or topics) and (logs or items or users):
+        raise ConfigError("give either files or topics, not both")
+    sources = settings.sources.values()
+    only_topics = any(one.topic for one in sources) and not (
+        logs or items or users or any(one.files for one in sources)
+    )
+    if brokers or topics or only_topics:
+        previews = list(map(vars, preview_topics(settings, topics or [], count)))
+    else:
+        previews = list(map(vars, preview_files(settings, logs or [], items or [], users or [], count)))
     if common.as_json:
         print(json.dumps(previews))
     else:

@@ -19,6 +19,8 @@ from nextwatch.stream.schema import ACCEPTED, FATES, FILTERED, REJECTED
 from nextwatch.stream.settings import StreamSettings
 from nextwatch.stream.sources.files.logs import LogFile
 from nextwatch.stream.sources.files.replay import find_logs, optional_maps
+from nextwatch.stream.sources.kafka.preview import first_batches
+from nextwatch.stream.sources.ordering import stack
 
 FILES_PER_SOURCE = 3
 MESSAGES = 1000  # So many of a topic are judged, even if fewer are shown.
@@ -52,6 +54,22 @@ def preview_files(
         yield _preview_file(file, count, optional)
     if rest := len(files) - shown.total():
         log.info("%d more files are not shown", rest)
+
+
+def preview_topics(settings: StreamSettings, topics: Sequence[str], count: int) -> Iterator[Preview]:
+    """A preview of the oldest messages of these topics, and of those that the sources name."""
+    batches: dict[Normaliser, list[DecodedBatch]] = {}
+    for normaliser, batch in first_batches(settings, topics, max(count, MESSAGES)):
+        batches.setdefault(normaliser, []).append(batch)
+    for normaliser, of_each_schema in batches.items():
+        preview = Preview(normaliser.label)
+        for batch in of_each_schema:
+            preview.unused = _unused(normaliser, batch) | preview.unused
+        events = stack(list(map(normaliser.normalise, of_each_schema)))
+        _describe(events.sort("_position", maintain_order=True), count, preview)
+        yield preview
+    named = [*topics, *(topic for source in settings.sources.values() for topic in source.topic)]
+    yield from (Preview(topic) for topic in dict.fromkeys(named) if all(one.name != topic for one in batches))
 
 
 def _preview_file(file: LogFile, count: int, optional_maps: list[str]) -> Preview:

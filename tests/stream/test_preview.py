@@ -1,12 +1,15 @@
 """The command that shows how the first events are understood."""
 
 import json
+import time
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
 import pytest
+from kafka import KafkaProducer
 
-from harness.helpers import START, nextwatch
+from harness.helpers import START, nextwatch, send
 
 ROWS = [
     {"at": START, "user_id": "bot", "video": "a", "played": 1, "note": None},
@@ -42,6 +45,29 @@ def test_a_preview_of_a_file_has_events_reasons_and_unused_columns(kind, first):
     assert preview["source"] == f"log.{kind} (sources.plays)"
     assert_understood(preview, first)
     assert sorted(path.name for path in Path().iterdir()) == [f"log.{kind}", "my.toml"]
+
+
+def test_a_preview_of_a_topic_is_the_same_and_commits_nothing(broker, new_topic):
+    topic, empty, group = new_topic(1), new_topic(1), "previewing"
+    send(broker, topic, ROWS)
+    Path("my.toml").write_text(f'{RULES}topic = "{topic}"\n[kafka]\nbrokers = "{broker.address}"\ngroup = "{group}"')
+    [preview] = nextwatch("preview", "-c", "my.toml", "-n", 2, "--json").json
+    assert preview["source"] == f"{topic} (sources.plays)"
+    assert_understood(preview, 0)
+    assert f"{empty}: it has no events" in nextwatch("preview", "-c", "my.toml", "--topic", empty).out
+    with broker.admin() as admin:
+        assert group not in str(admin.list_groups())
+
+
+def test_csv_messages_are_read_with_the_records_time_and_key_beside_columns_of_like_names(broker, new_topic):
+    with KafkaProducer(bootstrap_servers=broker.address) as producer:
+        producer.send(topic := new_topic(1), b"ann;noon;v", b"1", timestamp_ms=(sent := int(time.time()) - 60) * 1000).get()
+    source = {"topic": topic, "columns": '["user_id", "time", "key"]', "separator": ";", "map.ts": "_time"}
+    sets = [f"--set=sources.a.{key}={value}" for key, value in source.items()]
+    [preview] = nextwatch("preview", "--brokers", broker.address, *sets, "--map=item_id=key || _key", "--json").json
+    assert preview["unused"] == {"time": "noon"} and preview["counts"]["accepted"] == 1
+    event = preview["events"][0]["event"]
+    assert (event["item_id"], datetime.fromisoformat(event["ts"]).timestamp()) == ("v1", sent)
 
 
 @pytest.mark.parametrize("kind", ["ndjson", "csv"])
