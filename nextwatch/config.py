@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
+from nextwatch.core.buckets import is_url
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.settings import Duration, Settings
 from nextwatch.index_updater.settings import IndexSettings
@@ -23,6 +24,18 @@ class CheckpointSettings(Settings):
 
 class PublishSettings(Settings):
     every: Duration = 0.5
+
+
+class StorageSettings(Settings):
+    remote: str | None = None
+    lease: Duration = Field(20, ge=1)
+
+    @field_validator("remote")
+    @classmethod
+    def _is_a_bucket(cls, url: str | None) -> str | None:
+        if url and not is_url(url):
+            raise ValueError("write s3://bucket/prefix, gs://bucket/prefix or az://container/prefix")
+        return url or None
 
 
 class RanksSettings(Settings):
@@ -65,6 +78,7 @@ class Config(BaseSettings, StreamSettings):
     index: IndexSettings = IndexSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     publish: PublishSettings = PublishSettings()
+    storage: StorageSettings = Field(StorageSettings(), exclude=True)  # A model does not say where it is kept.
     serving: ServingSettings = ServingSettings()
     feeds: dict[str, Feed] = Field({})
     metrics: MetricsSettings = MetricsSettings()

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,8 +12,8 @@ from nextwatch.core.errors import NextwatchError
 from nextwatch.core.state import unnest
 from nextwatch.model import Model
 from nextwatch.storage.compatibility import fitted, fitting, for_serving
-from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.forgets import Forgets, reflected
+from nextwatch.storage.reading import StoredModel
 from nextwatch.storage.snapshot import Damaged, Snapshot
 from nextwatch.stream.features.store import FeatureStore
 
@@ -42,15 +41,16 @@ class Follower(Servable):
     `own` are the server's own settings.
     """
 
-    def __init__(self, directory: ModelDirectory, own: Config | None) -> None:
+    def __init__(self, directory: StoredModel, own: Config | None) -> None:
         self._directory, self._own = directory, own
+        directory.refresh()
         self._seen_at = directory.published.written_at()
         # The log is read before the snapshot, as it is shortened once older snapshots are gone.
         self._forget_files, self._forgets = directory.forgets.numbers(), Forgets.read(directory.forgets)
         snapshot = directory.published.newest()
         if snapshot is None:
             raise NextwatchError(
-                f"{directory.path} holds no published model; train one with `nextwatch replay` or `nextwatch run`"
+                f"{directory.location} holds no published model; train one with `nextwatch replay` or `nextwatch run`"
             )
         config = for_serving(snapshot.document["config"], own)
         features = FeatureStore(config)
@@ -65,8 +65,10 @@ class Follower(Servable):
         self._broken_at: int | None = None
         self._reflected = reflected(snapshot.document)
         del snapshot
-        for delta in self._deltas():
-            self._apply(delta)
+        while deltas := self._next_deltas():
+            for delta in deltas:
+                self._apply(delta)
+        self._read_forgets()
         self._hide_forgotten()
         if weights := self._directory.pin.get() or self._stand_in:
             self._load_weights(weights)
@@ -74,14 +76,18 @@ class Follower(Servable):
 
     def caught_up(self, lock: AbstractContextManager[Any], briefly: bool = False) -> Follower:
         """Apply new deltas under `lock`, and return this follower; or load a new one, if deltas cannot lead there."""
+        self._directory.refresh(if_due=briefly)
+        self._read_forgets()  # Nothing is read under the lock, as requests would then wait for a slow store.
         with lock:  # First, as it holds even if no newer version can be loaded.
             self._hide_forgotten()
         while True:
-            deltas = list(itertools.islice(self._deltas(), DELTAS_AT_ONCE))
+            deltas = self._next_deltas()
             pinned, stand_ins = self._directory.pin.get(), [delta.document["stand_in"] for delta in deltas]
             wanted = {pinned or version for version in stand_ins or [self._stand_in]}
             if wanted != {self.weights} or (not deltas and self._missed_snapshot()):
                 return Follower(self._directory, self._own)
+            if deltas:
+                self._read_forgets()
             with lock:
                 for delta in deltas:
                     self._apply(delta)
@@ -92,11 +98,13 @@ class Follower(Servable):
             if len(deltas) < DELTAS_AT_ONCE or briefly:
                 return self
 
-    def _hide_forgotten(self) -> None:
-        """Treat as unknown the users whose forget is logged, but who are still in this version."""
+    def _read_forgets(self) -> None:
         if (files := self._directory.forgets.numbers()) != self._forget_files:
             new = Forgets.read(self._directory.forgets).after(self._forgets.total)
             self._forget_files, self._forgets = files, self._forgets.plus(new.records)._replace(total=new.total)
+
+    def _hide_forgotten(self) -> None:
+        """Treat as unknown the users whose forget is logged, but who are still in this version."""
         self._forgets = self._forgets.after(self._reflected)
         self.features.forgotten = np.sort(self._forgets.records["user"])
 
@@ -107,19 +115,19 @@ class Follower(Servable):
         elif not (indexer.tuner.finish_rebuild() or indexer.index.lists):
             indexer.tuner.tune()  # The trainer's centroids are not for these weights.
 
-    def _deltas(self) -> Iterator[Snapshot]:
-        number = self.version + 1
-        while number != self._broken_at and self._directory.deltas.has(number):
-            try:
-                delta = self._directory.deltas.read(number)
-            except Damaged as error:
-                log.error("%s; staying with version %d until the next snapshot", error, number - 1)
-                self._broken_at = number
-                return
-            if delta is None or delta.document["lineage"] != self._lineage:
-                return
-            yield delta
-            number += 1
+    def _next_deltas(self) -> list[Snapshot]:
+        store, following = self._directory.deltas, range(self.version + 1, self.version + 1 + DELTAS_AT_ONCE)
+        numbers = list(itertools.takewhile(lambda number: number != self._broken_at and store.has(number), following))
+        deltas: list[Snapshot] = []
+        try:
+            for delta in store.read_each(numbers):
+                if delta is None or delta.document["lineage"] != self._lineage:
+                    break
+                deltas.append(delta)
+        except Damaged as error:
+            self._broken_at = numbers[len(deltas)]
+            log.error("%s; staying with version %d until the next snapshot", error, self._broken_at - 1)
+        return deltas
 
     def _apply(self, delta: Snapshot) -> None:
         self.features.patch(unnest("features", delta.state))

@@ -21,7 +21,7 @@ from nextwatch.serving.objectives import Objectives
 from nextwatch.serving.plan import Plan, Planner
 from nextwatch.serving.shaping import Scored
 from nextwatch.serving.steps import Batch, Steps
-from nextwatch.storage.directory import ModelDirectory
+from nextwatch.storage.opening import open_model
 from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.requests import RequestReader, used_columns
 
@@ -50,8 +50,11 @@ class Recommender:
 
     @classmethod
     def open(cls, path: str | Path, config: Config | None = None) -> Recommender:
-        """The newest version published in a model directory. Of `config`, `serving`, `feeds` and modules count."""
-        return cls(Follower(ModelDirectory(path), config))
+        """The newest version published in a model directory, or at a URL such as `s3://bucket/prefix`.
+
+        Of `config`, `serving`, `feeds` and modules count.
+        """
+        return cls(Follower(open_model(path), config))
 
     @property
     def version(self) -> int:

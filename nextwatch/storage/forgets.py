@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.jit import Array
+from nextwatch.storage.reading import SnapshotReader
 from nextwatch.storage.snapshot import Document
 from nextwatch.storage.store import SnapshotStore
 from nextwatch.stream.screening.tombstones import FORGET
@@ -24,7 +25,7 @@ class Forgets(NamedTuple):
     total: int  # how many there have ever been, up to the last of these
 
     @classmethod
-    def read(cls, store: SnapshotStore) -> Forgets:
+    def read(cls, store: SnapshotReader) -> Forgets:
         found = store.newest()
         return cls(found.state["records"], reflected(found.document)) if found else cls(np.zeros(0, FORGET), 0)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nextwatch.console import iso_time
 from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.storage.directory import ModelDirectory
+from nextwatch.storage.reading import StoredModel
 from nextwatch.storage.snapshot import Damaged
 
 NEWEST = 3
@@ -28,7 +29,7 @@ class KeptWeights(NamedTuple):
         return {"version": self.version, "kept_at": iso_time(self.at), "events_read": self.events}
 
 
-def kept_weights(directory: ModelDirectory) -> list[KeptWeights]:
+def kept_weights(directory: StoredModel) -> list[KeptWeights]:
     """Newest first."""
     kept = []
     for number in directory.weights.numbers():
@@ -50,7 +51,7 @@ def thin_out(directory: ModelDirectory, also: Iterable[int] = ()) -> None:
     store.remove([number for number in numbers if number not in staying])
 
 
-def roll_back(directory: ModelDirectory, version: int | None, trainer: bool) -> KeptWeights:
+def roll_back(directory: StoredModel, version: int | None, trainer: bool) -> KeptWeights:
     """Pin servers to kept weights, and ask the `trainer` to go back too. With no `version`, go one step back."""
     kept = kept_weights(directory)
     if version is not None:
@@ -61,7 +62,7 @@ def roll_back(directory: ModelDirectory, version: int | None, trainer: bool) -> 
         checkpoint = directory.checkpoints.newest(with_state=False)
         fitting = [one for one in kept if not checkpoint or one.events != checkpoint.document["status"]["events_read"]]
     if not fitting and version is None:
-        raise NextwatchError(f"{directory.path} holds no earlier weights")
+        raise NextwatchError(f"{directory.location} holds no earlier weights")
     if not fitting:
         versions = ", ".join(str(one.version) for one in kept) or "none"
         raise ConfigError(f"--to {version}: those weights were not kept. The kept versions are: {versions}.")

@@ -2,10 +2,12 @@
 
 import fcntl
 import time
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from nextwatch.core.errors import ConfigError, NextwatchError
-from nextwatch.storage.directory import ModelDirectory
+
+if TYPE_CHECKING:
+    from nextwatch.storage.directory import ModelDirectory
 
 
 def lock(directory: ModelDirectory) -> IO[str]:

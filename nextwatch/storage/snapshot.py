@@ -6,7 +6,7 @@ stored as bytes. The metadata holds the format's number, a JSON document, and ea
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import crc32c
 import numpy as np
@@ -45,6 +45,10 @@ def number_of(name: str) -> int:
     return int(name.partition(".")[0])
 
 
+def file_name(number: int, rank: int = 0) -> str:
+    return f"{number:09d}{f'.{rank}' if rank else ''}.safetensors"
+
+
 def size_of(state: State) -> int:
     return sum(array.nbytes for array in state.values())
 
@@ -66,13 +70,17 @@ def write(path: Path, document: Document, state: State) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # Whoever may read the folder may serve from it.
 
 
-def read(path: Path, with_state: bool = True) -> Snapshot:
-    """Raises FileNotFoundError if it is not there, and Damaged if it is not as it was written."""
+def read(path: Path, with_state: bool = True, origin: str | None = None) -> Snapshot:
+    """Raises FileNotFoundError if it is not there, and Damaged if it is not as it was written.
+
+    `origin` is the name to go by, if that is not `path`.
+    """
+    origin = origin or str(path)
     path.open().close()  # safetensors reports a file that it may not read as missing.
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            contents = _contents(path, metadata)
+            contents = _contents(origin, metadata)
             state = {}
             for name, (description, shape, checksum) in contents["arrays"].items() if with_state else ():
                 blob = _bytes(file.get_tensor(name))
@@ -80,22 +88,27 @@ def read(path: Path, with_state: bool = True) -> Snapshot:
                     raise ValueError(f"the checksum of {name} is wrong")
                 state[name] = blob.view(np.lib.format.descr_to_dtype(description)).reshape(shape)
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise Damaged(f"{path} is damaged ({error})") from None
+        raise Damaged(f"{origin} is damaged ({error})") from None
     if state and int(metadata["format"]) < FORMAT:
         from nextwatch.storage.migration import migrated  # It needs torch, which `status` must not wait for.
 
         state = migrated(contents["document"], state)
-    return Snapshot(number_of(path.name), contents["document"], state)
+    return Snapshot(number_of(Path(origin).name), contents["document"], state)
+
+
+def read_open(file: IO[bytes], origin: str, with_state: bool = True) -> Snapshot:
+    """From an open file, which need not have a name any longer. safetensors reads only by path."""
+    return read(Path(f"/dev/fd/{file.fileno()}"), with_state, origin)
 
 
 def _bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _contents(path: Path, metadata: dict[str, str]) -> Any:
+def _contents(origin: str, metadata: dict[str, str]) -> Any:
     if int(metadata["format"]) > FORMAT:
         raise NextwatchError(
-            f"{path} has format {metadata['format']}, and this nextwatch reads up to {FORMAT}; upgrade nextwatch"
+            f"{origin} has format {metadata['format']}, and this nextwatch reads up to {FORMAT}; upgrade nextwatch"
         )
     if str(crc32c.crc32c(metadata["contents"].encode())) != metadata["checksum"]:
         raise ValueError("the checksum of its table of contents is wrong")

@@ -2,14 +2,12 @@
 
 import json
 import time
-from typing import Any
 
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.files import replacing
 from nextwatch.storage.directory import ModelDirectory
-from nextwatch.storage.lock import is_locked
-
-Status = dict[str, Any]
+from nextwatch.storage.reading import Status as Status
+from nextwatch.storage.reading import StoredModel
 
 
 def write_status(directory: ModelDirectory, status: Status) -> None:
@@ -20,18 +18,18 @@ def write_status(directory: ModelDirectory, status: Status) -> None:
         raise NextwatchError(f"cannot write to {directory.path}: {error}. What was saved before is intact.") from None
 
 
-def read_status(directory: ModelDirectory) -> Status:
+def read_status(directory: StoredModel) -> Status:
     """What the running trainer last reported or, if none is running, the status in the newest checkpoint."""
-    if (running := is_locked(directory)) and directory.status.exists():
-        status = json.loads(directory.status.read_text())
-    elif checkpoint := directory.checkpoints.newest(with_state=False):
+    running = directory.has_trainer()
+    if not (status := directory.report() if running else None):
+        if not (checkpoint := directory.checkpoints.newest(with_state=False)):
+            starting = " yet; its trainer is starting" if running else ""
+            raise NextwatchError(f"{directory.location} holds no model{starting}")
         status = checkpoint.document["status"]
-    else:
-        raise NextwatchError(f"{directory.path} holds no model" + (" yet; its trainer is starting" if running else ""))
     return {"running": running} | with_ages(status, directory)
 
 
-def with_ages(status: Status, directory: ModelDirectory) -> Status:
+def with_ages(status: Status, directory: StoredModel) -> Status:
     """Add what can change after a report: the pin, and the ages in seconds of the watermark and the newest files."""
     now, status = time.time(), status | {"pinned": directory.pin.get()}
     times = {

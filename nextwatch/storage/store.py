@@ -1,7 +1,6 @@
 """A folder of numbered snapshots, each of which appears whole or not at all."""
 
 import contextlib
-import logging
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -14,14 +13,13 @@ from nextwatch.core.forked import Forked
 from nextwatch.core.state import State
 from nextwatch.core.team import ALONE, Team
 from nextwatch.storage import snapshot
+from nextwatch.storage.reading import SnapshotReader
 from nextwatch.storage.snapshot import Damaged, Document, Snapshot, number_of
 
 _NUMBER = "[0-9]" * 9
 
-log = logging.getLogger(__name__)
 
-
-class SnapshotStore:
+class SnapshotStore(SnapshotReader):
     """Writes snapshots atomically, and reads the newest that is not damaged. With `keep`, only so many stay.
 
     A snapshot is written under a temporary name, and committed by a rename. Each rank of a `team` writes one part of
@@ -31,14 +29,14 @@ class SnapshotStore:
     """
 
     def __init__(self, folder: Path, keep: int | None = None, durable: bool = True, team: Team = ALONE) -> None:
+        super().__init__(str(folder))
         self.folder, self._keep, self._durable, self._team = folder, keep, durable, team
         self.fork_above = math.inf  # bytes. A larger snapshot is written in the background, by a forked process.
+        self.on_commit: Callable[[], None] = lambda: None
         self._writing: tuple[Forked, int, Callable[[], None]] | None = None
-        self._damaged: set[int] = set()
         self._prepared = False
 
     def numbers(self) -> list[int]:
-        """Newest first."""
         return sorted((number_of(name) for name in listed(self.folder, f"{_NUMBER}.safetensors")), reverse=True)
 
     def has(self, number: int) -> bool:
@@ -46,10 +44,9 @@ class SnapshotStore:
         return bool(listed(self.folder, self.path(number).name))
 
     def path(self, number: int, rank: int = 0) -> Path:
-        return self.folder / f"{number:09d}{f'.{rank}' if rank else ''}.safetensors"
+        return self.folder / snapshot.file_name(number, rank)
 
     def written_at(self) -> float | None:
-        """When the newest snapshot was written."""
         for number in self.numbers():
             with contextlib.suppress(FileNotFoundError):
                 return self.path(number).stat().st_mtime
@@ -138,40 +135,13 @@ class SnapshotStore:
             self._team.barrier()
         if self._keep:
             self.remove([*self._damaged, *[old for old in self.numbers() if old not in self._damaged][self._keep :]])
+        self.on_commit()
 
-    def read(self, number: int, with_state: bool = True) -> Snapshot | None:
-        """A snapshot with the parts of all ranks, or None if it is not there."""
+    def read_part(self, number: int, rank: int, with_state: bool) -> Snapshot:
+        path = self.path(number, rank)
         try:
-            found = snapshot.read(self.path(number), with_state)
-            ranks = range(1, found.ranks if with_state else 1)
-            return found._replace(parts=tuple(self.part(number, rank) for rank in ranks))
+            return snapshot.read(path, with_state)
         except FileNotFoundError:
-            return None
-
-    def part(self, number: int, rank: int) -> State:
-        try:
-            return snapshot.read(self.path(number, rank)).state
-        except FileNotFoundError:
-            if self.path(number).exists():
-                raise Damaged(f"{self.path(number, rank)} is missing") from None
+            if self.path(number).exists() if rank else path.is_symlink():
+                raise Damaged(f"{path} is missing") from None
             raise
-
-    def newest(self, with_state: bool = True) -> Snapshot | None:
-        """The newest snapshot that is not damaged, or None if the store is empty."""
-        return self.newest_by(partial(self.read, with_state=with_state))
-
-    def newest_by(self, read: Callable[[int], Snapshot | None]) -> Snapshot | None:
-        """The newest snapshot for which `read` does not raise `Damaged`."""
-        self._damaged.clear()
-        while numbers := [number for number in self.numbers() if number not in self._damaged]:
-            try:
-                if found := read(numbers[0]):
-                    return found
-                if self.path(numbers[0]).is_symlink():
-                    self._damaged.add(numbers[0])  # Otherwise it was pruned a moment ago, and a newer one is there.
-            except Damaged as error:
-                log.error("%s; falling back to the one before", error)
-                self._damaged.add(numbers[0])
-        if self._damaged:
-            raise NextwatchError(f"every snapshot in {self.folder} is damaged; restore one from a backup")
-        return None

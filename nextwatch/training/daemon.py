@@ -86,7 +86,10 @@ class Daemon:
             self._check_input(MIN_DOUBTED)
             trainer.publisher.abandon_writes()
             trainer.directory.checkpoints.abandon()  # The last one replaces it, and a stop must not wait for both.
-            trainer.checkpoint()
+            trainer.checkpoint(wait=False)
+            trainer.directory.checkpoints.finish_write(wait=True)
+            if trainer.mirror:  # Whatever does not reach the bucket in time is still in Kafka.
+                trainer.mirror.stops_quickly = stop.is_set()
 
     def _start_monitor(self) -> None:
         trainer = self._trainer
@@ -108,6 +111,7 @@ class Daemon:
             self._last_event = self._last_tick = now
         elif now - self._last_tick >= IDLE_AFTER:
             self._pass_time(now)
+        self._policy.quiet_for = now - self._last_event
 
     def _learn(self, events: pl.DataFrame) -> None:
         trainer, event_counts = self._trainer, self._trainer.pipeline.event_counts

@@ -4,21 +4,35 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from nextwatch.config import StorageSettings
 from nextwatch.core.errors import NextwatchError
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.lock import lock
+from nextwatch.storage.remote.mirror import Mirror
+from nextwatch.storage.remote.origin import note_detached
 
 
 class Guard:
-    """Holds the lock of the model directory until `close`, and a `mutex` around each use of the trainer's state.
+    """Holds the directory's lock and the bucket's lease until `close`, and a `mutex` around each use of the state.
 
     A step that raises leaves the state half changed. The trainer has then `failed` for good, so that this state is
     never checkpointed or published.
     """
 
-    def __init__(self, directory: ModelDirectory, mutex: threading.RLock) -> None:
+    def __init__(self, directory: ModelDirectory, storage: StorageSettings, mutex: threading.RLock) -> None:
         self.mutex, self.failed, self.closed = mutex, False, False
-        self._lock_file = lock(directory) if directory.team.leads else None
+        self.mirror: Mirror | None = None  # The leader has one, if there is a bucket.
+        with contextlib.ExitStack() as held:
+            if directory.team.leads:
+                held.enter_context(lock(directory))
+                if storage.remote:
+                    self.mirror = held.enter_context(
+                        contextlib.closing(Mirror(storage.remote, directory, storage.lease))
+                    )
+                    self.mirror.open()
+                else:
+                    note_detached(directory)
+            self._held = held.pop_all()
 
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:
@@ -35,7 +49,12 @@ class Guard:
             yield
             self.failed = False
 
+    def check_lease(self) -> None:
+        """Fail the trainer if another has taken over the bucket."""
+        if self.mirror:
+            with self.step():
+                self.mirror.check()
+
     def close(self) -> None:
         self.closed = True
-        if self._lock_file:
-            self._lock_file.close()
+        self._held.close()

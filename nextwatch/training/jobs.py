@@ -36,9 +36,11 @@ class Jobs:
     def run_due(self) -> None:
         trainer, policy = self._trainer, self._trainer.policy
         self._publishing.share = self._indexing.share = policy.time_share()
+        trainer.guard.check_lease()
         trainer.rewind_if_asked()
         trainer.publisher.finish_writes()
-        self._publishing.run_if_due(lambda: trainer.publish(wait=False))
+        if policy.may_publish():
+            self._publishing.run_if_due(lambda: trainer.publish(wait=False))
         if trainer.team.leads and policy.refreshes_index():
             self._indexing.run_if_due(lambda: trainer.refresh_index(briefly=True))
         store_is_free = trainer.directory.checkpoints.finish_write()
@@ -74,6 +76,7 @@ class Jobs:
                 self._erase(urgently=True)
                 self._wait_for_writes()
             trainer.eraser.tidy()
+            self._finish_uploads()
         finally:
             if trainer.team.size == 1:  # The checkpoint is worth having even if publishing fails.
                 checkpoints.finish_write(wait=True)
@@ -94,6 +97,17 @@ class Jobs:
 
         trainer.eraser.replace_stale(checkpoint, lambda: trainer.publish(wait=False, whole=True), urgently)
         trainer.eraser.tidy()
+
+    def _finish_uploads(self) -> None:
+        """A forget stays in the log until the bucket reflects it too, so it takes two rounds and is never hurried."""
+        trainer, mirror = self._trainer, self._trainer.mirror
+        if len(trainer.eraser.forgets.records):
+            if mirror:
+                mirror.stops_quickly = False
+                mirror.finish()
+            trainer.eraser.tidy()
+        if mirror:
+            mirror.finish()
 
     def _wait_for_writes(self) -> None:
         self._trainer.publisher.finish_writes(wait=True)

@@ -18,7 +18,7 @@ from nextwatch.core.errors import ConfigError
 from nextwatch.storage.status import Status
 from nextwatch.stream.schema import FATES
 
-ALERTS = ("kafka", "stalled", "no_watches", "join_full", "drift", "held_back")
+ALERTS = ("kafka", "stalled", "no_watches", "join_full", "drift", "held_back", "remote")
 UNHEALTHY = {"kafka", "stalled"}
 _GAUGES = {
     "lag": ("lag_messages", "Messages at the broker that have not been learned from."),

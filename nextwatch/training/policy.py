@@ -1,6 +1,7 @@
 """All that differs between batch training, from files or frames, and live training from Kafka."""
 
 import contextlib
+import time
 from typing import TYPE_CHECKING
 
 from nextwatch.storage.snapshot import Damaged
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 
 BATCH_SHARE, LIVE_SHARE = 0.05, 0.5  # of the time, that publishing or the index may take
 BACKLOG = 100_000  # messages. With this much lag, catching up does more for freshness than publishing.
+QUIET_PUBLISH_EVERY = 30  # seconds, at most
 FORK_ABOVE = 64 * 2**20  # bytes. A smaller snapshot is written before a fork would pay.
 
 
@@ -33,6 +35,9 @@ class BatchPolicy:
         """A small index is refreshed only when it is searched. A large one needs its centroids trained meanwhile."""
         return self._trainer.model.indexer.large
 
+    def may_publish(self) -> bool:
+        return True
+
     def may_checkpoint(self) -> bool:
         return True
 
@@ -48,7 +53,7 @@ class LivePolicy(BatchPolicy):
     """Puts freshness first: no write holds up training, and a quick stop counts for more than a tidy one."""
 
     fork_factor = 1
-    lag = BACKLOG  # messages; the daemon keeps it up to date
+    lag, quiet_for = BACKLOG, 0.0  # messages, and seconds since the last; the daemon keeps them up to date
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
@@ -64,6 +69,13 @@ class LivePolicy(BatchPolicy):
     def refreshes_index(self) -> bool:
         """Always, as the quality monitor searches it."""
         return True
+
+    def may_publish(self) -> bool:
+        """A quiet stream changes little but its clock. So the longer it is quiet, the more rarely it is published."""
+        publisher, pause = self._trainer.publisher, min(self.quiet_for / 2, QUIET_PUBLISH_EVERY)
+        if not (pause and publisher.lineage and publisher.published_at):
+            return True
+        return self._trainer.team.broadcast(time.time() - publisher.published_at >= pause)
 
     def may_checkpoint(self) -> bool:
         """Not while nearly all events are bad, so that they can be read again once the settings are mended."""

@@ -8,7 +8,8 @@ from typing import Any
 import polars as pl
 
 from nextwatch.config import Config
-from nextwatch.core.errors import InputError, NextwatchError
+from nextwatch.core.buckets import is_url
+from nextwatch.core.errors import ConfigError, InputError, NextwatchError
 from nextwatch.core.team import ALONE, Team
 from nextwatch.distributed.agreement import check_agreement
 from nextwatch.distributed.synchroniser import Synchroniser
@@ -42,10 +43,12 @@ class Trainer:
     the process group, and every rank makes the same calls.
 
     The rest is left to its parts. `jobs` decides when to publish and checkpoint, by the batch or live `policy`; `gate`
-    holds broken weights back from servers; and `guard` does the locking.
+    holds broken weights back from servers; `guard` does the locking; and `mirror` copies the directory to a bucket.
     """
 
     def __init__(self, config: Config, directory: str | Path, team: Team = ALONE) -> None:
+        if is_url(directory):
+            raise ConfigError("a trainer needs a local directory; name the bucket in the setting storage.remote")
         self.config, self.team = config, team
         self.directory = ModelDirectory(directory, config.checkpoint.keep, team)
         letters = DeadLetterFile(self.directory.dead_letters, config.input)
@@ -58,7 +61,8 @@ class Trainer:
         self._recommender = Recommender(Servable(config, self.pipeline.features, self.model), self.refresh_index)
         self.checkpoints = Checkpoints(config, self.directory, state)
         self.jobs, self.policy = Jobs(self), BatchPolicy(self)
-        self.guard = Guard(self.directory, self._recommender.lock)
+        self.guard = Guard(self.directory, config.storage, self._recommender.lock)
+        self.mirror = self.guard.mirror
         try:
             self._resume(letters)
         except BaseException:
@@ -72,6 +76,8 @@ class Trainer:
             check_agreement(config, directory)
         document = self.checkpoints.resume()
         self.eraser = Eraser(directory, letters, team)
+        if self.mirror:
+            self.eraser.reflected_elsewhere = self.mirror.reflected
         self.gate = QualityGate(directory, document.get("held") if team.leads else None)
         self.publisher = Publisher(config, directory, state, self.gate, self.eraser)
         self._synchroniser = Synchroniser(team, state) if team.size > 1 else None
@@ -155,7 +161,8 @@ class Trainer:
         self.gate.clear()
         self.publisher.lineage = None  # No delta can lead from the last version to these weights.
         self.on_rewind()
-        self.checkpoint()
+        self.checkpoint(wait=False)
+        self.directory.checkpoints.finish_write(wait=True)
         if self.team.leads:
             self.directory.rewind.clear()
 
@@ -168,7 +175,8 @@ class Trainer:
 
     def status(self) -> Status:
         """The counts, and the state of the model."""
-        return status_of(self)
+        status, alert = status_of(self), self.mirror and self.mirror.alert()
+        return status | {"alerts": status["alerts"] | {"remote": alert}} if alert else status
 
     def recommender(self) -> Recommender:
         """Answers from everything learned so far, and follows further feeds. A call waits for a feed to end."""
@@ -181,15 +189,19 @@ class Trainer:
         with self.guard.using():
             self.publisher.publish(whole, self.policy.served_events)
             self.publisher.finish_writes(wait)
+            if wait and self.mirror:
+                self.mirror.flush("deltas", "published")
 
     def checkpoint(self, wait: bool = True) -> None:
         """Save the state from which a new trainer on this directory would resume."""
         with self.guard.using():
             self.checkpoints.save(self._document)
             self.directory.checkpoints.finish_write(wait)
+            if wait and self.mirror:
+                self.mirror.flush("checkpoints")
 
     def _document(self) -> Document:
-        return {"held": self.gate.held, "status": self.status(), "forgets": self.eraser.forgets.total}
+        return {"held": self.gate.held, "status": status_of(self), "forgets": self.eraser.forgets.total}
 
     def close(self) -> None:
         """Checkpoint, publish and release the directory. After a step that failed, the last checkpoint stands."""

@@ -1,4 +1,4 @@
-"""Follows a model directory in the background: its versions, and what its trainer reports."""
+"""Follows a model in the background: its versions, and what its trainer reports."""
 
 import contextlib
 import logging
@@ -12,8 +12,9 @@ from typing import Any
 from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.schedule import Schedule
+from nextwatch.serving.follower import Follower
 from nextwatch.serving.recommender import Recommender
-from nextwatch.storage.directory import ModelDirectory
+from nextwatch.storage.opening import open_model
 from nextwatch.storage.status import Status, read_status
 
 POLL_EVERY, RETRY_EVERY, SAMPLE_EVERY = 0.05, 1, 2  # seconds
@@ -25,15 +26,19 @@ log = logging.getLogger(__name__)
 class ModelLoader:
     """Loads the newest published version in a background thread, and hot-reloads each later one.
 
-    `recommender` is None until a first version is loaded. `trouble` says why the last attempt failed, and `timeline`
+    `recommender` is None until a first version is loaded. `trouble` says why newer ones cannot be, and `timeline`
     samples the trainer's status for the plots on the operator's page.
     """
 
-    def __init__(self, path: Path, config: Config) -> None:
-        self._directory, self._config = ModelDirectory(path), config
+    def __init__(self, path: str | Path, config: Config) -> None:
+        self._directory, self._config = open_model(path), config
         self.recommender: Recommender | None = None
-        self.trouble: str | None = "the model is being loaded"
+        self._failure: str | None = "the model is being loaded"
         self.timeline: deque[dict[str, Any]] = deque(maxlen=TIMELINE_LENGTH)
+
+    @property
+    def trouble(self) -> str | None:
+        return self._failure or self._directory.slowness()
 
     def trainer_status(self) -> Status | None:
         try:
@@ -45,13 +50,14 @@ class ModelLoader:
     async def lifespan(self, app: object) -> AsyncIterator[None]:
         """Keeps the thread running for as long as the ASGI application is."""
         stop = threading.Event()
-        thread = threading.Thread(target=self._run, args=(stop,), name="follow")
+        thread = threading.Thread(target=self._run, args=(stop,), name="follow", daemon=True)
         thread.start()
         try:
             yield
         finally:
             stop.set()
-            thread.join()
+            while thread.is_alive() and not self._directory.slowness():  # A store may never answer.
+                thread.join(POLL_EVERY)
 
     def _run(self, stop: threading.Event) -> None:
         sampling = Schedule(SAMPLE_EVERY)
@@ -61,17 +67,17 @@ class ModelLoader:
     def _catch_up(self) -> str | None:
         try:
             if self.recommender is None:
-                recommender = Recommender.open(self._directory.path, self._config)
+                recommender = Recommender(Follower(self._directory, self._config))
                 recommender.recommend(["first request"])  # loads the compiled loops
                 self.recommender = recommender
                 log.info("serving version %d", recommender.version)
             self.recommender.refresh(briefly=True)
-            self.trouble = None
+            self._failure = None
         except Exception as error:  # Whatever it is, the version at hand is still served.
-            if str(error) != self.trouble:
+            if str(error) != self._failure:
                 log.error("%s; trying again", error)
-            self.trouble = str(error)
-        return self.trouble
+            self._failure = str(error)
+        return self._failure
 
     def _sample_status(self) -> None:
         if (status := self.trainer_status()) and status["running"]:

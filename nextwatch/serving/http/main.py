@@ -39,7 +39,7 @@ _TOO_LARGE = f"the body may be at most {MAX_BODY} bytes"
 log = logging.getLogger(__name__)
 
 
-def serve(path: Path, config: Config, host: str, port: int, no_token: bool, stop: threading.Event) -> None:
+def serve(path: str | Path, config: Config, host: str, port: int, no_token: bool, stop: threading.Event) -> None:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
         guarded = config.serving.token is not None or no_token
