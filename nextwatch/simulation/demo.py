@@ -9,7 +9,7 @@ import polars as pl
 from rich.console import Console
 from rich.table import Table
 
-from nextwatch.config import Config
+from nextwatch.config import Config, StorageSettings
 from nextwatch.console import progress_bar
 from nextwatch.simulation.site import Site
 from nextwatch.training.trainer import Trainer
@@ -20,6 +20,7 @@ VISITS = (("cooking", 4), ("football", 3), ("football", 7))
 
 def run(config: Config) -> Iterator[tuple[str, pl.DataFrame]]:
     """Train, then yield the viewer's recommendations after each visit, with a caption."""
+    config = config.model_copy(update={"storage": StorageSettings()})  # Made-up events must not reach a real model.
     site = Site(USERS, ITEMS, config.seed)
     with tempfile.TemporaryDirectory() as directory, Trainer(config, directory) as trainer:
         with progress_bar("Training (a first run compiles)") as advance:
