@@ -114,6 +114,16 @@ def test_a_replay_from_a_bucket_equals_the_local_one_also_when_connections_drop(
         assert size < proxy.received < (2 if cuts else 1.2) * size
 
 
+def test_a_listing_that_is_cut_off_loses_no_object(s3, proxy):
+    client = s3.client(url := s3.new_url())
+    for n in range(60):
+        client.put(f"{n}.log", lines(n, n + 1))
+    for pattern in (url, f"{url}/*.log"):
+        for cut in (2000, 23_000):
+            proxy.received, proxy.cuts = 0, [cut]
+            assert items(pattern) == list(range(60)) and proxy.cuts == []
+
+
 def test_what_a_model_has_had_is_not_downloaded_again(s3, proxy):
     for name, content in {
         "a.log": lines(0, 3),

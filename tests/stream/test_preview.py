@@ -61,7 +61,9 @@ def test_a_preview_of_a_topic_is_the_same_and_commits_nothing(broker, new_topic)
 
 def test_csv_messages_are_read_with_the_records_time_and_key_beside_columns_of_like_names(broker, new_topic):
     with KafkaProducer(bootstrap_servers=broker.address) as producer:
-        producer.send(topic := new_topic(1), b"ann;noon;v", b"1", timestamp_ms=(sent := int(time.time()) - 60) * 1000).get()
+        producer.send(
+            topic := new_topic(1), b"ann;noon;v", b"1", timestamp_ms=(sent := int(time.time()) - 60) * 1000
+        ).get()
     source = {"topic": topic, "columns": '["user_id", "time", "key"]', "separator": ";", "map.ts": "_time"}
     sets = [f"--set=sources.a.{key}={value}" for key, value in source.items()]
     [preview] = nextwatch("preview", "--brokers", broker.address, *sets, "--map=item_id=key || _key", "--json").json

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import io
+import re
 import stat
-from collections.abc import Buffer, Iterable
+from collections.abc import Buffer, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
@@ -15,6 +16,19 @@ if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
 PART = 16 * 2**20  # the bytes that are asked for in one request
+RETRIES = 10
+
+
+@contextlib.contextmanager
+def unless_absent_or_forbidden() -> Iterator[None]:
+    """Pass over a file or an object that does not exist, or that the user may not see."""
+    try:
+        yield
+    except FileNotFoundError, NotADirectoryError, PermissionError:
+        pass
+    except BucketError as error:
+        if not re.search(r"403 Forbidden|\((AccessDenied|Authorization\w+)\)", str(error)):
+            raise
 
 
 @dataclass
@@ -80,19 +94,16 @@ class BucketPath:
         bucket = self._bucket
         if not (self.parts in bucket.folders or self.parts in bucket.objects or self._is_unlisted()):
             # Whoever may read a prefix may not be allowed to ask for an object of its name. A listing then tells.
-            with contextlib.suppress(FileNotFoundError, BucketError), explaining_errors(str(self)):
+            with unless_absent_or_forbidden(), explaining_errors(str(self)):
                 bucket.note([bucket.store.head(self._key)] if self.parts else [])
-            if self.parts not in bucket.objects:
-                with explaining_errors(str(self)):
-                    if next(iter(bucket.store.list(self._key, chunk_size=1)), None):
-                        bucket.folders.add(self.parts)
+            if self.parts not in bucket.objects and self._listed(lambda: next(bucket.store.list(self._key), None)):
+                bucket.folders.add(self.parts)
         return stat.S_IFDIR if self.parts in bucket.folders else stat.S_IFREG * (self.parts in bucket.objects)
 
     def iterdir(self) -> list[Self]:
         bucket = self._bucket
         if self.parts not in bucket.listings and not self._is_unlisted():
-            with explaining_errors(str(self)):
-                listing = bucket.store.list_with_delimiter(self._key)
+            listing = self._listed(lambda: bucket.store.list_with_delimiter(self._key))
             bucket.folders.update(folders := [tuple(key.split("/")) for key in listing["common_prefixes"]])
             below = [parts for parts in folders + bucket.note(listing["objects"]) if parts != self.parts]
             bucket.listings[self.parts] = {parts[-1] for parts in below}
@@ -103,12 +114,10 @@ class BucketPath:
         bucket = self._bucket
         if not bucket.walked.isdisjoint(path.parts for path in [self, *self.parents]):
             return
-        with explaining_errors(str(self)):
-            for page in bucket.store.list(self._key, chunk_size=1000):
-                for parts in bucket.note(page):
-                    for depth in range(len(self.parts), len(parts)):
-                        bucket.folders.add(parts[:depth])
-                        bucket.listings.setdefault(parts[:depth], set()).add(parts[depth])
+        for parts in bucket.note(self._listed(lambda: bucket.store.list(self._key).collect())):
+            for depth in range(len(self.parts), len(parts)):
+                bucket.folders.add(parts[:depth])
+                bucket.listings.setdefault(parts[:depth], set()).add(parts[depth])
         bucket.walked.add(self.parts)
 
     def read(self, start: int, stop: int) -> Buffer:
@@ -126,6 +135,16 @@ class BucketPath:
     @property
     def _key(self) -> str:
         return "/".join(self.parts)
+
+    def _listed[T](self, listing: Callable[[], T], retries: int = RETRIES) -> T:
+        """obstore repeats a request that fails, but not a listing whose answer is cut off."""
+        try:
+            with explaining_errors(str(self)):
+                return listing()
+        except BucketError as error:
+            if not retries or "response body" not in str(error):
+                raise
+        return self._listed(listing, retries - 1)
 
     def _is_unlisted(self) -> bool:
         """Whether its folder has been listed, and did not have it."""

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from nextwatch.core.buckets import SCHEMES, is_url
 from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.stream.formats.decoder import BINARY_SUFFIXES, SUFFIXES, binary_format
-from nextwatch.stream.sources.files.bucket_path import BucketPath, ObjectReader
+from nextwatch.stream.sources.files.bucket_path import BucketPath, ObjectReader, unless_absent_or_forbidden
 from nextwatch.stream.sources.files.tables import refuse_tables
 
 Location = Path | BucketPath
@@ -61,11 +61,14 @@ def expand(pattern: str | Path) -> list[Location]:
 
 def _named_by(pattern: str | Path) -> list[Location]:
     path: Location = BucketPath.of(str(pattern)) if is_url(pattern) else Path(pattern).expanduser()
-    if _mode(path):
-        return [path]
+    is_glob = bool(_WILDCARD.search(str(path)))
+    # A file's name may look like a glob, but a store may refuse to be asked for such a name.
+    with unless_absent_or_forbidden() if is_glob else contextlib.nullcontext():
+        if _mode(path):
+            return [path]
     if isinstance(path, BucketPath):
         base = next((folder for folder in path.parents if not _WILDCARD.search(str(folder))), path)
-        found = _matches(base, path.parts[len(base.parts) :]) if _WILDCARD.search(str(path)) else iter([])
+        found = _matches(base, path.parts[len(base.parts) :]) if is_glob else iter([])
     elif scheme := re.match(r"\w+://", str(pattern)):  # The rest may hold a password.
         raise ConfigError(f"logs cannot be read from {scheme[0]}, but only from a disk, or {', '.join(SCHEMES)}")
     else:
@@ -130,7 +133,7 @@ def _is_unnamed_binary(file: Location) -> bool:
     """Whether it is Parquet or Avro by its first bytes. A suffix such as `.tmp` or `.bak` says that it is no log."""
     if file.name.startswith("_") or not re.fullmatch(r"(\.\w*\d\w*)?", last_suffix(file)):
         return False
-    with contextlib.suppress(PermissionError):
+    with unless_absent_or_forbidden():
         if stat.S_ISREG(_mode(file)):
             with file.open("rb") if isinstance(file, Path) else io.BufferedReader(ObjectReader(file), 4) as content:
                 return binary_format(content) is not None

@@ -1,12 +1,10 @@
 """Refuses the files of a lakehouse table, which are not the table: only its log says which of their rows count."""
 
-import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from nextwatch.core.buckets import BucketError
 from nextwatch.core.errors import InputError
-from nextwatch.stream.sources.files.bucket_path import BucketPath
+from nextwatch.stream.sources.files.bucket_path import BucketPath, unless_absent_or_forbidden
 
 
 def refuse_tables(files: Iterable[Path | BucketPath]) -> None:
@@ -28,6 +26,6 @@ def _kind_of_table(folder: Path | BucketPath) -> str | None:
 
 
 def _names(folder: Path | BucketPath) -> list[str]:
-    with contextlib.suppress(OSError, BucketError):  # It may not exist, or lie above what the user may read.
+    with unless_absent_or_forbidden():  # It may lie above what the user may read.
         return [path.name for path in folder.iterdir()]
     return []
