@@ -116,6 +116,12 @@ def _json(text: str) -> Any:
         raise typer.BadParameter(f"it cannot be read as JSON: {error}") from None
 
 
+def _wants_topics(kafka: list[str] | None, files: list[str] | None) -> bool:
+    if kafka and files:
+        raise ConfigError("give either files or topics, not both")
+    return bool(kafka)
+
+
 @command
 def demo(common: Common) -> None:
     """Run the whole loop on a simulated stream."""
@@ -224,7 +230,7 @@ def serve(
     settings = common.configure(service=True)
     from nextwatch.serving.http.main import serve
 
-    serve(Path(model), settings, host, port, no_token, stop)
+    serve(model, settings, host, port, no_token, stop)
 
 
 @command
@@ -238,13 +244,13 @@ def rollback(
 ) -> None:
     """Pin servers to earlier weights. Histories and withdrawals stay live."""
     common.configure()
-    from nextwatch.storage.directory import ModelDirectory
     from nextwatch.storage.kept import kept_weights, roll_back
+    from nextwatch.storage.opening import open_model
     from nextwatch.storage.status import read_status
 
-    directory = ModelDirectory(model)
-    if not directory.checkpoints.folder.is_dir() and not directory.weights.folder.is_dir():
-        raise NextwatchError(f"{directory.path} holds no model")
+    directory = open_model(model)
+    if not (directory.checkpoints.numbers() or directory.weights.numbers()):
+        raise NextwatchError(f"{directory.location} holds no model")
     if listing:
         console.print_rows([kept.facts() for kept in kept_weights(directory)], common.as_json)
         return
@@ -260,10 +266,10 @@ def rollback(
 def status(common: Common, model: Model) -> None:
     """Show how the trainer of a model is doing, or what it left."""
     common.configure()
-    from nextwatch.storage.directory import ModelDirectory
+    from nextwatch.storage.opening import open_model
     from nextwatch.storage.status import read_status
 
-    console.print_status(read_status(ModelDirectory(model)), common.as_json)
+    console.print_status(read_status(open_model(model)), common.as_json)
 
 
 @command
@@ -316,13 +322,11 @@ def preview(
     settings = common.configure(maps, brokers)
     from nextwatch.stream.sources.preview import preview_files, preview_topics
 
-    if (brokers or topics) and (logs or items or users):
-        raise ConfigError("give either files or topics, not both")
     sources = settings.sources.values()
     only_topics = any(one.topic for one in sources) and not (
         logs or items or users or any(one.files for one in sources)
     )
-    if brokers or topics or only_topics:
+    if _wants_topics(brokers or topics, logs or items or users) or only_topics:
         previews = list(map(vars, preview_topics(settings, topics or [], count)))
     else:
         previews = list(map(vars, preview_files(settings, logs or [], items or [], users or [], count)))
@@ -350,9 +354,7 @@ def samples(
     settings = common.configure(maps, brokers)
     from nextwatch.export import write_samples
 
-    if (brokers or topics) and (logs or items or users):
-        raise ConfigError("give either files or topics, not both")
-    topics = (topics or []) if brokers or topics else None
+    topics = (topics or []) if _wants_topics(brokers or topics, logs or items or users) else None
     console.print_facts(write_samples(settings, output, logs or [], items or [], users or [], topics), common.as_json)
 
 
