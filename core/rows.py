@@ -96,6 +96,10 @@ class Queue(Stateful):
         base, first, end = self.span
         return [column[first - base : end - base] for column in self.columns]
 
+    def named(self) -> State:
+        """`live`, by the columns' names."""
+        return dict(zip(self._names, self.live(), strict=True))
+
     def reserve(self, extra: int) -> None:
         """A large queue moves its rows up early, so the far end of its arrays is not touched and takes no memory."""
         base, first, end = self.span.tolist()
@@ -122,7 +126,7 @@ class Queue(Stateful):
         self.span[FIRST] += min(max(count, 0), len(self))
 
     def state(self) -> State:
-        return {"first": np.asarray(self.first)} | dict(zip(self._names, self.live(), strict=True))
+        return {"first": np.asarray(self.first)} | self.named()
 
     def restore(self, state: State) -> None:
         self.span[:] = state["first"]

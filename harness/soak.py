@@ -10,7 +10,7 @@ from harness import LITTLE_REHEARSAL
 from nextwatch import Config, Trainer
 
 RATE, START, PARTS = 5000, 1_767_225_600_000, 10
-BUDGETS = ["memory.users=128MB", "memory.items=64MB", "memory.embeddings=128MB", "memory.join=256MB"]
+BUDGETS = ["memory.users=128MB", "memory.items=64MB", "memory.embeddings=128MB", "memory.join=256MB", "join.disk=1GB"]
 LIGHT = ["retrieval.layers=[32]", "ranker.layers=[32]", "ranker.rehearsal=0.1"]  # They save time, and little memory.
 RULES = [*BUDGETS, *LIGHT, LITTLE_REHEARSAL, "join.window=1m", "checkpoint.every=20s"]
 TOLERANCE = 1.1

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +11,17 @@ import polars as pl
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import micros
-from nextwatch.core.state import Scope, State, Stateful, stored
+from nextwatch.core.state import Scope, State, Stateful, nest, stored, unnest
 from nextwatch.stream.features.layout import COMPUTED, Computed
 from nextwatch.stream.features.popularity import new_mixture
 from nextwatch.stream.features.store import FeatureStore
 from nextwatch.stream.join.dedup import Dedup
+from nextwatch.stream.join.disk.folder import SegmentFolder
+from nextwatch.stream.join.forgotten import Forgotten
 from nextwatch.stream.join.join import Join
 from nextwatch.stream.join.outage import Outage
 from nextwatch.stream.join.pending import PendingSamples
+from nextwatch.stream.join.spiller import Spiller
 from nextwatch.stream.normalise.encode import Encoder
 from nextwatch.stream.sampling.sampler import Sampler
 from nextwatch.stream.schema import ACCEPTED, DRAIN, TICK, USER, YES
@@ -26,7 +30,10 @@ from nextwatch.stream.screening.counts import EventCounts
 from nextwatch.stream.screening.tombstones import Tombstones
 from nextwatch.stream.settings import StreamSettings
 
-FULL = "memory.join is full, so the horizon is shorter than join.horizon"
+MEMORY_FULL = "memory.join is full, so windows close before join.window has passed"
+DISK_FULL = (
+    "join.disk is full, so old samples are thinned, and the oldest impressions and duplicates may go unrecognised"
+)
 _STRIDES_ENCODED = 8
 
 log = logging.getLogger(__name__)
@@ -65,6 +72,7 @@ class Pipeline(Stateful):
     outage: Outage = stored("outage")
     _sampler: Sampler = stored("sampler")
     pending: PendingSamples = stored("pending")
+    _spiller: Spiller = stored("spiller")
     _mixture: Array = stored("popularity_before", Scope.LOCAL)
 
     def __init__(
@@ -75,50 +83,70 @@ class Pipeline(Stateful):
         self.tombstones = Tombstones()
         self.event_counts = EventCounts(settings, dead_letters, self.tombstones)
         self.clock = Clock(settings.join)
-        budget = settings.memory.join
-        self._dedup = Dedup(settings.join, budget // 16)
-        self._join = Join(settings, self.features.schema, budget * 7 // 16)
+        self.segments, self._forgotten, memory = SegmentFolder(), Forgotten(), settings.memory.join
+        self._dedup = Dedup(self.segments, memory)
+        self._join = Join(settings, self.features.schema, self.segments, self._forgotten)
         self.outage = Outage(settings.join)
         self._sampler = Sampler(settings, settings.memory.users // 8)
-        self.pending = PendingSamples(self.features.layout, budget // 2)
-        self._mixture, self._warned = new_mixture(), False
+        self.pending = PendingSamples(self.features.layout, self.segments, memory, self._forgotten)
+        self._spiller = Spiller(settings, self.segments, self._dedup, self._join, self.pending)
+        self._mixture, self._warned = new_mixture(), {""}
 
     def state(self) -> State:
-        self._join.scrub(self.pending.samples())
+        """Forgotten users are first erased, on disk too. That changes no result."""
+        if len(users := self._forgotten.table.owners):
+            for part in self._spiller.parts[1:]:
+                part.scrub(users)
+            self.pending.scrub_repeats()
+            self._forgotten.clear()
         return super().state()
 
+    def segment_names(self) -> list[str]:
+        """The files in `segments` that the last `state` refers to."""
+        return [name for part in self._spiller.parts for name in part.names]
+
+    def refit_segments(self, fit: Callable[[State], State]) -> None:
+        """Rewrite the rows on disk as `fit` changes those of their queues, after features have changed."""
+
+        def change(queue: str, rows: State) -> State:
+            return unnest(queue, fit(nest(queue, rows)))
+
+        self._join.spilled.rewrite(partial(change, "join.entries"))
+        self.pending.spilled_open.rewrite(partial(change, "pending.open"))
+        self.pending.spilled_kept.rewrite(partial(change, "pending.kept"))
+
     def counts(self) -> dict[str, int]:
-        windows = {"unheard": self.outage.unheard, "open_windows": len(self.pending)}
-        return self.event_counts.counts() | self._join.counts() | windows
+        return self.event_counts.counts() | self._join.counts() | {"unheard": self.outage.unheard}
 
     @property
-    def full(self) -> bool:
-        return self.occupancy()["join"] >= 1 and not self.clock.is_waiting
+    def shortage(self) -> str:
+        """What the join lacks room for, if anything."""
+        return MEMORY_FULL if self._join.occupancy >= 1 else DISK_FULL if self._spiller.occupancy >= 1 else ""
 
     def occupancy(self) -> dict[str, float]:
         """The share of its budget that each table takes."""
         return {
-            "join": min(max(self._dedup.occupancy, self._join.occupancy, self.pending.occupancy), 1),
+            "join": self._join.occupancy,
+            "join_disk": self._spiller.occupancy,
             "users": self.features.users.occupancy,
             "items": self.features.catalogue.table.occupancy,
             "counters": self.features.counters.table.occupancy,
         }
 
-    @property
-    def oldest_impression(self) -> int:
-        """No impression with a lower number can still be corrected."""
-        return self._join.oldest
-
     def process(self, frame: pl.DataFrame) -> Samples:
-        """Take in a non-empty frame from a `Normaliser`, or from a `Shuffle`, which has screened it."""
+        """Take in a non-empty frame from a `Normaliser`, or from a `Shuffle`, which has screened it.
+
+        Nothing spills to disk within the frame. So where the disk's budget binds, results depend on the frames.
+        """
         return self._take(frame, self.encoder.encode(frame))
 
     def in_strides(self, frame: pl.DataFrame, stride: int) -> Iterator[Samples]:
-        """`process`, so many events at a time. Each call into Polars has a cost, so it encodes several strides."""
+        """`process`, up to `stride` events at a time. A call into Polars has a cost, so it encodes several strides."""
         for block in frame.iter_slices(_STRIDES_ENCODED * stride):
-            events = self.encoder.encode(block)
-            for start in range(0, len(block), stride):
-                yield self._take(block[start : start + stride], events.between(start, start + stride))
+            events, stop = self.encoder.encode(block), 0
+            while (start := stop) < len(block):
+                stop = start + min(stride, self._spiller.left)
+                yield self._take(block[start:stop], events.between(start, stop))
 
     def screen(self, events: Array) -> None:
         """The steps that need the events of all ranks: give each its time, and mark those that are not to be used."""
@@ -129,15 +157,16 @@ class Pipeline(Stateful):
     def _take(self, frame: pl.DataFrame, events: Rows) -> Samples:
         if not (shuffled := "_now" in frame.columns):
             self.screen(events.head)
+        self._spiller.before(events.head)
         samples = self._run(events)
         if "item_id" in frame.columns:
             catalogue, items = self.features.catalogue, events.head["item"]
             catalogue.name(items, frame["item_id"])
             catalogue.keep_texts(items * (events.head["fate"] == ACCEPTED), events.keys, frame.to_dict())
         self.event_counts.enter(frame, events.head["fate"], ~frame["_copy"].to_numpy() if shuffled else slice(None))
-        if not self._warned and self.full:
-            self._warned = True
-            log.warning(FULL)
+        if (shortage := self.shortage) not in self._warned:
+            self._warned.add(shortage)
+            log.warning(shortage)
         return samples
 
     def tick(self, seconds: float) -> Samples:
@@ -164,15 +193,15 @@ class Pipeline(Stateful):
 
     def _run(self, events: Rows) -> Samples:
         self._dedup.mark(events)
-        outputs = self._join.process(events)
+        outputs = self._join.process(events, self.tombstones.has(events.head["user"].copy()))
         self.outage.mark(outputs, events.head)
         self._sampler.weigh(outputs, events.head)
         (shown, queries, query_of), watches = self.features.record(
-            outputs, events, self._join.contexts, self._join.notes, self._mixture
+            outputs, events, self._join.contexts, self._join.entries, self._mixture
         )
         for samples in (shown, watches):
             samples.head["event"] += self.event_counts.events_read
-        impressions = self.pending.process(outputs, events, shown, self._join.oldest)
+        impressions = self.pending.process(outputs, events, shown)
         return Samples(
             watches, impressions, self.features.now, shown, outputs, events.head, queries, query_of, self.pending
         )

@@ -58,11 +58,21 @@ def fitted(state: State, document: Document, config: Config) -> State:
 
     A new feature gets weights of zero, so it starts with no effect.
     """
-    fit, stored = fitting(document, config), _stored(document["config"])
-    for name, budget in config.memory:  # A table never shrinks, so its budget cannot fall below what it holds.
+    check_budgets(state, document, config)
+    return fitting(document, config)(state)
+
+
+def check_budgets(state: State, document: Document, config: Config) -> None:
+    """A table never shrinks, so its budget cannot fall below what it holds."""
+    stored = _stored(document["config"])
+    for name, budget in config.memory:
         if budget < getattr(stored.memory, name) and budget < (held := _held(state, config, name)):
             raise ConfigError(f"memory.{name} is less than the {held} bytes that this model already holds")
-    return fit(state)
+
+
+def unchanged(state: State) -> State:
+    """What `fitting` gives if there is nothing to do."""
+    return state
 
 
 def fitting(document: Document, config: Config) -> Callable[[State], State]:
@@ -75,7 +85,7 @@ def fitting(document: Document, config: Config) -> Callable[[State], State]:
         _refuse_change(f"features.{name}", *both)
     was, now = _feature_names(stored, computed), _feature_names(config, COMPUTED)
     if was == now and repr(computed) == repr(COMPUTED):  # The order counts too.
-        return lambda state: state
+        return unchanged
     # A user's module is kept as it is, if its weights still have their shapes. A swap of features would get past that.
     if (module := config.retrieval.module or config.ranker.module) and not (was < now or was > now):
         changed = ", ".join(sorted(was ^ now)) or "the order of the features"

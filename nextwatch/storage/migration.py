@@ -114,6 +114,7 @@ def migrated(document: dict[str, Any], state: State) -> State:
     config = Config.stored(merge(document["config"], built_in))
     blank = TrainState(config).state()
     state |= under(["learner.ranker.position", "learner.towers.pacer"], blank)
+    state |= {name: state[name.removeprefix("learner.")] for name in under(["learner.towers.network"], blank)}
     return _checkpoint(state, blank, config) if f"{_JOIN}.head" in state else state
 
 
@@ -157,9 +158,14 @@ def _checkpoint(old: State, blank: State, config: Config) -> State:
         state[name]["user"] = users[(state[name]["number"] - old[f"{_JOIN}.first"]).clip(-1)]
     for name in (f"{_JOIN}.head", "pipeline.dedup.seen.head"):
         state[name]["arrived"] = np.maximum(old[name]["ts"], old[name]["arrived"])
+    state[f"{_JOIN}.head"]["number"] = old[f"{_JOIN}.first"] + np.arange(len(entries))
+    state["pipeline.join.cursor"]["open_windows"] = len(old["pipeline.pending.open.head"])
 
     clock, outage = state["pipeline.clock.state"], state["pipeline.outage.state"]
     clock["watermark"], clock["young"] = clock["heard"], clock["now"] == NO_TIME
+    # Format 1 has let go of what lies before this, so such an event could be learned twice.
+    clock["earliest"] = np.maximum(clock["heard"] - micros(config.join.window + config.join.horizon), NO_TIME)
+    state["pipeline.pending.kept.head"]["at"] = clock["now"]
     if not clock["young"]:  # Format 1 counted events, which must stand in for votes, and not their users.
         clock["votes"], clock["time"] = clock["window_votes"], micros(config.join.window)
         clock["day_votes"], clock["day_time"] = old["pipeline.counts.fates"].sum(), micros(config.join.horizon)

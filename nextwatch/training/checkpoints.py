@@ -1,5 +1,6 @@
 """A checkpoint is the state of every rank, with the place in the files and topics at which it stood."""
 
+import contextlib
 import copy
 import dataclasses
 import logging
@@ -7,9 +8,12 @@ from collections.abc import Callable
 
 from nextwatch.config import Config
 from nextwatch.core.errors import NextwatchError
-from nextwatch.storage.compatibility import check_changes, fitted
+from nextwatch.core.state import nest, unnest
+from nextwatch.storage.compatibility import check_budgets, check_changes, fitting, unchanged
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.snapshot import Damaged, Document, Snapshot
+from nextwatch.storage.store import SnapshotStore
+from nextwatch.stream.join.disk.folder import remove_all_but
 from nextwatch.stream.sources.files.progress import FileProgress, Progress
 from nextwatch.stream.sources.kafka.start_offsets import TopicProgress
 from nextwatch.train_state import TrainState
@@ -28,6 +32,7 @@ class Checkpoints:
 
     def __init__(self, config: Config, directory: ModelDirectory, state: TrainState) -> None:
         self._config, self._state, self._store, self._team = config, state, directory.checkpoints, directory.team
+        state.pipeline.segments.path = directory.segments
         self.files: Progress = {}
         self.topics: Topics = {}
         self.changes = 0
@@ -43,7 +48,11 @@ class Checkpoints:
             return {}
         document = snapshot.document
         check_changes(Config.stored(document["config"]), self._config)
-        self._state.restore(fitted(snapshot.state, document, self._config))
+        fit = fitting(document, self._config)
+        check_budgets(snapshot.state, document, self._config)
+        self._state.restore(fit(snapshot.state))
+        if fit is not unchanged:
+            self._state.pipeline.refit_segments(lambda rows: unnest("pipeline", fit(nest("pipeline", rows))))
         log.info("the model goes on from %d events", document["status"]["events_read"])
         self.files = {digest: FileProgress(**file) for digest, file in document["files"].items()}
         self.topics = {name: TopicProgress(**topic) for name, topic in document["topics"].items()}
@@ -72,6 +81,7 @@ class Checkpoints:
 
         def saved() -> None:
             self._saved = moment
+            self._remove_unused_segments()
             self.on_saved(moment[1])
 
         if self._team.broadcast(self._saved != moment):
@@ -80,4 +90,25 @@ class Checkpoints:
                 "files": {digest: dataclasses.asdict(file) for digest, file in self.files.items()},
                 "topics": {name: dataclasses.asdict(topic) for name, topic in self.topics.items()},
             }
-            self._store.put(document | more(), self._state.state(), then=saved)
+            state = self._state.state()
+            self._state.pipeline.segments.sync()
+            self._store.put(document | {"segments": self._segments_in_use()} | more(), state, then=saved)
+
+    def _segments_in_use(self) -> list[str]:
+        return sorted({name for names in self._team.all_gather(self._state.pipeline.segment_names()) for name in names})
+
+    def _remove_unused_segments(self) -> None:
+        used = self._segments_in_use()
+        if self._team.leads:
+            remove_all_but(self._state.pipeline.segments.path, {*used, *listed_segments(self._store)})
+        self._team.barrier()
+
+
+def listed_segments(checkpoints: SnapshotStore) -> set[str]:
+    """The join's files that these checkpoints need, for all ranks."""
+    names: set[str] = set()
+    for number in checkpoints.numbers():
+        with contextlib.suppress(Damaged):
+            if found := checkpoints.read(number, with_state=False):
+                names.update(found.document.get("segments", []))
+    return names

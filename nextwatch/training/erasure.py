@@ -13,6 +13,7 @@ from nextwatch.storage.forgets import Forgets, reflected
 from nextwatch.storage.snapshot import Damaged, Document
 from nextwatch.storage.store import SnapshotStore
 from nextwatch.stream.screening.dead_letters import DeadLetterFile
+from nextwatch.training.checkpoints import listed_segments
 
 COPIES = 2  # So many files of each kind are written anew, so that there is still one to fall back on.
 
@@ -66,11 +67,13 @@ class Eraser:
         if len(users := self.forgets.after(self._out_of_letters).records["user"]):
             self._letters.remove(lambda keys: np.isin(keys, users))
             self._out_of_letters = self.forgets.total
-        done = self.forgets.total
+        done, segments = self.forgets.total, listed_segments(self._directory.checkpoints)
         for store in (self._directory.checkpoints, self._directory.published):
             counts = self._reflected(store)
             done = min(done, *list(counts.values())[:COPIES] or [0])
             store.remove([number for number in list(counts)[COPIES:] if counts[number] < self.forgets.total])
+        for name in segments - listed_segments(self._directory.checkpoints):
+            (self._directory.segments / name).unlink(missing_ok=True)
         return done
 
     def _is_stale(self, store: SnapshotStore) -> bool:

@@ -6,7 +6,6 @@ from nextwatch.core.settings import NO_TIME, SECOND
 from nextwatch.core.team import Team
 from nextwatch.storage.status import Status
 from nextwatch.stream.join.outage import NO_WATCHES
-from nextwatch.stream.pipeline import FULL
 
 if TYPE_CHECKING:
     from nextwatch.training.trainer import Trainer
@@ -17,7 +16,7 @@ def status_of(trainer: Trainer) -> Status:
     occupancies = team.all_gather(pipeline.occupancy() | model.occupancy())
     alerts = {
         "no_watches": pipeline.outage.active and NO_WATCHES,
-        "join_full": pipeline.full and FULL,
+        "join_full": pipeline.shortage,
         "held_back": trainer.gate.held and f"{trainer.gate.held.reason}, so servers stay with earlier weights",
     }
     return {

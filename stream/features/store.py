@@ -38,7 +38,7 @@ from nextwatch.stream.features.users import (
 )
 from nextwatch.stream.features.watches import WatchBuffers
 from nextwatch.stream.join import output as join_output
-from nextwatch.stream.join.matching import Contexts, Notes
+from nextwatch.stream.join.entries import Contexts
 from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, PLAYED, REWEIGHTED, SHOWN
 from nextwatch.stream.schema import Schema
 from nextwatch.stream.settings import StreamSettings
@@ -92,10 +92,11 @@ class FeatureStore(Stateful):
             self.other_ranks[-1].restore(part)
 
     def record(
-        self, outputs: Array, events: Rows, contexts: Contexts, notes: Notes, mixture: Array
+        self, outputs: Array, events: Rows, contexts: Contexts, notes: Array, mixture: Array
     ) -> tuple[Shown, Rows]:
         """Apply the join's outputs. Returns the new impressions' samples, as yet unlabelled, and the watch samples.
 
+        `notes` are the join's entries, in which it notes what it needs when an impression's outcome is known.
         `mixture` is the caller's place for `FeatureState.mixture`, which servers do not need.
         """
         kinds = np.bincount(outputs["kind"], minlength=FORGOTTEN + 1).tolist()

@@ -19,7 +19,6 @@ from nextwatch.stream.features.item_features import counter_keys
 from nextwatch.stream.features.ranker_features import featurise_pair
 from nextwatch.stream.features.tower_features import featurise_query
 from nextwatch.stream.features.watches import WatchBuffers, record_watch
-from nextwatch.stream.join.matching import Notes
 from nextwatch.stream.join.output import (
     CLOSED,
     CORRECTED,
@@ -57,7 +56,7 @@ _NOBODY = _Loaded(0, 0, 0, 0)
 
 @kernel
 def record_outputs(
-    state: FeatureState, outputs: Array, events: Rows, shown: Shown, buffers: WatchBuffers, notes: Notes
+    state: FeatureState, outputs: Array, events: Rows, shown: Shown, buffers: WatchBuffers, notes: Array
 ) -> None:
     impressions, watches, last = 0, 0, _NOBODY
     for n, output in enumerate(outputs):
@@ -77,7 +76,7 @@ def record_outputs(
             user, last = users.claim_user(state.users, output.user), _NOBODY
             users.set_dwell(state.users, user, output.playback, dwell_of(output.seconds))
         elif output.kind in (CLOSED, CORRECTED) and not output.unheard:
-            _count_outcome(state, output, notes.entries[output.sample - notes.base], now)
+            _count_outcome(state, output, notes[output.entry], now)
         elif output.kind == HIDDEN:
             users.hide(state.users, users.claim_user(state.users, output.user), output.item)
             last = _NOBODY
@@ -119,7 +118,7 @@ def _prefetch(state: FeatureState, outputs: Array, n: int) -> None:
 
 @inner
 def _record_impression(
-    state: FeatureState, output: Record, events: Rows, to: Shown, n: int, last: _Loaded, notes: Notes
+    state: FeatureState, output: Record, events: Rows, to: Shown, n: int, last: _Loaded, notes: Array
 ) -> _Loaded:
     """Fill sample `n`, then add the impression to the user's history and the item's popularity."""
     catalogue, out, sample = state.catalogue, to.samples, to.samples.head[n]
@@ -145,7 +144,7 @@ def _record_impression(
     entry.ts, entry.playback, entry.attention = output.ts, 0, estimate.earlier_attention + attention
     entry.watches = 0.0 if output.unheard else min(estimate.chance * attention, 1.0)
     entry.dwell = entry.watches * estimate.dwell_per_watch
-    note = notes.entries[output.sample - notes.base]
+    note = notes[output.entry]
     note.affinity, note.earlier_attention = estimate.affinity, estimate.earlier_attention
     exposure = output.scene_weight * output.damping * attention
     popularity.add(catalogue.mixture[0], catalogue.activity[item], popularity.SHOWN, exposure)

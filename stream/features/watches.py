@@ -13,7 +13,7 @@ from nextwatch.stream.features.catalogue import claim_item, popularity_of
 from nextwatch.stream.features.counters import dwell_of
 from nextwatch.stream.features.featurise import FeatureState
 from nextwatch.stream.features.tower_features import featurise_query
-from nextwatch.stream.join.matching import Contexts
+from nextwatch.stream.join.entries import Contexts
 from nextwatch.stream.join.output import PLAYED, REWEIGHTED
 from nextwatch.stream.sampling.sampler import action_factor
 
@@ -70,8 +70,8 @@ def _put_context(state: FeatureState, output: Record, contexts: Contexts, keys: 
     keys[start + at.context_keys] = output.scene
     tokens = keys[start + at.context_keys + 1 : start + at.query_keys]
     numbers = values[at.context_values - at.user_values : at.values - at.user_values]
-    featurise.overlay(tokens, contexts.keys[output.context], state.first_slots, at.context_keys + 1, tokens)
-    featurise.overlay_numbers(numbers, contexts.values[output.context], numbers)
+    featurise.overlay(tokens, contexts.keys[output.entry], state.first_slots, at.context_keys + 1, tokens)
+    featurise.overlay_numbers(numbers, contexts.values[output.entry], numbers)
 
 
 @inner

@@ -7,60 +7,80 @@ import numpy as np
 from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, inner, kernel
 from nextwatch.core.rows import BASE, FIRST, NEXT, Queue, Rows
-from nextwatch.core.settings import micros
 from nextwatch.core.state import Resharding, Scope, State, Stateful, joined, record, stored
 from nextwatch.core.team import RANK_SHIFT
 from nextwatch.stream.join.chains import Chains, link, newest
+from nextwatch.stream.join.disk.folder import SegmentFolder
+from nextwatch.stream.join.disk.segment import Labels
+from nextwatch.stream.join.disk.segments import Segments, taken
 from nextwatch.stream.schema import ACCEPTED, DRAIN, DUPLICATE, IMPRESSION, ITEM, SEARCH, TICK, USER, YES
-from nextwatch.stream.screening.clock import arrival, date_arrivals, waiting_since
-from nextwatch.stream.settings import JoinSettings
+from nextwatch.stream.screening.clock import arrival, date_arrivals
 
 _SEEN = record(fingerprint=np.int64, ts=np.int64, arrived=np.int64, link=np.uint32)
 
 
 class _Fingerprints(Queue):
     def select(self, state: State, old_rank: int, resharding: Resharding) -> State:
-        keys = state["head"]["fingerprint"]  # Those of events with no user are on every rank.
-        return self.rows_of(state, np.where(keys >> RANK_SHIFT == 0, old_rank == 0, resharding.is_mine(keys)))
+        return self.rows_of(state, _mine(state, old_rank, resharding))
 
     def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
         return self.merged(selected, joined(selected, "head")["arrived"])
 
 
+class _SpilledFingerprints(Segments):
+    def labels(self, head: Array) -> Labels:
+        return Labels(head["fingerprint"], 0, np.zeros(len(head), np.int64), head["ts"])
+
+    def resharded(self, rows: State, old_rank: int, resharding: Resharding) -> State:
+        return taken(rows, _mine(rows, old_rank, resharding))
+
+
+def _mine(rows: State, old_rank: int, resharding: Resharding) -> Array:
+    keys = rows["head"]["fingerprint"]  # Those of events with no user are on every rank.
+    return np.flatnonzero(np.where(keys >> RANK_SHIFT == 0, old_rank == 0, resharding.is_mine(keys)))
+
+
 class Dedup(Stateful):
-    """Marks an event as a duplicate if its fingerprint, a hash of its fields, is among those of the horizon."""
+    """Marks an event as a duplicate if its fingerprint, a hash of its fields, has been seen.
+
+    A duplicate has the time of its original, so only a late event is looked for on disk.
+    """
 
     _seen: Queue = stored("seen", Scope.USER)
+    spilled: Segments = stored("spilled", Scope.USER)
 
-    def __init__(self, settings: JoinSettings, budget: int) -> None:
-        self._retention = micros(settings.window + settings.horizon)
+    def __init__(self, folder: SegmentFolder, memory: int) -> None:
         self._seen = _Fingerprints(head=np.zeros(0, _SEEN))
         self._chains = Chains(self._seen, "fingerprint", "link")
-        self._limit = max(1, budget // _SEEN.itemsize)
-
-    @property
-    def occupancy(self) -> float:
-        return len(self._seen) / self._limit
+        self.spilled = _SpilledFingerprints(folder, self._seen, memory // 128)
 
     def mark(self, events: Rows) -> None:
+        fingerprints = np.zeros(events.size, np.int64)
+        _take_fingerprints(events, fingerprints)
+        asked = np.flatnonzero(fingerprints)
+        times = events.head["ts"][asked]
+        if found := self.spilled.find(fingerprints[asked], times, times):
+            events.head["fate"][np.isin(fingerprints, found["head"]["fingerprint"])] = DUPLICATE
         self._seen.reserve(events.size)
-        heads = self._chains.heads(events.size)
-        _mark(self._seen.columns[0], self._seen.span, heads, events, self._retention, self._limit)
+        _mark(self._seen.columns[0], self._seen.span, self._chains.heads(events.size), events.head, fingerprints)
 
 
 @kernel
-def _mark(seen: Array, span: Array, heads: Array, events: Rows, retention: int, limit: int) -> None:
-    base = span[BASE]
+def _take_fingerprints(events: Rows, fingerprints: Array) -> None:
     for i, event in enumerate(events.head):
+        exempt = event.kind in (IMPRESSION, TICK, DRAIN) or event.catalogue or event.forget == YES
+        if event.fate == ACCEPTED and not exempt:
+            fingerprints[i] = _fingerprint(events, i)
+
+
+@kernel
+def _mark(seen: Array, span: Array, heads: Array, events: Array, fingerprints: Array) -> None:
+    base = span[BASE]
+    for i, event in enumerate(events):
         date_arrivals(seen[span[FIRST] - base : span[NEXT] - base], event)
-        while span[FIRST] < span[NEXT] and (
-            waiting_since(seen[span[FIRST] - base], event) + retention < event.watermark
-            or span[NEXT] - span[FIRST] > limit
-        ):
-            span[FIRST] += 1
-        if event.fate != ACCEPTED or event.kind in (IMPRESSION, TICK, DRAIN) or event.catalogue or event.forget == YES:
+        fingerprint = fingerprints[i]
+        if event.fate != ACCEPTED or not fingerprint:
             continue
-        fingerprint = _fingerprint(events, i)
         number = newest(heads, fingerprint)
         while number >= span[FIRST] and seen[number - base].fingerprint != fingerprint:
             number -= seen[number - base].link

@@ -24,7 +24,7 @@ from nextwatch.core.state import record
 OUTPUT = record(
     event=np.int64,  # the row of the event that brought it about
     sample=np.int64,  # the impression's number, rising in order of arrival; 0 for a watch without one
-    context=np.int64,  # its row in `Join.contexts`
+    entry=np.int64,  # its row in `Join.entries` and `Join.contexts`
     identity=np.int64,
     user=np.int64,
     item=np.int64,

@@ -5,92 +5,82 @@ from collections.abc import Sequence
 import numpy as np
 
 from nextwatch.core.jit import Array, kernel
-from nextwatch.core.rows import Rows, SampleQueue, sample_axes
-from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, stored
+from nextwatch.core.rows import Rows, SampleQueue, blank_rows, sample_axes
+from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, record, stored
 from nextwatch.stream.features.layout import Layout
+from nextwatch.stream.join.disk.folder import SegmentFolder
+from nextwatch.stream.join.forgotten import Forgotten
 from nextwatch.stream.join.output import CLOSED, CORRECTED, DROPPED, FORGOTTEN, REPEATED
+from nextwatch.stream.join.spilled import SpilledSamples
 from nextwatch.stream.sampling.sampler import action_factor
+
+_REPEAT = record(number=np.int64, user=np.int64)
 
 
 class PendingSamples(Stateful):
-    """Two queues of impression samples, as `Layout` describes them, each in order of arrival.
+    """Two queues of impression samples, as `Layout` describes them, each in order of arrival. Both spill to disk.
 
     A sample is featurised when it is shown, and waits in `_open` until its window closes. If the sampler keeps it, it
-    is then labelled and emitted, and waits in `_kept` until the horizon, in case a late watch corrects its label.
-    `_traffic` float64[3] totals the impressions, watches and seconds of the stream, sampled or not.
+    is then labelled and emitted, and waits in `_kept`, in case a late watch corrects its label. `_repeats` has the
+    numbers that further rows of an open impression gave. `_traffic` float64[3] totals the impressions, watches and
+    seconds of the stream, sampled or not.
     """
 
     _open: SampleQueue = stored("open", Scope.USER)
     _kept: SampleQueue = stored("kept", Scope.USER)
+    _repeats: SampleQueue = stored("repeats", Scope.USER)
     _traffic: Array = stored("traffic", Scope.USER)
+    spilled_open: SpilledSamples = stored("spilled_open", Scope.USER)
+    spilled_kept: SpilledSamples = stored("spilled_kept", Scope.USER)
 
-    def __init__(self, layout: Layout, budget: int) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, folder: SegmentFolder, memory: int, forgotten: Forgotten) -> None:
+        self._layout, self._forgotten, self._traffic = layout, forgotten, np.zeros(3)
         self._open, self._kept = (SampleQueue("number", **layout.blank_impressions(0)._asdict()) for _ in range(2))
-        self._limit = max(1, budget // self._kept.row_bytes)
-        self._traffic = np.zeros(3)
-
-    def __len__(self) -> int:
-        return len(self._open)
-
-    @property
-    def occupancy(self) -> float:
-        return len(self._kept) / self._limit
-
-    @property
-    def oldest_event(self) -> int | None:
-        """The offset in the stream of the oldest impression that can still yield a sample."""
-        return min((int(queue.live()[0]["event"][0]) for queue in (self._kept, self._open) if len(queue)), default=None)
+        self._repeats = SampleQueue("number", **blank_rows(0, _REPEAT, 0, layout.places.event.values)._asdict())
+        self.spilled_open, self.spilled_kept = (
+            SpilledSamples(folder, queue, memory // 64, forgotten) for queue in (self._open, self._kept)
+        )
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
-        return sample_axes(self._layout.impression_axes, "open", "kept")
+        given = FeatureAxis(self._layout.impression_values[: self._layout.places.event.values], np.nan)
+        return sample_axes(self._layout.impression_axes, "open", "kept") | {"repeats.values": given}
 
     def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
         resharding.traffic = np.sum([state["traffic"] for state in selected], axis=0) / resharding.size
         return super().combine(selected, resharding) | {"traffic": resharding.traffic}
 
-    def samples(self) -> list[Rows]:
-        """Views of all that it holds."""
-        return [Rows(*queue.live()) for queue in (self._open, self._kept)]
+    def scrub_repeats(self) -> None:
+        repeats = Rows(*self._repeats.live())
+        repeats.anonymise(self._forgotten.among(repeats.head))
 
     def set_tower_scores(self, shown: Rows, scores: Array, released: Rows) -> None:
         """Write `scores` [shown, scores] into the newest samples, `shown`, and their copies here and in `released`."""
         if shown.size:
             columns, numbers = self._layout.tower_scores, shown.head["number"].copy()
             shown.values[:, columns] = scores
-            newest = [rows.between(-shown.size, rows.size) for rows in self.samples()]
+            newest = [Rows(*queue.live()).between(-shown.size, len(queue)) for queue in (self._open, self._kept)]
             for rows in (*newest, released):
                 new = np.flatnonzero(rows.head["number"] >= numbers[0])
                 rows.values[np.ix_(new, columns)] = scores[np.searchsorted(numbers, rows.head["number"][new])]
 
-    def process(self, outputs: Array, events: Rows, shown: Rows, oldest: int) -> Rows:
-        """Queue `shown`, and return the samples and corrections that the outputs release, in order.
-
-        Samples whose number is below `oldest` can get no more corrections, and are then dropped.
-        """
-        kinds = outputs["kind"]
+    def process(self, outputs: Array, events: Rows, shown: Rows) -> Rows:
+        """Queue `shown`, and return the samples and corrections that the outputs release, in order."""
+        kinds, numbers = outputs["kind"], outputs["sample"]
         self._open.push(*shown)
-        self._merge_repeats(outputs[kinds == REPEATED], events)
-        closings = np.flatnonzero((kinds == CLOSED) | (kinds == DROPPED))
-        keep = np.flatnonzero((kinds[closings] == CLOSED) & (outputs["audit"][closings] > 0))
-        closed = closings[keep]
-        self._keep(Rows(*self._open.live()).take(keep), outputs.take(closed))
-        self._open.drop(len(closings))
+        self._note_repeats(outputs[kinds == REPEATED], events)
+        closed = np.flatnonzero((kinds == CLOSED) & (outputs["audit"] > 0))
+        fresh, found = self.spilled_open.samples(numbers[closed])
+        closed = closed[found]
+        self._keep(fresh, outputs.take(closed), events.head)
+        self._drop_open(int(numbers[(kinds == CLOSED) | (kinds == DROPPED)].max(initial=0)))
 
-        kept = Rows(*self._kept.live())
-        first_new = kept.size - len(closed)
         corrected = np.flatnonzero(kinds == CORRECTED)
-        rows = self._kept.find(outputs["sample"][corrected])
-        corrected, rows = corrected[rows >= 0], rows[rows >= 0]
-        # The budget is applied as of each output, so that the size of the chunk makes no difference.
-        in_reach = first_new + np.searchsorted(closed, corrected) - rows <= self._limit
-        released = np.concatenate([closed, corrected[in_reach]])
+        late, found = self.spilled_kept.samples(numbers[corrected])
+        released = np.concatenate([closed, corrected[found]])
         order = np.argsort(released)
-        samples = kept.take(np.concatenate([np.arange(first_new, kept.size), rows[in_reach]])[order])
+        samples = Rows(*map(np.concatenate, zip(fresh, late, strict=True))).take(order) if late.size else fresh
         _label(samples.head, outputs.take(released[order]), events.head)
         samples.head["traffic"] = self._count_traffic(outputs, released[order])
-        self._kept.drop(int(self._kept.count_before(np.array([oldest]))[0]))
-        self._kept.drop(len(self._kept) - self._limit)
         forgets = np.flatnonzero(kinds == FORGOTTEN)
         return self._with_notices(samples, released[order], forgets, outputs, events) if len(forgets) else samples
 
@@ -113,16 +103,30 @@ class PendingSamples(Stateful):
         self._traffic = totals[-1].copy()
         return totals.take(np.searchsorted(counted, places, "right"), axis=0)
 
-    def _merge_repeats(self, repeats: Array, events: Rows) -> None:
-        """A number that an impression reports twice takes the larger value."""
-        if len(repeats):
-            waiting, repeated = Rows(*self._open.live()), events.values[repeats["event"]]
-            np.fmax.at(waiting.values[:, : repeated.shape[1]], self._open.find(repeats["sample"]), repeated)
+    def _note_repeats(self, repeats: Array, events: Rows) -> None:
+        values = events.values[repeats["event"]]
+        if (given := ~np.isnan(values).all(axis=1)).any():
+            head = repeats[["sample", "user"]][given].astype(_REPEAT)
+            self._repeats.push(head, np.zeros((len(head), 0), np.int64), values[given])
 
-    def _keep(self, samples: Rows, outputs: Array) -> None:
+    def _keep(self, samples: Rows, outputs: Array, events: Array) -> None:
+        """A number that an impression reports twice takes the larger value."""
+        if not samples.size:
+            return
+        (head, _, values), numbers = self._repeats.live(), outputs["sample"]
+        due = np.flatnonzero(head["number"] <= numbers[-1])
+        rows = np.searchsorted(numbers, head["number"][due])
+        found = numbers[rows] == head["number"][due]
+        np.fmax.at(samples.values[:, : values.shape[1]], rows[found], values[due[found]])
         for name in ("weight", "audit", "damping", "unheard"):
             samples.head[name] = outputs[name]
+        samples.head["at"] = events["now"][outputs["event"]]
         self._kept.push(*samples)
+
+    def _drop_open(self, last: int) -> None:
+        """Windows close in order, and `last` is the number of the latest that has."""
+        self._open.drop(int(self._open.count_before(np.array([last + 1]))[0]))
+        self._repeats.drop(int(np.append(self._repeats.live()[0]["number"] <= last, False).argmin()))
 
 
 @kernel

@@ -1,5 +1,7 @@
 """Exports the ranker's samples as a readable table, with hashed keys turned back into text."""
 
+import contextlib
+import tempfile
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -11,6 +13,8 @@ from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.stream.normalise.tokens import tokens_of
 from nextwatch.stream.pipeline import Pipeline
+
+_IDS_IN_PART = 2**20
 
 
 class _Dictionary:
@@ -39,28 +43,56 @@ class _Dictionary:
         return pl.Series(pa.LargeListArray.from_arrays(np.concatenate([[0], ends]), texts))
 
 
+class _Ids:
+    """The user id and the request id of every event, by its place in the stream. All but the latest are on disk."""
+
+    def __init__(self) -> None:
+        self._latest = pl.DataFrame(schema={"user_id": pl.String, "request_id": pl.String})
+        self._parts, self._folder = 0, tempfile.TemporaryDirectory(prefix="nextwatch-")
+
+    def add(self, events: pl.DataFrame) -> None:
+        absent = {name: pl.lit(None, pl.String) for name in self._latest.columns if name not in events.columns}
+        self._latest = self._latest.vstack(events.with_columns(**absent).select(self._latest.columns))
+        while len(self._latest) >= 2 * _IDS_IN_PART:
+            part = self._latest[:_IDS_IN_PART].rechunk().to_arrow()
+            with pa.ipc.new_file(f"{self._folder.name}/{self._parts}", part.schema) as file:
+                file.write_table(part)
+            self._latest, self._parts = self._latest[_IDS_IN_PART:], self._parts + 1
+
+    def of(self, events: Array) -> pl.DataFrame:
+        parts = np.minimum(events // _IDS_IN_PART, self._parts)
+        found = [self._read(part, events[parts == part] - part * _IDS_IN_PART) for part in np.unique(parts).tolist()]
+        return pl.concat([self._latest[:0], *found])[np.argsort(np.argsort(parts, kind="stable"))]
+
+    def _read(self, part: int, rows: Array) -> pl.DataFrame:
+        if part == self._parts:
+            return self._latest[rows]
+        with pa.memory_map(f"{self._folder.name}/{part}") as file:
+            return pl.DataFrame(pa.ipc.open_file(file).read_all().take(rows))
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+
 class SampleTable:
     """Runs a pipeline, and yields its impression samples as data frames with a column for each feature."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._dictionary = pipeline, _Dictionary()
-        self._ids = pl.DataFrame(schema={"user_id": pl.String, "request_id": pl.String})
-        self._first_event = 0  # the offset in the stream of the first row of `_ids`
+        self._ids = _Ids()
 
     def frames(self, source: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """Run the events through the pipeline, and close all windows at the end."""
-        for events in source:
-            self._remember(events)
-            yield self._frame(self._pipeline.process(events).impressions)
-            oldest = self._pipeline.pending.oldest_event
-            done = len(self._ids) if oldest is None else oldest - self._first_event
-            self._ids, self._first_event = self._ids[done:], self._first_event + done
-        yield self._frame(self._pipeline.drain().impressions)
+        with contextlib.closing(self._ids):
+            for events in source:
+                self._remember(events)
+                parts = [samples.impressions for samples in self._pipeline.in_strides(events, len(events))]
+                yield self._frame(Rows(*map(np.concatenate, zip(*parts, strict=True))))
+            yield self._frame(self._pipeline.drain().impressions)
 
     def _remember(self, events: pl.DataFrame) -> None:
         columns = events.to_dict()
-        ids = {name: columns.get(name, pl.lit(None, pl.String)) for name in self._ids.columns}
-        self._ids = self._ids.vstack(events.with_columns(**ids).select(self._ids.columns))
+        self._ids.add(events)
         if "item_id" in columns:
             self._dictionary.add(hash_text(columns["item_id"]), columns["item_id"])
         for attribute in self._pipeline.features.schema.spans:
@@ -72,7 +104,7 @@ class SampleTable:
     def _frame(self, samples: Rows) -> pl.DataFrame:
         head, keys, values = samples.take(np.flatnonzero(samples.head["weight"]))
         schema, layout, words = self._pipeline.features.schema, self._pipeline.features.layout, self._dictionary
-        ids = self._ids[head["event"] - self._first_event]
+        ids = self._ids.of(head["event"])
         categories = {}
         for attribute in schema.spans:
             start, stop = (layout.item | layout.profile)[attribute.name]

@@ -7,9 +7,9 @@ each step of their own clock, a step being a tenth of the join's window. So a pa
 it moves only when most votes lie on one side of it: forwards once they have filled a window in both number and time,
 and backwards, as far as the watermark, once they have in either. So `now` can be misled, but it is put right again.
 
-An event is too late, and dedup and the join let go of it, when it lies a window and a horizon before the `watermark`.
+An event is too late when it lies more than `join.lateness` before the `watermark`, by which the join lets go too.
 That follows `now` while time passes with at least half the usual votes. After a sudden lull or a gap it waits, until
-the usual traffic of several users has made up for that, or has outvoted the whole day before. Waiting costs memory.
+the usual traffic of several users has made up for that, or has outvoted the whole day before. Waiting costs disk.
 
 The first events of all may be the wrong ones. So while the watermark is young, nothing is let go of, and a run of
 older votes is accepted and begins time afresh.
@@ -45,6 +45,7 @@ _CLOCK = record(
     now=np.int64,
     heard=np.int64,  # `now` as the last event left it, before any ticks
     watermark=np.int64,
+    earliest=np.int64,  # What lies before it has been too late, and stays so: its duplicates would not be known.
     last=np.int64,  # the timestamp of the last event
     lead=np.int64,  # by how many votes those ahead of `now` lead; negative if those behind it do
     lead_since=np.int64,  # the earliest timestamp among those votes
@@ -66,7 +67,8 @@ _CLOCK = record(
 class _Rules(NamedTuple):
     step: int
     window: int
-    retention: int
+    retention: int  # a window and a horizon
+    lateness: int
 
 
 class Clock(Stateful):
@@ -77,9 +79,10 @@ class Clock(Stateful):
 
     def __init__(self, settings: JoinSettings) -> None:
         window = micros(settings.window)
-        self._rules = _Rules(max(window // STEPS_PER_WINDOW, 1), window, window + micros(settings.horizon))
+        step, retention = max(window // STEPS_PER_WINDOW, 1), window + micros(settings.horizon)
+        self._rules = _Rules(step, window, retention, micros(settings.allowed_lateness))
         self._clock, self._voters = np.zeros(1, _CLOCK), np.zeros(_VOTERS, np.int64)
-        for name in ("now", "heard", "watermark", "last"):
+        for name in ("now", "heard", "watermark", "earliest", "last"):
             self._clock[name] = NO_TIME
         self._clock["young"] = True
 
@@ -90,11 +93,6 @@ class Clock(Stateful):
     @property
     def watermark(self) -> int:
         return int(self._clock["watermark"][0])
-
-    @property
-    def is_waiting(self) -> bool:
-        """Whether the watermark is so far behind that more than the horizon is being held."""
-        return self.watermark != NO_TIME and self.now - self.watermark > self._rules.retention
 
     @property
     def step(self) -> int:
@@ -111,7 +109,8 @@ class Clock(Stateful):
         """
         timed = np.empty(len(events), bool)
         _find_timed(events, timed)
-        periods: Array = (events["ts"][timed] - self.watermark) // self._rules.retention + 1
+        earliest = max(self._clock["earliest"][0], self.watermark - self._rules.lateness)
+        periods: Array = (events["ts"][timed] - earliest) // self._rules.retention
         return periods
 
 
@@ -143,7 +142,9 @@ def _stamp(clocks: Array, voters: Array, events: Array, rules: _Rules) -> None:
                 _move_watermark(clock, event.ts, rules)
                 clock.last = event.ts
             _vote(clock, voters, event, rules)
-            if event.ts < clock.watermark - rules.retention and not (clock.young and clock.lead <= -MIN_VOTES):
+            earliest = max(clock.earliest, clock.watermark - rules.lateness)
+            clock.earliest = clock.earliest if clock.young else earliest
+            if event.ts < earliest and not (clock.young and clock.lead <= -MIN_VOTES):
                 event.fate = TOO_LATE
         event.now, event.steady = clock.now, clock.lead <= 0
         event.watermark = NO_TIME if clock.young else clock.watermark

@@ -16,7 +16,7 @@ from nextwatch.core.jit import Array
 from nextwatch.stream.normalise.serialise import as_json
 from nextwatch.stream.settings import InputSettings
 
-TOO_LATE_REASON = "too late: older than join.window plus join.horizon, against the stream's watermark"
+TOO_LATE_REASON = "too late: older than join.lateness, against the stream's watermark"
 # What may be an id in a line that could not be parsed: text between quotes, a cell, a parameter, or a word.
 _IDS = (r'[^"]+', r"[^,;|\t]+", r"[^=&]+", r"""[^\s,;|:=&?/"'{}\[\]]+""")
 

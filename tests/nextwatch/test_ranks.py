@@ -41,7 +41,7 @@ def events():
     rows = simulated(15_000).with_row_index()
     spoilt = rows.with_columns(
         user_id=pl.when(pl.col("index") % 997 != 996).then("user_id"),
-        ts=pl.col("ts") - pl.duration(hours=3 * (pl.col("index") % 1009 == 1008)),
+        ts=pl.col("ts") - pl.duration(hours=30 * (pl.col("index") % 1009 == 1008)),
     )
     return spoilt.drop("index")
 

@@ -328,7 +328,7 @@ def test_training_goes_on_after_features_come_and_go(events):
 
 
 def test_memory_and_disk_level_off_with_ever_new_users_and_items():
-    budgets = "memory.users=1MB", "memory.items=200kB", "memory.embeddings=300kB", "memory.join=8MB"
+    budgets = "memory.users=1MB", "memory.items=200kB", "memory.embeddings=300kB", "memory.join=64MB", "join.disk=20MB"
     rest = (
         "input.dead_letter_size=20kB",
         "retrieval.rehearsal_size=5000",
@@ -337,7 +337,8 @@ def test_memory_and_disk_level_off_with_ever_new_users_and_items():
     )
     rules = *FEW_STEPS, *LARGE_BATCHES, *budgets, *rest, "checkpoint.every=0"
     _, memory, disk, occupancy = zip(*soak.run(Path("model"), 500_000, rules, chunk=5000), strict=True)
-    assert set(occupancy[4].values()) == {1} and soak.is_flat(memory) and soak.is_flat(disk)
+    assert {share for name, share in occupancy[4].items() if name != "join"} == {1}
+    assert soak.is_flat(memory) and soak.is_flat(disk)
 
 
 def test_a_checkpoint_that_is_given_up_leaves_nothing_and_is_made_good_by_the_next(events, monkeypatch):

@@ -1,6 +1,7 @@
 """The join as the manual states it, with dictionaries and no care for speed.
 
-It takes streams with no gap and no lull, so that the clock and the watermark are the latest timestamp seen.
+It takes streams with no gap and no lull, so that the clock and the watermark are the latest timestamp seen,
+and in which every playback starts within the horizon.
 """
 
 from collections import Counter
@@ -15,7 +16,7 @@ class Impression:
     reports: list = field(default_factory=list)  # (event, playback, whether it came while the window was open)
 
 
-def join(events, window, horizon, pause, history):
+def join(events, window, lateness, pause, history):
     """The fates, and a row for each impression. All times are in milliseconds."""
     fates, seen, now = Counter(), set(), 0
     impressions, early, playbacks, channels = {}, {}, {}, {}
@@ -24,7 +25,7 @@ def join(events, window, horizon, pause, history):
         user, item, request = event["user_id"], event["item_id"], event.get("request_id")
         identity = (user, item, request or event["ts"])
         fingerprint = identity if event["type"] == "impression" else tuple(event.items())
-        if event["ts"] < now - window - horizon:
+        if event["ts"] < now - lateness:
             fates["too_late"] += 1
             continue
         if fingerprint in seen:

@@ -1,6 +1,9 @@
+import polars as pl
 import pytest
 
-from harness.helpers import KEEP_ALL, event, sample, shown, time_passes, watch
+from harness.helpers import KEEP_ALL, START, event, sample, shown, time_passes, watch
+
+HOUR = 3600
 
 
 def outcomes(events, *rules):
@@ -34,10 +37,77 @@ def test_a_late_row_holds_only_what_is_new():
     assert outcomes(events) == [("a", True, 20, False), ("a", False, 580, True)]
 
 
-def test_a_watch_after_the_horizon_is_counted_and_kept_aside():
-    samples, counts, letters = sample([shown(0), *time_passes(10, 4000), watch(5, watch_seconds=5)])
+def test_a_watch_over_a_day_late_is_counted_and_kept_aside():
+    samples, counts, letters = sample([shown(0), *time_passes(10, 25 * HOUR), watch(5, watch_seconds=5)])
     assert (samples["watched"].to_list(), counts["too_late"]) == ([False], 1)
     assert letters[0]["reason"].startswith("too late") and '"watch_seconds":5.0' in letters[0]["event"]
+
+
+def totals(events, *rules):
+    """For each impression, its watches and seconds; and the counts. The events come in order, among other traffic."""
+    end = max(sent.get("arrives", 0) or sent["ts"] // 1000 - START for sent in events)
+    others = [shown(at, f"other{at % 53}", "b") for at in range(0, end + 100, 25)]
+    stream = sorted(others + events, key=lambda sent: sent.get("arrives", 0) or sent["ts"] / 1000 - START)
+    samples, counts, _ = sample(stream, KEEP_ALL, *rules)
+    own = samples.filter(user_id="u").group_by("ts").agg(pl.sum("watched", "watch_seconds")).sort("ts")
+    return own.drop("ts").rows(), counts
+
+
+PLAYBACKS = {
+    "at its end": lambda start, length: [(start + length, length)],
+    "with the time of its start": lambda start, length: [(start, length)],
+    "at its start and its end": lambda start, length: [(start, 0), (start + length, length)],
+    "as it goes": lambda start, length: [(start + at, at) for at in range(600, length + 1, 600)],
+    "with a pause": lambda start, length: [(start + at + HOUR * (at > 600), at) for at in range(600, length + 1, 600)],
+}
+either_place = pytest.mark.parametrize("memory", ["memory.join=2GB", "memory.join=1MB"])
+either_match = pytest.mark.parametrize("request_id", [None, "r"])
+
+
+@either_place
+@either_match
+@pytest.mark.parametrize("reported", PLAYBACKS)
+def test_a_playback_that_starts_within_the_horizon_counts_in_full(reported, request_id, memory):
+    reports = [watch(at, watch_seconds=s, request_id=request_id) for at, s in PLAYBACKS[reported](HOUR, 3 * HOUR)]
+    found, counts = totals([shown(0, request_id=request_id), *reports], memory)
+    assert (found, counts["unmatched"]) == ([(1, 3 * HOUR)], 0)
+
+
+@either_place
+@either_match
+@pytest.mark.parametrize("arrives", [0, 20 * HOUR])
+def test_a_playback_that_starts_after_the_horizon_is_not_the_impressions(arrives, request_id, memory):
+    keys = {"request_id": request_id, "arrives": arrives}
+    reports = [watch(70 * 60 + at, watch_seconds=at, **keys) for at in (600, 7200)]
+    found, counts = totals([shown(0, request_id=request_id), *reports], memory)
+    assert (found, counts["unmatched"]) == ([(0, 0)], 1)
+
+
+def test_the_longest_playback_counts_though_its_report_is_as_late_as_may_be():
+    report = watch(25 * HOUR, watch_seconds=24 * HOUR, arrives=49 * HOUR - 60)
+    assert totals([shown(0), report], "memory.join=1MB")[0] == [(1, 24 * HOUR)]
+
+
+@either_place
+@either_match
+@pytest.mark.parametrize("late", ["the watch", "the impression", "both"])
+def test_events_that_are_hours_late_are_joined_once_and_with_their_own_impression(late, request_id, memory):
+    pair = {"the impression": shown(10, request_id=request_id), "the watch": watch(40, request_id=request_id)}
+    pair["the watch"]["watch_seconds"] = 30
+    events = [sent | {"arrives": 5 * HOUR * (late in (name, "both"))} for name, sent in pair.items()]
+    events += [shown(4 * HOUR), *(sent | {"arrives": 20 * HOUR} for sent in pair.values())]
+    found, counts = totals(events, memory)
+    assert found == [(1, 30), (0, 0)] and (counts["duplicate"], counts["too_late"], counts["unmatched"]) == (2, 0, 0)
+
+
+def test_a_late_watch_is_not_taken_for_a_report_of_a_later_playback():
+    events = [watch(10 * HOUR, watch_seconds=50), watch(60, watch_seconds=60, arrives=10 * HOUR + 10)]
+    assert totals(events)[1]["unmatched"] == 2
+
+
+def test_a_horizon_of_over_a_day_is_not_cut_short_by_the_default_lateness():
+    events = [shown(0), watch(5, watch_seconds=5, arrives=26 * HOUR)]
+    assert totals(events, "join.horizon=2d")[0] == [(1, 5)]
 
 
 def test_a_watch_without_an_impression_enters_the_history_and_makes_no_sample():
@@ -108,12 +178,8 @@ def test_forget_erases_history_and_profile():
     assert sample(events).samples.select("history", "geo").rows() == [(["a"], "se"), ([], None)]
 
 
-def test_a_full_dedup_says_so_too(caplog):
-    sample([watch(at / 10, watch_seconds=at) for at in range(2000)], "memory.join=100000")
-    assert "memory.join is full" in caplog.text
-
-
-def test_a_full_join_shortens_its_horizon_and_says_so(caplog):
-    samples, _, _ = sample([shown(at / 10, item=f"i{at}") for at in range(2000)], KEEP_ALL, "memory.join=100000")
-    assert len(samples) == 2000
+def test_a_full_join_closes_windows_early_and_says_so_but_loses_no_watch(caplog):
+    events = [*(shown(at / 10, item=f"i{at}") for at in range(2000)), watch(200, item="i0", watch_seconds=9)]
+    samples = sample(events, KEEP_ALL, "memory.join=100000").samples
+    assert len(samples) == 2001 and samples.filter("late")["watch_seconds"].to_list() == [9]
     assert "memory.join is full" in caplog.text

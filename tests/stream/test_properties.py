@@ -5,10 +5,26 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from harness.helpers import KEEP_ALL, event, sample, shown, simulated, watch
+from nextwatch.stream.join.disk import segments
+from nextwatch.stream.join.disk.folder import SegmentFolder
 from tests.stream import reference
 
-WINDOW, HORIZON, PAUSE, HISTORY, LENGTH = 100, 1000, 30, 5, 2500
-RULES = (KEEP_ALL, f"join.window={WINDOW}", f"join.horizon={HORIZON}", f"join.pause={PAUSE}", f"history={HISTORY}")
+WINDOW, LATENESS, PAUSE, HISTORY, LENGTH = 100, 1100, 30, 5, 2500
+RULES = (
+    KEEP_ALL,
+    f"join.window={WINDOW}",
+    "join.horizon=1000",
+    f"join.lateness={LATENESS}",
+    f"join.pause={PAUSE}",
+    f"history={HISTORY}",
+)
+
+
+@pytest.fixture(autouse=True)
+def small_segments(monkeypatch, tmp_path):
+    """They lie in one folder, so that a pipeline that is restarted finds them."""
+    monkeypatch.setattr(SegmentFolder, "path", tmp_path / "segments")
+    monkeypatch.setattr(segments, "_MIN_ROWS", 16)
 
 
 def random_stream(dice, request_ids):
@@ -56,8 +72,8 @@ def test_the_pipeline_agrees_with_the_reference_however_it_is_chunked_and_restar
     dice = random.Random(seed)
     events = random_stream(dice, request_ids)
     cuts = dice.sample(range(len(events)), dice.choice([0, 5, 60]))
-    samples, counts, letters = sample(events, *RULES, cuts=cuts, restarts=cuts[::4])
-    fates, rows = reference.join(events, WINDOW * 1000, HORIZON * 1000, PAUSE * 1000, HISTORY)
+    samples, counts, letters = sample(events, *RULES, *["memory.join=50kB"] * (seed % 2), cuts=cuts, restarts=cuts[::4])
+    fates, rows = reference.join(events, WINDOW * 1000, LATENESS * 1000, PAUSE * 1000, HISTORY)
 
     assert {fate: counts[fate] for fate in ("accepted", "duplicate", "too_late")} == dict(fates)
     assert len(letters) == fates["too_late"]
@@ -77,7 +93,7 @@ def test_chunks_and_restarts_change_no_sample_with_every_sampler_on_and_memory_s
     rules = [
         *("sampling.negative_ratio=2", "sampling.user_negative_ratio=3", "sampling.idle_user_keep=0.3"),
         *("sampling.max_per_user=50", "sampling.scene_weights={home=2.0}", "sampling.action_weights={like=3.0}"),
-        *(["memory.join=60000", "memory.users=200000", "memory.items=40000"] if seed % 2 else []),
+        *(["memory.join=60000", "join.disk=500kB", "memory.users=200000", "memory.items=40000"] if seed % 2 else []),
     ]
     cuts = dice.sample(range(len(events)), 80)
     whole, pieces = sample(events, *rules), sample(events, *rules, cuts=cuts, restarts=cuts[::5])

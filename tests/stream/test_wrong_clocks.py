@@ -155,7 +155,7 @@ def test_a_second_hosts_log_of_the_same_hours_is_refused_before_anything_is_lear
     def host(name, start, stop):
         return [watch(at, f"{name}{at % 53}") for at in range(start * HOUR, stop * HOUR, 20)]
 
-    with Trainer(configured(*FEW_STEPS), "model") as trainer:
+    with Trainer(configured(*FEW_STEPS, "join.lateness=65m"), "model") as trainer:
         before = replay(trainer, "a.parquet", host("a", 0, 12))
         for _ in range(2):  # It is not marked as finished.
             with pytest.raises(InputError, match=r"b\.parquet.*too late.*together"):
@@ -163,6 +163,16 @@ def test_a_second_hosts_log_of_the_same_hours_is_refused_before_anything_is_lear
         assert trainer.counts() == before
         stragglers = host("c", 12, 24) + host("c", -200, -196)
         assert replay(trainer, "c.parquet", stragglers)["too_late"] == 720
+
+
+def test_a_second_hosts_log_of_the_last_day_is_learned_once():
+    def host(name):
+        return [watch(at, f"{name}{at % 53}") for at in range(0, 12 * HOUR, 20)]
+
+    with Trainer(configured(*FEW_STEPS), "model") as trainer:
+        replay(trainer, "a.parquet", host("a"))
+        counts = replay(trainer, "b.parquet", host("b") + host("a")[:100])
+    assert (counts["accepted"], counts["duplicate"], counts["too_late"]) == (4320, 100, 0)
 
 
 @pytest.mark.parametrize(("count", "apart"), [(480, 30), (40, 60), (120_000, 0.01)])
@@ -186,7 +196,7 @@ def test_a_short_burst_closes_no_window_however_large_it_is():
 def test_what_is_not_too_late_is_still_known_as_a_duplicate_while_the_watermark_waits():
     day = [watch(10 * n, f"u{n}") for n in range(5000)]
     lull = [watch(50_000 + 200 * n, f"v{n}") for n in range(100)]
-    counts = sample([*day, *lull, day[-1], lull[0], day[0]]).counts
+    counts = sample([*day, *lull, day[-1], lull[0], day[0]], "join.lateness=65m").counts
     assert (counts["accepted"], counts["duplicate"], counts["too_late"]) == (5100, 2, 1)
 
 
