@@ -3,13 +3,17 @@ PORT ?= 9092
 BENCH ?= peers_table
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest lint bench kafka install
+.PHONY: demo test test-registry test-oldest lint bench kafka install
 
 demo: install
 	$(BIN)/nextwatch demo
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Through a real schema registry, which Maven builds the first time.
+test-registry: install
+	$(BIN)/pytest -m registry tests/nextwatch/test_registry.py $(ARGS)
 
 # Holds the lower bounds in pyproject.toml true. The second install adds the tools, and keeps those versions.
 test-oldest: | $(BIN)/uv

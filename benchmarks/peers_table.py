@@ -3,6 +3,7 @@
 python -m benchmarks.peers_table [WORD...]     only the rows whose title has one of the words
 """
 
+import functools
 import multiprocessing
 import os
 import re
@@ -21,7 +22,7 @@ from harness.broker import new_broker
 from nextwatch.simulation.site import Site
 from nextwatch.stream.formats.json_lines import to_json
 
-EVENTS, FEW, USERS, ITEMS = 1_000_000, 60_000, 20_000, 10_000
+EVENTS, FRAMED, FEW, USERS, ITEMS = 1_000_000, 500_000, 60_000, 20_000, 10_000
 ONE_CORE = dict.fromkeys(("OMP_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
 
 
@@ -36,20 +37,22 @@ def _apart(environment, *call):
         return pool.submit(_with_memory, *call).result()
 
 
-def _fill(broker, topic, events, key="user_id", partitions=4, **options):
+def _fill(broker, topic, events, key="user_id", partitions=4, encode=to_json, **options):
     with broker.admin() as admin:
         admin.create_topics({topic: {"num_partitions": partitions, "replication_factor": 1}}, wait_for_metadata=True)
     settings = {"bootstrap.servers": broker.address, "batch.size": 16384, "linger.ms": 100, "enable.idempotence": True}
     producer = confluent_kafka.Producer(settings | options)
     for part in events.iter_slices(50_000):
-        for owner, message in zip(part.select(pl.coalesce(key, "item_id")).to_series(), to_json(part), strict=True):
+        for owner, message in zip(part.select(pl.coalesce(key, "item_id")).to_series(), encode(part), strict=True):
             producer.produce(topic, message, owner)
         producer.flush()
     return broker.address, topic
 
 
-def _rows(broker, log):
+def _rows(broker, registry, log):
     """Title, unit, the ratio aimed at, the environment, nextwatch's call, the peer's name and its call."""
+    from harness.serialisers import as_avro, as_protobuf, proto_text
+
     events = pl.concat(Site(USERS, ITEMS).events(EVENTS)).with_columns(pl.col(pl.Datetime).dt.epoch("ms"))
     events.write_parquet(log)
     many, ordered = _fill(broker, "many", events), _fill(broker, "ordered", events, partitions=1)
@@ -57,7 +60,21 @@ def _rows(broker, log):
     pairs = events[-FEW:].filter(pl.col("type").is_in(["impression", "watch"]))
     for (kind,), part in pairs.with_columns(key=pl.concat_str("request_id", "item_id")).group_by("type"):
         _fill(broker, kind, part, "key", 1)
-    s = stages
+    s, proto, framed = stages, proto_text(events.schema), []
+    for name, serialiser, text in ("Avro", as_avro, None), ("Protobuf", as_protobuf, proto):
+        encode = functools.partial(serialiser, client=registry.client(text), topic=name)
+        topic = _fill(broker, name, events[-FRAMED:], encode=encode)
+        framed.append(
+            (
+                f"Kafka to columns, {name}",
+                "messages a CPU second",
+                3,
+                ONE_CORE | {"NEXTWATCH_KAFKA__SCHEMA_REGISTRY": registry.url},
+                (s.decode_nextwatch, *topic, FRAMED),
+                "confluent-kafka + its deserialiser",
+                (s.decode_peer, *topic, FRAMED, functools.partial(decoding.deserialised, registry.url, text)),
+            )
+        )
     return [
         (
             "Kafka to columns, 16 KB batches",
@@ -77,6 +94,7 @@ def _rows(broker, log):
             "kafka-python + msgspec",
             (s.decode_peer, *single, FEW, decoding.stock),
         ),
+        *framed,
         (
             "join, features and sampling",
             "events/s",
@@ -139,13 +157,15 @@ def _rate(rate):
 
 
 def main(*words):
-    with tempfile.TemporaryDirectory() as folder, new_broker() as broker:
+    from harness.registry import Apicurio  # Each row's process imports this module, and its memory is measured.
+
+    with tempfile.TemporaryDirectory() as folder, new_broker() as broker, Apicurio() as registry:
         print(
             "| work | unit | nextwatch | peer | its rate | ratio | aim | peak MB, nextwatch / peer |\n"
             + "| --- " * 8
             + "|"
         )
-        for title, unit, aim, environment, ours, peer, theirs in _rows(broker, Path(folder, "log.parquet")):
+        for title, unit, aim, environment, ours, peer, theirs in _rows(broker, registry, Path(folder, "log.parquet")):
             if not words or any(word in title for word in words):
                 (rate, memory), (rival, its_memory) = _apart(environment, *ours), _apart(environment, *theirs)
                 cells = (

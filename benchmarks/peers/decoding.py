@@ -1,4 +1,4 @@
-"""Kafka to columns with other clients, and msgspec."""
+"""Kafka to columns with other clients: with msgspec for JSON, and with Confluent's deserialisers for the rest."""
 
 import contextlib
 import operator
@@ -35,17 +35,41 @@ _decode = msgspec.json.Decoder(Event).decode_lines
 
 def columns(events):
     """As Python lists, which is the least that counts as columns."""
-    return {name: list(map(operator.attrgetter(name), events)) for name in Event.__struct_fields__}
+    getter = operator.itemgetter if events and isinstance(events[0], dict) else operator.attrgetter
+    return {name: list(map(getter(name), events)) for name in Event.__struct_fields__}
 
 
 def confluent(address, topic, count, partitions=PARTITIONS):
+    return (_decode(b"\n".join(values)) for values in _values(address, topic, count, partitions))
+
+
+def deserialised(registry, proto, address, topic, count):
+    """`proto` is the text of a Protobuf schema, or None for Avro. Protobuf is quicker with no registry."""
+    # These would count in the memory of every other row.
+    from confluent_kafka.schema_registry import SchemaRegistryClient
+    from confluent_kafka.schema_registry.avro import AvroDeserializer
+    from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer
+    from confluent_kafka.serialization import MessageField, SerializationContext
+
+    from harness.serialisers import proto_class
+
+    if proto:
+        deserialise = ProtobufDeserializer(proto_class(proto))
+    else:
+        deserialise = AvroDeserializer(SchemaRegistryClient({"url": registry}))
+    context = SerializationContext(topic, MessageField.VALUE)
+    for values in _values(address, topic, count, PARTITIONS):
+        yield [deserialise(value, context) for value in values]
+
+
+def _values(address, topic, count, partitions):
     options = {"bootstrap.servers": address, "group.id": "peer", "enable.auto.commit": False, "check.crcs": True}
     with contextlib.closing(confluent_kafka.Consumer(options | {"fetch.queue.backoff.ms": 10})) as consumer:
         consumer.assign([confluent_kafka.TopicPartition(topic, number, 0) for number in range(partitions)])
         while count:
             messages = consumer.consume(min(count, 5000), 1)
             count -= len(messages)
-            yield _decode(b"\n".join(map(confluent_kafka.Message.value, messages)))
+            yield map(confluent_kafka.Message.value, messages)
 
 
 def stock(address, topic, count):

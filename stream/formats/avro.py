@@ -49,10 +49,13 @@ def avro_reader(schema: str, references: Iterable[str] = ()) -> BinaryReader:
 
 
 def read_avro(content: IO[bytes], projection: Projection) -> Iterator[DecodedBatch]:
-    """The records of a container file, numbered from 1. A field that is not in `projection` is a column of nulls."""
+    """The records of a container file, numbered from 1.
+
+    After the first megabytes, which a preview shows, a field that is not in `projection` is a column of nulls.
+    """
     file, first = _Container(content), 1
     for records in file.records():
-        for batch in file.reader.read(records, projection):
+        for batch in file.reader.read(records, projection, with_unused=first == 1):
             if batch.errors and not batch.keys:  # In a file, nothing shows where the next record would begin.
                 raise InputError(f"{_DAMAGED}: record {first + batch.positions[0]} is {batch.errors[0]}")
             found, unread = batch.frame.to_dict(), nulls(len(batch.frame))

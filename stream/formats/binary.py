@@ -51,20 +51,23 @@ class BinaryReader:
     def __init__(self, format_name: str, root: Type, parse: Callable[..., int]) -> None:
         self._format, self._root, self._parse, self._graph = format_name, root, parse, as_arrays(root)
 
-    def read(self, messages: Spans, projection: Projection) -> Iterator[DecodedBatch]:
+    def read(self, messages: Spans, projection: Projection, with_unused: bool = False) -> Iterator[DecodedBatch]:
         """Batches whose positions are rows of `messages`.
 
         A list of records gives a row for each. Each branch of a union gets its own batch, as do the broken messages.
+        `with_unused` adds the fields that are not in `projection`, for a person to look at.
         """
         for columns, rows, roots, errors in self._parsed(messages):
             for record, at, origins in _records(columns, self._root, roots, rows, errors):
                 columns.errors.clear()
-                parts = zip(record.parts.items(), columns.parts(at, len(record.parts)), strict=True)
-                fields = {key: columns.column(key, of, on) for (key, of), on in parts if projection.includes(key)}
+                fields = _fields(columns, record, at, projection.includes)
+                unreadable = _by_row(columns.errors, messages)
+                if with_unused:
+                    fields |= _fields(columns, record, at, lambda name: not projection.includes(name))
                 if SCHEMA in projection.fields:
                     fields.setdefault(SCHEMA, pl.repeat(record.name, len(at), eager=True))
                 batch = table_batch(fields, origins, list(record.parts))
-                for row, error in _by_row(columns.errors, messages).items():
+                for row, error in unreadable.items():
                     batch.errors |= dict.fromkeys(range(*np.searchsorted(origins, [row, row + 1])), error)
                 yield batch
             if errors:
@@ -108,6 +111,10 @@ def table_batch(fields: dict[str, pl.Series], positions: Array, names: list[str]
     return DecodedBatch(frame, positions, has_field=has_field, keys=names, decimal_point=True)
 
 
+def _fields(columns: CellColumns, record: Type, at: Array, wanted: Callable[[str], bool]) -> dict[str, pl.Series]:
+    return {name: columns.column(name, of, cells) for name, of, cells in columns.parts(record, at, wanted)}
+
+
 def _records(
     columns: CellColumns, of: Type, at: Array, rows: Array, errors: dict[int, str]
 ) -> Iterator[tuple[Type, Array, Array]]:
@@ -120,11 +127,11 @@ def _records(
     if of.kind == RECORD:
         yield of, at, rows
     elif of.kind == UNION:
-        cells = columns.parts(at, len(of.parts))
-        chosen = columns.present(cells)
-        errors |= dict.fromkeys(rows[~chosen.any(axis=0)].tolist(), "it is null, not a record")
-        for branch, its_cells, taken in zip(of.parts.values(), cells, chosen, strict=True):
-            yield from _records(columns, branch, its_cells[taken], rows[taken], errors)
+        is_null = np.ones(len(at), bool)
+        for _, branch, cells in columns.parts(of, at):
+            is_null &= ~(chosen := columns.present(cells))
+            yield from _records(columns, branch, cells[chosen], rows[chosen], errors)
+        errors |= dict.fromkeys(rows[is_null].tolist(), "it is null, not a record")
     elif of.kind == LIST and not of.convert:
         items, offsets = columns.items(at)
         yield from _records(columns, of.parts["item"], items, rows.repeat(np.diff(offsets)), errors)

@@ -1,7 +1,7 @@
 """Gathers the cells of parsed Avro or Protobuf messages into columns, of the types that Parquet would give."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 
 import numpy as np
@@ -30,9 +30,13 @@ class CellColumns:
     def present(self, at: Array) -> Array:
         return self._cells["size"][at] != ABSENT  # type: ignore[no-any-return]
 
-    def parts(self, at: Array, count: int) -> Array:
-        """The cells of the fields of the records `at`, with shape [fields, rows]."""
-        return (self._cells["value"][at] + np.arange(count)[:, None]) * self.present(at)  # type: ignore[no-any-return]
+    def parts(self, of: Type, at: Array, wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Type, Array]]:
+        """The name, the type and the cells of each field of the records `at`, or of each branch of the unions."""
+        present = self.present(at)
+        firsts = self._cells["value"][at] * present
+        for place, (name, part) in enumerate(of.parts.items()):
+            if wanted(name):
+                yield name, part, firsts + place * present
 
     def items(self, at: Array) -> tuple[Array, Array]:
         """The cells of all the items of the lists `at`, and the offsets among those at which the lists begin."""
@@ -44,24 +48,23 @@ class CellColumns:
 
     def column(self, name: str, of: Type, at: Array, within: tuple[Type, ...] = ()) -> pl.Series:
         """`within` are the records that these values are in."""
-        of, cells = required(of), self._cells.take(at)
-        given = cells["size"] != ABSENT
+        of, values, sizes, given = required(of), np.empty_like(at), np.empty_like(at), np.empty(len(at), bool)
+        _gather(self._cells, at, values, sizes, given)
         present = at != 0 if of.omits_zero else given
         if of.kind == NULL or within.count(of) >= _REPEATS or (len(within) > _ALWAYS_TYPED and not present.any()):
             return nulls(len(at), pl.Null).alias(name)
         if of.kind in (RECORD, UNION):
-            parts = zip(of.parts.items(), self.parts(at, len(of.parts)), strict=True)
-            column = struct({key: self.column(key, part, on, (*within, of)) for (key, part), on in parts}, present)
+            fields = {key: self.column(key, part, on, (*within, of)) for key, part, on in self.parts(of, at)}
+            column = struct(fields, present)
         elif of.kind == LIST:
             items, offsets = self.items(at)
             values = self.column(name, of.parts["item"], items, within).rechunk().to_arrow()
             column = pl.Series(pa.LargeListArray.from_arrays(offsets, values, mask=pa.array(~present)))
         elif of.kind in (BYTES, FIXED):
-            starts = cells["value"]
-            column = self._bytes(name, of, Spans(self._data, starts, starts + np.maximum(cells["size"], 0)), present)
+            column = self._bytes(name, of, Spans(self._data, values, values + sizes), present)
         else:
-            bits, size = cells["value"], np.dtype(of.dtype).itemsize
-            numbers = bits != 0 if of.dtype == "bool" else bits.astype(f"i{size}").view(of.dtype)
+            size = np.dtype(of.dtype).itemsize
+            numbers = values != 0 if of.dtype == "bool" else values.astype(f"i{size}", copy=False).view(of.dtype)
             column = pl.Series(numbers if present.all() else pa.array(numbers, mask=~present))
         column = of.convert(column) if of.convert else column
         if of.default is not None:
@@ -82,6 +85,13 @@ class CellColumns:
                 texts[row] = ""  # The key of a map cannot be null.
                 self.errors[int(spans.starts[row])] = f"{name} cannot be read: {error}"
         return pl.Series(texts, dtype=pl.String)
+
+
+@kernel
+def _gather(cells: Array, at: Array, values: Array, sizes: Array, given: Array) -> None:
+    for row in range(len(at)):
+        cell = cells[at[row]]
+        values[row], sizes[row], given[row] = cell.value, max(cell.size, 0), cell.size != ABSENT
 
 
 @kernel

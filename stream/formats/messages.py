@@ -1,6 +1,5 @@
 """Chooses the format of each message in a topic: by its source's schema file, by its framing, or else as text."""
 
-import base64
 import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -10,16 +9,15 @@ import numpy as np
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.jit import Array
 from nextwatch.stream.formats.avro import avro_reader
-from nextwatch.stream.formats.batch import EXCERPT, DecodedBatch, Payloads, Projection, too_large
+from nextwatch.stream.formats.batch import DecodedBatch, Payloads, Projection, too_large
 from nextwatch.stream.formats.binary import BadSchema, BinaryReader, broken
 from nextwatch.stream.formats.decoder import Decoder
 from nextwatch.stream.formats.framing import Schema, Schemas, by_schema, id_sizes, id_text, protobuf_file
 from nextwatch.stream.formats.json_values import split_objects
+from nextwatch.stream.formats.letters import InBase64, is_binary
 from nextwatch.stream.formats.spans import Spans
-from nextwatch.stream.formats.text import is_unicode
 from nextwatch.stream.settings import InputSettings, SourceSettings
 
-BASE64 = "base64:"  # In a dead letter, this comes before the bytes of a message that is not text.
 _MAY_BEGIN_ARRAY = list(b"[ \t\r\n\xef")  # The last begins a byte-order mark.
 _NEEDS_SCHEMA = "if it is Avro or Protobuf, set kafka.schema_registry or the source's schema_file"
 
@@ -38,7 +36,7 @@ class MessageDecoder:
         elif source.format in ("avro", "protobuf") and not registry:
             raise ConfigError(f'a topic with format = "{source.format}" needs kafka.schema_registry or a schema_file')
 
-    def __call__(self, payloads: Payloads) -> list[DecodedBatch]:
+    def __call__(self, payloads: Payloads, with_unused: bool = False) -> list[DecodedBatch]:
         """A batch or more for each schema. Positions are rows of `payloads`, so an array's events share one."""
         messages = Spans.of(payloads)
         framed = id_sizes(messages) > 0
@@ -57,7 +55,8 @@ class MessageDecoder:
             elif reader is None:
                 batches += self._decode_text(bodies.payloads(), rows, messages)
             else:
-                batches += [self._placed(one, rows, messages) for one in reader.read(bodies, self._projection)]
+                decoded = reader.read(bodies, self._projection, with_unused)
+                batches += [self._placed(batch, rows, messages) for batch in decoded]
         return [*batches, self._placed(broken(errors), np.arange(len(messages)), messages)] if errors else batches
 
     def _schemas(self, ids: Collection[bytes]) -> dict[bytes, Schema]:
@@ -69,7 +68,7 @@ class MessageDecoder:
         batch.positions = rows[batch.positions]
         own = messages.take(batch.positions)
         if (np.diff(batch.positions) > 0).all():  # The events of an array would each repeat all of it.
-            batch.texts = _InBase64(own.heads(np.where(own.sizes() > self._limit, EXCERPT, self._limit)).payloads())
+            batch.texts = InBase64(own, self._limit)  # type: ignore[assignment]
         if batch.errors and self._bare and not self._file:
             for row in batch.errors.keys() & np.flatnonzero(id_sizes(own)).tolist():
                 batch.errors[row] += "; if it names its schema, set kafka.schema_registry in place of schema_file"
@@ -86,10 +85,10 @@ class MessageDecoder:
             return
         batch = self._text.decode_messages(bodies, rows)
         whole = {row: messages[rows[row]] for row in batch.errors if not arrays or rows[row] not in split}
-        if binary := {row: message for row, message in whole.items() if _is_binary(message)}:
+        if binary := {row: message for row, message in whole.items() if is_binary(message)}:
             batch.texts = [batch.text_of(row) for row in range(len(rows))]
             for row, message in binary.items():
-                batch.texts[row] = _in_base64(message[: EXCERPT if len(message) > self._limit else None])
+                batch.texts[row] = InBase64(messages, self._limit)[rows[row]]
                 batch.errors[row] = self._explained(batch.errors[row], message)
         yield batch
 
@@ -101,25 +100,6 @@ class MessageDecoder:
             missing = f"it names schema {id_text(message[:size])} and is not JSON: set kafka.schema_registry"
             return error if self._registry else missing
         return f"{error}; it names no schema in the registry" if self._registry else f"{error}; {_NEEDS_SCHEMA}"
-
-
-class _InBase64(Payloads):
-    """Messages as their dead letters show them."""
-
-    def __init__(self, messages: Payloads) -> None:
-        super().__init__(messages.block, messages.ends)
-
-    def __getitem__(self, row: int) -> bytes:
-        return _in_base64(super().__getitem__(row))
-
-
-def _in_base64(message: bytes) -> bytes:
-    return BASE64.encode() + base64.b64encode(message)
-
-
-def _is_binary(message: bytes) -> bool:
-    text = message.decode(errors="surrogateescape")
-    return not is_unicode(text) or any(ord(letter) < ord(" ") and letter not in "\t\r\n" for letter in set(text))
 
 
 def _events(message: bytes, limit: int) -> list[bytes] | None:

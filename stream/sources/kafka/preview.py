@@ -68,7 +68,7 @@ def _first_records(cluster: Cluster, metadata: Metadata, topic: str, count: int)
 def _decoded(source: RecordDecoder, records: FetchedRecords) -> list[DecodedBatch]:
     while True:
         try:
-            batches = source.values(records)
+            batches = source.values(records, with_unused=True)
         except SchemasPending as pending:
             if pending.trouble:
                 raise NextwatchError(pending.trouble) from None

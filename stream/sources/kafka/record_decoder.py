@@ -34,8 +34,8 @@ class RecordDecoder:
         self._is_bare = bool(source.schema_file)
         self._tombstones = Tombstones(settings, topic, source) if source.catalogue else None
 
-    def values(self, records: FetchedRecords) -> list[DecodedBatch]:
-        """All records but the tombstones of a catalogue."""
+    def values(self, records: FetchedRecords, with_unused: bool = False) -> list[DecodedBatch]:
+        """All records but the tombstones of a catalogue. `with_unused` also decodes the fields that no rule uses."""
         deleted = records.heads["tombstone"]
         rows = np.flatnonzero(~deleted)
         batches = [] if self._tombstones or len(rows) == len(deleted) else [_refused(np.flatnonzero(deleted))]
@@ -44,7 +44,7 @@ class RecordDecoder:
         records = records.take(rows) if len(rows) < len(deleted) else records
         framed = None if self._is_bare else _with_framing(Spans.of(records.values), records, _VALUE_FRAMING)
         columns, errors = self._own_columns(records, self.rules)
-        for batch in self._messages(records.values if framed is None else framed):
+        for batch in self._messages(records.values if framed is None else framed, with_unused):
             _add_columns(batch, columns)
             for row in np.flatnonzero(np.isin(batch.positions, list(errors))).tolist() if errors else ():
                 batch.errors.setdefault(row, errors[batch.positions[row]])
