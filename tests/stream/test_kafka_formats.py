@@ -21,6 +21,7 @@ from confluent_kafka.serialization import MessageField
 from harness.broker import free_port
 from harness.helpers import SMALL, START, as_flags, background, configured, nextwatch, wait_for, watch
 from harness.registry import StandIn, produce, proto_classes, serialised
+from harness.threads import on_ranks
 from nextwatch import NextwatchError
 from nextwatch.core.errors import ConfigError
 from nextwatch.stream.schema import ACCEPTED, FILTERED, REJECTED, TYPES
@@ -374,6 +375,18 @@ def test_the_tombstones_of_a_topic_of_users_withdraw_nothing_also_after_a_restar
     stored = {topic: TopicProgress(**json.loads(json.dumps(vars(progress[topic]))))}
     produce(broker, topic, [{"key": b"7"}])
     assert "this topic has users" in events(broker, topic, catalogue="true", progress=stored)["_problem"].item()
+
+
+def test_every_rank_knows_that_a_topic_has_users(broker, new_topic):
+    def traits(team):
+        rules, progress = (f"sources.s.topic={topic}", "sources.s.catalogue=true"), {}
+        for _ in range(2):
+            with reading(broker, [], *rules, progress=progress, team=team) as source:
+                list(source.read_to_end())
+        return progress[topic].traits
+
+    produce(broker, topic := new_topic(2), [{"partition": 0, "value": as_json({"user_id": 7})}])
+    assert list(on_ranks(2, traits)) == [["has users"]] * 2
 
 
 def test_a_preview_has_the_first_records_and_commits_nothing(broker, new_topic, registry):

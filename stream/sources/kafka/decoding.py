@@ -32,7 +32,7 @@ class TopicDecoder:
             self.topics.setdefault(topic, []).append(RecordDecoder(settings, topic, source, self._registry))
         if not self.topics:
             raise ConfigError("there is nothing to read: give --topic, or `topic` in a [sources.NAME] table")
-        self.traits: dict[str, set[str]] = {}  # of each catalogue topic; see `tombstones.py`
+        self.traits: dict[str, list[str]] = {}  # of each catalogue topic; see `tombstones.py`
         self.trouble: str | None = None  # why the last call could not get its schemas
 
     def is_catalogue(self, topic: str) -> bool:
@@ -57,7 +57,8 @@ class TopicDecoder:
         records = FetchedRecords.concat([part for parts in fetched.values() for part in parts])
         frames = [one.rules.normalise(batch) for one in self.topics[topic] for batch in one.values(records)]
         if self.is_catalogue(topic):
-            self.traits[topic] = traits = self.traits.get(topic, set()).union(*map(traits_of, frames))
+            traits = set(self.traits.get(topic, ())).union(*map(traits_of, frames))
+            self.traits[topic] = sorted(traits)
             frames += [events for one in self.topics[topic] for events in one.withdrawals(records, traits)]
         if not frames:
             return {}

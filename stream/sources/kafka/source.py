@@ -52,7 +52,7 @@ class KafkaSource:
         clock: Clock | None = None,
     ) -> None:
         self._settings, self._decode = settings, TopicDecoder(settings, topics)
-        self._decode.traits.update({name: set(one.traits) for name, one in progress.items()})
+        self._decode.traits.update({name: one.traits for name, one in progress.items() if one.traits})
         self._progress, self._team = progress, team
         self._merger = Merger(clock or Clock(settings.join), team)
         self._cluster = Cluster(settings.kafka, self._decode.topics)
@@ -254,8 +254,8 @@ class KafkaSource:
         for start in starts[0]:
             self._adopt(*start)
         for topic in self._progress.keys() & set().union(*traits):
-            self._decode.traits[topic] = set().union(*(one.get(topic, ()) for one in traits))
-            self._progress[topic].traits = sorted(self._decode.traits[topic])
+            everyones_traits = sorted({trait for own in traits for trait in own.get(topic, ())})
+            self._decode.traits[topic] = self._progress[topic].traits = everyones_traits
         # A busy producer always has a transaction open. So for one poll it is enough to have reached the target.
         self.caught_up = self._team.everyone(
             reading
