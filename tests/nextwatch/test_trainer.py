@@ -128,13 +128,13 @@ def test_a_wrong_request_is_explained(ask, words):
 def test_feeding_what_is_nearly_all_too_late_raises_with_the_reason(events, trainer):
     with pytest.raises(InputError, match="too late"):
         for _ in range(100):
-            trainer.feed(events[:10_000])
+            trainer.feed(events[:10_000].with_columns(pl.col("ts") - pl.duration(days=1)))
 
 
 def test_a_restart_does_not_make_a_stale_batch_count_for_more(events, trainer):
     trainer.close()
     with Trainer(configured(*FEW_STEPS), "model") as reopened:
-        reopened.feed(events[:2000].filter(type="impression"))
+        reopened.feed(events[:2000].filter(type="impression").with_columns(pl.col("ts") - pl.duration(days=1)))
         assert reopened.counts()["too_late"] > 1000
 
 
