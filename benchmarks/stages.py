@@ -20,6 +20,7 @@ from nextwatch.stream.features.store import FeatureStore
 from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.normaliser import Normaliser
 from nextwatch.stream.pipeline import Pipeline
+from nextwatch.stream.schema import ACCEPTED
 from nextwatch.stream.settings import SourceSettings
 from nextwatch.stream.sources.kafka.source import KafkaSource
 
@@ -42,7 +43,7 @@ def _per_cpu_second(count, work):
 def decode_nextwatch(address, topic, count):
     def work():
         with contextlib.closing(KafkaSource(Config(kafka={"brokers": address}), [topic], {})) as source:
-            assert sum(map(len, source.read_to_end())) == count
+            assert sum((events["_fate"] == ACCEPTED).sum() for events in source.read_to_end()) == count
 
     return _per_cpu_second(count, work)
 

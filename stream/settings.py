@@ -1,14 +1,25 @@
 """The settings of the stream."""
 
+import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, ConfigDict, Field, SecretStr, model_validator
+from pydantic_settings import NoDecode
 
 from nextwatch.core.settings import Duration, Settings
 
+
+def _names(value: Any) -> Any:
+    """One name stands for a list of one. The environment gives a list as JSON."""
+    if isinstance(value, str):
+        return json.loads(value) if re.match(r'\s*\[\s*["\]]', value) else [value]
+    return value
+
+
 Weight = Annotated[float, Field(ge=0, le=1000)]
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Names = Annotated[list[str], NoDecode, BeforeValidator(_names)]
 
 WATCH_OUTCOMES = ("watch", "watch_seconds")  # Any other objective is an action.
 MAX_ACTIONS = 32  # An event holds them as bits.
