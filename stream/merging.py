@@ -34,7 +34,7 @@ class SharedCatalogue(SharedTable[Catalogue]):
         _bring_up_to(agreed.mixture, old_counts, self._now())
         new = touched.agreed_rows < 0
         items["published"] *= items["published"] != old_items["published"]
-        undecided = items[["decided", "withdrawn"]] == old_items[["decided", "withdrawn"]]
+        undecided = items[["decided", "withdrawn", "deleted"]] == old_items[["decided", "withdrawn", "deleted"]]
         items["decided"][undecided] = NO_TIME - 1  # older than anything, so it overrules no other rank
         changed = np.flatnonzero((tokens != old_tokens).any(axis=1))
         sent = np.zeros_like(tokens)  # A list is sent whole if any of it has changed.
@@ -98,7 +98,7 @@ def _fold_items(catalogue: CatalogueArrays, order: Array, first_slots: Array, co
         item.published, item.updated = sent.published or item.published, max(item.updated, sent.updated)
         overrules = sent.withdrawn and sent.decided >= NO_TIME and is_far_ahead(item.decided, mixture.clock)
         if sent.decided >= item.decided or (overrules and not item.withdrawn):
-            item.withdrawn, item.decided = sent.withdrawn, sent.decided
+            item.withdrawn, item.deleted, item.decided = sent.withdrawn, sent.deleted, sent.decided
         overlay(catalogue.tokens[row], tokens[i], first_slots, 0, catalogue.tokens[row])
         overlay_numbers(catalogue.numbers[row], numbers[i], catalogue.numbers[row])
         popularity.decay(activity, mixture.at)

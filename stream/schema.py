@@ -20,6 +20,7 @@ FATES = ("accepted", "duplicate", "filtered", "too_late", "rejected")
 ACCEPTED, DUPLICATE, FILTERED, TOO_LATE, REJECTED = range(5)
 
 UNSET, NO, YES = range(3)  # a flag that an event may leave out
+DELETED, LISTED = 3, 4  # as `available`: a catalogue topic's tombstone, and its other messages, which undo only that
 
 WIDTHS = {"category": 1, "number": 1, "list": 8, "text": 64, "vector": 64}  # slots, for each kind of attribute
 QUERY_WIDTH = 12

@@ -12,6 +12,7 @@ from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import State, nest, under
 from nextwatch.models.ranking.calibration import Calibration
 from nextwatch.models.retrieval.user_tower import POOLS, OrderLayer
+from nextwatch.stream.features.catalogue import ITEM_ROW
 from nextwatch.stream.features.users import ENTRY, HEAD, OUTCOME_SUMS
 from nextwatch.stream.settings import WATCH_OUTCOMES
 from nextwatch.train_state import TrainState
@@ -95,6 +96,7 @@ def migrated(document: dict[str, Any], state: State) -> State:
     for pattern, replacement in _NAMES.items():
         state = {re.sub(pattern, replacement, name): array for name, array in state.items()}
     state = {name: _renamed(name, array) for name, array in state.items()}
+    state |= {name: _recast(array, ITEM_ROW) for name, array in state.items() if name.endswith("table.items")}
     for name in [name.removesuffix("first_layer") for name in state if name.endswith(".optimiser.first_layer")]:
         first_layer, others = state.pop(f"{name}first_layer"), state.pop(f"{name}others")
         state[f"{name}moments"] = np.hstack([first_layer.reshape(2, -1), others])

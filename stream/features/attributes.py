@@ -7,7 +7,7 @@ from nextwatch.core.rows import Rows
 from nextwatch.stream.features.catalogue import claim_item
 from nextwatch.stream.features.featurise import FeatureState, overlay, overlay_numbers
 from nextwatch.stream.features.users import SEARCHES, add_entry, claim_user
-from nextwatch.stream.schema import NO, UNSET
+from nextwatch.stream.schema import DELETED, LISTED, UNSET, YES
 from nextwatch.stream.screening.clock import supersedes
 
 
@@ -20,11 +20,15 @@ def update_item(state: FeatureState, events: Rows, i: int) -> None:
         newer = supersedes(event, item.updated)
         if event.published and (newer or not item.published):
             item.published = event.published
+        if event.available == LISTED:
+            if item.deleted:  # The topic's order says that this came later, whatever its `ts`.
+                item.withdrawn, item.deleted, item.decided = False, False, max(event.ts, item.decided)
         # A withdrawal stands even if it is dated in the future: to show what was withdrawn is the worse mistake.
-        if event.available != UNSET and (
+        elif event.available != UNSET and (
             event.ts >= item.decided if item.withdrawn else supersedes(event, item.decided)
         ):
-            item.withdrawn, item.decided = event.available == NO, event.ts
+            item.deleted = event.available == DELETED and (item.deleted or not item.withdrawn)
+            item.withdrawn, item.decided = event.available != YES, event.ts
         if _merge(state, events, i, 0, 0, catalogue.tokens[row], catalogue.numbers[row], newer):
             item.updated = event.ts
 

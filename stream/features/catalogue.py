@@ -15,8 +15,15 @@ from nextwatch.stream.features.texts import TextColumn, as_text, packed
 from nextwatch.stream.schema import Schema
 
 # `updated` dates the attributes, and `decided` dates `withdrawn`. `named` is set once the item's id has been kept.
-_ITEM = record(
-    arrived=np.int64, updated=np.int64, published=np.int64, decided=np.int64, withdrawn=np.bool_, named=np.bool_
+# `deleted` means that only a tombstone has withdrawn the item.
+ITEM_ROW = record(
+    arrived=np.int64,
+    updated=np.int64,
+    published=np.int64,
+    decided=np.int64,
+    withdrawn=np.bool_,
+    named=np.bool_,
+    deleted=np.bool_,
 )
 COLUMNS = "items", "tokens", "numbers", "activity"
 
@@ -45,7 +52,7 @@ class Catalogue(Stateful):
         self._schema, offsets = schema, schema.offsets
         self.table = KeyedTable(
             budget,
-            items=np.zeros(0, _ITEM),
+            items=np.zeros(0, ITEM_ROW),
             tokens=np.zeros((0, offsets.user_keys), np.int64),
             numbers=np.zeros((0, offsets.user_values), np.float32),
             activity=np.zeros(0, popularity.ACTIVITY),
@@ -172,6 +179,7 @@ def claim_item(catalogue: CatalogueArrays, key: int) -> int:
     if new:
         item, activity = catalogue.items[row], catalogue.activity[row]
         item.updated, item.decided, item.published, item.withdrawn, item.named = NO_TIME, NO_TIME, 0, False, False
+        item.deleted = False
         item.arrived = catalogue.mixture[0].clock
         catalogue.tokens[row] = 0
         catalogue.numbers[row] = np.nan

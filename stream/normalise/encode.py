@@ -11,7 +11,7 @@ from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
 from nextwatch.stream.normalise.tokens import tokens_of
 from nextwatch.stream.normalise.values import read_category
-from nextwatch.stream.schema import IMPRESSION, NO, QUERY_WIDTH, UNSET, USER, WATCH, YES, Schema
+from nextwatch.stream.schema import DELETED, IMPRESSION, LISTED, NO, QUERY_WIDTH, UNSET, USER, WATCH, YES, Schema
 from nextwatch.stream.settings import StreamSettings
 
 _EXACT_POSITIONS = 32  # Further down a page, each doubling has four buckets.
@@ -55,6 +55,9 @@ class Encoder:
         for flag in ("watched", "available", "forget"):
             if flag in columns:
                 head[flag] = (columns[flag].cast(pl.UInt8) + NO).fill_null(UNSET).to_numpy()
+        if "_deleted" in columns:
+            head["available"][columns["_deleted"].eq_missing(False).to_numpy() & (head["available"] == UNSET)] = LISTED
+            head["available"][columns["_deleted"].eq_missing(True).to_numpy()] = DELETED
         for attribute, (start, stop) in self._schema.spans.items():
             if attribute.name in columns:
                 _spread(

@@ -5,7 +5,7 @@ import polars as pl
 from nextwatch.stream.formats.json_lines import to_json
 from nextwatch.stream.schema import TYPES
 
-_INTERNAL = "^_(source|position|catalogue|fate|problem|raw|order|now|watermark|steady|copy|merge_into)$"
+_INTERNAL = "^_(source|position|catalogue|fate|problem|raw|order|now|watermark|steady|copy|merge_into|deleted)$"
 
 
 def as_json(frame: pl.DataFrame) -> pl.Series:

@@ -19,7 +19,7 @@ from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from confluent_kafka.serialization import MessageField
 
 from harness.broker import free_port
-from harness.helpers import SMALL, START, as_flags, background, configured, nextwatch, wait_for, watch
+from harness.helpers import SMALL, START, as_flags, background, configured, event, nextwatch, wait_for, watch
 from harness.registry import StandIn, produce, proto_classes, serialised
 from harness.threads import on_ranks
 from nextwatch import NextwatchError
@@ -375,6 +375,31 @@ def test_the_tombstones_of_a_topic_of_users_withdraw_nothing_also_after_a_restar
     stored = {topic: TopicProgress(**json.loads(json.dumps(vars(progress[topic]))))}
     produce(broker, topic, [{"key": b"7"}])
     assert "this topic has users" in events(broker, topic, catalogue="true", progress=stored)["_problem"].item()
+
+
+@pytest.mark.parametrize("dated", [False, True])
+def test_an_item_comes_back_after_its_tombstone_but_not_after_another_withdrawal(broker, new_topic, dated):
+    def message(item, **more):
+        return {"key": item, "value": as_json({"item_id": item} | ({"ts": START} if dated else {}) | more)}
+
+    def available_after(topic, *records):
+        produce(broker, topic, records)
+        assert nextwatch(*run, "--until-caught-up", "--json").json["rejected"] == 0
+        assert nextwatch("export", "-m", "model", "-o", "items.parquet").status == 0
+        return "".join(sorted(pl.read_parquet("items.parquet")["item_id"]))
+
+    videos, stats, plays = map(new_topic, (1, 1, 1))
+    catalogues = [f'sources.{topic}={{ topic = "{topic}", catalogue = true }}' for topic in (videos, stats)]
+    run = "run", "-m", "model", "--brokers", broker.address, "--topic", plays
+    run += (*as_flags(*SMALL, "metrics.port=0", *catalogues),)
+    produce(broker, videos, map(message, "abcd"))
+    assert (
+        available_after(plays, as_json(watch(0, item="d")), as_json(event("item", 0, None, "c", available=False)))
+        == "abd"
+    )
+    assert available_after(videos, *({"key": item} for item in "abc")) == "d"
+    assert available_after(stats, message("a", tags=["x"])) == "d"
+    assert available_after(videos, message("b", channel="new"), message("c", channel="new")) == "bd"
 
 
 def test_every_rank_knows_that_a_topic_has_users(broker, new_topic):

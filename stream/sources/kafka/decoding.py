@@ -11,7 +11,7 @@ from nextwatch.stream.settings import SourceSettings, StreamSettings
 from nextwatch.stream.sources.kafka.record_decoder import RecordDecoder
 from nextwatch.stream.sources.kafka.records import FetchedRecords
 from nextwatch.stream.sources.kafka.registry import SchemaRegistry, SchemasPending
-from nextwatch.stream.sources.kafka.tombstones import traits_of
+from nextwatch.stream.sources.kafka.tombstones import DELETES, traits_of
 from nextwatch.stream.sources.ordering import in_order, stack
 
 type Fetched = dict[TopicPartition, list[FetchedRecords]]
@@ -58,8 +58,11 @@ class TopicDecoder:
         frames = [one.rules.normalise(batch) for one in self.topics[topic] for batch in one.values(records)]
         if self.is_catalogue(topic):
             traits = set(self.traits.get(topic, ())).union(*map(traits_of, frames))
-            self.traits[topic] = sorted(traits)
-            frames += [events for one in self.topics[topic] for events in one.withdrawals(records, traits)]
+            withdrawals = [events for one in self.topics[topic] for events in one.withdrawals(records, traits)]
+            self.traits[topic] = sorted(traits | {DELETES} if withdrawals else traits)
+            if DELETES in self.traits[topic]:
+                frames = [events.with_columns(_deleted=pl.when("_catalogue").then(False)) for events in frames]
+                frames += [events.with_columns(_deleted=True) for events in withdrawals]
         if not frames:
             return {}
         events = stack(frames)

@@ -17,6 +17,7 @@ from nextwatch.stream.sources.kafka.records import HEADERS, KEY, TIME
 
 # A tombstone does not say what it deletes, so it goes by these traits of its topic's other messages.
 HAS_USERS, IS_UNDATED = "has users", "is undated"
+DELETES = "deletes"  # Once a topic has had a tombstone, its messages bring back the items that they name.
 
 
 def traits_of(events: pl.DataFrame) -> set[str]:
