@@ -13,6 +13,7 @@ import polars as pl
 from nextwatch.core.files import replacing
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
+from nextwatch.stream.formats.letters import BASE64, searchable
 from nextwatch.stream.normalise.serialise import as_json
 from nextwatch.stream.settings import InputSettings
 
@@ -38,6 +39,8 @@ def dead_letters(frame: pl.DataFrame) -> pl.DataFrame:
 
 def mentions(texts: pl.Series, users: Users) -> Array:
     """Which texts have the id of one of these users in them."""
+    if texts.str.starts_with(BASE64).any():
+        texts = texts.map_elements(searchable, pl.String)
     if texts.str.contains(r"[\\%]").any():
         texts = texts.map_elements(_unescaped, pl.String)
     found = pl.concat_list(pl.col("id").str.extract_all(pattern) for pattern in _IDS)
