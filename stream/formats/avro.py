@@ -32,6 +32,7 @@ from nextwatch.stream.formats.cells import (
     TOO_MANY,
     UNION,
     VARINT,
+    Workspace,
     append,
     open_record,
     put,
@@ -117,21 +118,11 @@ class _Container:
 
 
 @kernel
-def _parse(
-    data: Array,
-    starts: Array,
-    stops: Array,
-    first: int,
-    nodes: Array,
-    edges: Array,
-    cells: Array,
-    stack: Array,
-    roots: Array,
-) -> int:
+def _parse(data: Array, starts: Array, stops: Array, first: int, space: Workspace, roots: Array) -> int:
     """See `BinaryReader`. Where a record is followed by another, it writes their border into `starts` and `stops`."""
     used = 1
     for row in range(first, len(starts)):
-        at, filled = _parse_one(data, starts[row], stops[row], nodes, edges, cells, stack, used)
+        at, filled = _parse_one(data, starts[row], stops[row], space, used)
         if row + 1 < len(starts) and starts[row + 1] == _FOLLOWS:
             starts[row + 1] = stops[row] = at if at >= 0 else stops[row]
         if at == stops[row]:
@@ -144,10 +135,9 @@ def _parse(
 
 
 @inner
-def _parse_one(
-    data: Array, at: int, stop: int, nodes: Array, edges: Array, cells: Array, stack: Array, root: int
-) -> tuple[int, int]:
+def _parse_one(data: Array, at: int, stop: int, space: Workspace, root: int) -> tuple[int, int]:
     """Parse a message into the cells from `root` on. Returns its end or an error code, and the next free cell."""
+    nodes, edges, cells, stack = space
     node, cell, used, depth, room = 0, root, root + 1, 0, root + MAX_VALUES
     while True:
         # Read a value of the type `node` into `cell`.

@@ -21,6 +21,7 @@ from nextwatch.stream.formats.cells import (
     RECORD,
     UNION,
     Type,
+    Workspace,
     as_arrays,
 )
 from nextwatch.stream.formats.names import Spellings
@@ -43,7 +44,7 @@ class _Parsed(NamedTuple):
 class BinaryReader:
     """Reads the messages of one schema, whose outermost type is `root`.
 
-    `parse(data, starts, stops, first, nodes, edges, cells, stack, roots)` is the format's compiled loop. From row
+    `parse(data, starts, stops, first, workspace, roots)` is the format's compiled loop. From row
     `first` on, it writes each message's cell, or an error code, into `roots`. It returns the row at which it stopped,
     once CELLS_AT_ONCE are used.
     """
@@ -83,10 +84,11 @@ class BinaryReader:
 
     def _parsed(self, messages: Spans) -> Iterator[_Parsed]:
         # Only the cells that are written take memory.
-        cells, stack = np.empty(CELLS_AT_ONCE + MAX_VALUES, CELL), np.empty(MAX_DEPTH, FRAME)
+        cells = np.empty(CELLS_AT_ONCE + MAX_VALUES, CELL)
+        space = Workspace(*self._graph, cells, np.empty(MAX_DEPTH, FRAME))
         cells[0], roots, first = (0, ABSENT, 0), np.empty(len(messages), np.int64), 0
         while first < len(messages):
-            last = self._parse(messages.data, messages.starts, messages.stops, first, *self._graph, cells, stack, roots)
+            last = self._parse(messages.data, messages.starts, messages.stops, first, space, roots)
             rows, first = np.arange(first, last), last
             fit = roots[rows] > 0
             errors = {row: f"not {self._format} of this schema: {ERRORS[roots[row]]}" for row in rows[~fit].tolist()}

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -51,7 +52,8 @@ class CellColumns:
         of, values, sizes, given = required(of), np.empty_like(at), np.empty_like(at), np.empty(len(at), bool)
         _gather(self._cells, at, values, sizes, given)
         present = at != 0 if of.omits_zero else given
-        if of.kind == NULL or within.count(of) >= _REPEATS or (len(within) > _ALWAYS_TYPED and not present.any()):
+        is_skipped = of.kind == RECORD and len(within) > _ALWAYS_TYPED and not present.any()
+        if of.kind == NULL or within.count(of) >= _REPEATS or is_skipped:
             return nulls(len(at), pl.Null).alias(name)
         if of.kind in (RECORD, UNION):
             fields = {key: self.column(key, part, on, (*within, of)) for key, part, on in self.parts(of, at)}
@@ -115,9 +117,11 @@ def struct(fields: Mapping[str, pl.Series], present: Array) -> pl.Series:
 
 def as_map(entries: pl.Series) -> pl.Series:
     """From lists of records that each have a key and a value."""
-    if not isinstance(entries.dtype, pl.List) or not isinstance(entries.dtype.inner, pl.Struct):
-        return entries
-    return entries.cast(pl.Map(*(field.dtype for field in entries.dtype.inner.fields)))
+    entry = cast(pl.List, entries.dtype).inner
+    if isinstance(entry, pl.Struct):
+        return entries.cast(pl.Map(*(field.dtype for field in entry.fields)))
+    untyped = pl.List(pl.Struct({"key": pl.String, "value": pl.Null}))  # The entries lie too deep to have a type.
+    return as_map(entries.list.head(0).cast(untyped))
 
 
 def either(columns: list[pl.Series]) -> pl.Series:
@@ -137,7 +141,11 @@ def texts_of(column: pl.Series) -> pl.Series:
     """Values of any type as they would be in a column of JSON."""
     if column.dtype.is_integer() or column.dtype in (pl.String, pl.Boolean, pl.Null):
         return column.cast(pl.String)
-    return pl.Series(column.name, map(python_text, to_python(column)), pl.String)
+    try:
+        values = column.to_list()
+    except ValueError, OverflowError, pl.exceptions.PanicException:  # A date beyond Python's years must spoil no other.
+        values = [to_python(column[row : row + 1])[0] for row in range(len(column))]
+    return pl.Series(column.name, map(python_text, values), pl.String)
 
 
 def decimal_text(unscaled: bytes, scale: int) -> str:

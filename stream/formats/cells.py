@@ -7,7 +7,7 @@ cells of the wanted fields into columns.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -59,6 +59,15 @@ class Type:
     convert: Callable[[pl.Series], pl.Series] | None = None  # the last step, such as from a count to a date
     default: Any = None  # what a field of this type holds if its message leaves it out
     omits_zero: bool = False  # A message leaves this field out when it is zero or empty.
+
+
+class Workspace(NamedTuple):
+    """The arrays that a loop works with: the schema's NODEs and EDGEs, CELLs to fill, and FRAMEs."""
+
+    nodes: Array
+    edges: Array
+    cells: Array
+    stack: Array
 
 
 def as_arrays(root: Type) -> tuple[Array, Array]:

@@ -18,6 +18,7 @@ from nextwatch.stream.formats.cells import (
     VARINT,
     ZIGZAG,
     Type,
+    Workspace,
     append,
     open_record,
     put,
@@ -33,21 +34,11 @@ def protobuf_reader(message: Type) -> BinaryReader:
 
 
 @kernel
-def _parse(
-    data: Array,
-    starts: Array,
-    stops: Array,
-    first: int,
-    nodes: Array,
-    edges: Array,
-    cells: Array,
-    stack: Array,
-    roots: Array,
-) -> int:
+def _parse(data: Array, starts: Array, stops: Array, first: int, space: Workspace, roots: Array) -> int:
     """See `BinaryReader`."""
     used = 1
     for row in range(first, len(starts)):
-        filled = _parse_one(data, starts[row], stops[row], nodes, edges, cells, stack, used)
+        filled = _parse_one(data, starts[row], stops[row], space, used)
         roots[row], used = (used, filled) if filled > 0 else (filled, used)
         if used >= CELLS_AT_ONCE:
             return row + 1
@@ -55,13 +46,12 @@ def _parse(
 
 
 @inner
-def _parse_one(
-    data: Array, at: int, stop: int, nodes: Array, edges: Array, cells: Array, stack: Array, root: int
-) -> int:
+def _parse_one(data: Array, at: int, stop: int, space: Workspace, root: int) -> int:
     """Parse a message into the cells from `root` on. Returns the next free cell, or an error code.
 
     A message within it ends at its frame's `stop`. A group ends at a tag with the field number in its frame's `group`.
     """
+    nodes, edges, cells, stack = space
     used, depth, room = open_record(cells, root, nodes[0].count, root + 1), 1, root + MAX_VALUES
     _push(stack, 0, 0, root, stop, 0)
     while depth:

@@ -78,6 +78,8 @@ class ProtobufFile:
     def by_name(self, name: str | None) -> BinaryReader:
         """`name` may leave out the package. With none, the file must have only one type that no other one uses."""
         own = list(self._files[-1].message_types_by_name.values())
+        if not own and not name:
+            raise BadSchema("it defines no message type")
         if name:
             known = [one.full_name for file in self._files for one in _nested(file.message_types_by_name.values())]
             found = [name] if name in known else [one for one in known if one.endswith(f".{name}")]

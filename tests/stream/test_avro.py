@@ -165,6 +165,12 @@ def test_a_union_of_several_types_is_text_and_one_of_records_has_all_their_field
     ]
 
 
+def test_a_date_beyond_all_years_changes_no_other_row():
+    schema = record("R", day=["string", logical("int", "date")])
+    rows, _ = decoded(schema, [b"\2" + encoded("int", days) for days in (1, 2**31 - 1)])
+    assert rows[0] == [{"day": "1970-01-02"}]
+
+
 def test_a_message_may_be_one_of_several_referenced_records_or_a_list_of_them():
     shown, played = record("a.Shown", item="string"), record("a.Played", seconds="int")
     written = ["null", {"type": "array", "items": [shown, played]}, "a.Shown", "int"]

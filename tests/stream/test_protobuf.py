@@ -193,6 +193,18 @@ def test_nesting_has_a_limit():
     assert rows[0]["next"]["next"]["n"] == 2 and ["more than 200 deep" in one for one in errors.values()] == [True] * 2
 
 
+def test_well_known_types_and_maps_may_be_absent_at_any_depth():
+    text = 'syntax = "proto3"; import "google/protobuf/timestamp.proto"; message L8 {}'
+    for n in range(8):
+        text += f"message L{n} {{ L{n + 1} next = 1; google.protobuf.Timestamp at = 2; map<string, L8> all = 3; }}"
+    sent = [link := compiled(text)[0]("L0")(), type(link)()]
+    for _ in range(7):
+        link = link.next
+    link.SetInParent()
+    rows = decoded(text, "L0", [message.SerializeToString() for message in sent])[0]
+    assert rows == dict(enumerate(map(as_python, sent)))
+
+
 def test_a_type_is_found_by_its_indexes_or_its_name():
     file = compiled(PROTO3)[1]
     assert file.by_indexes([3, 0]) is file.by_name("Link.Inner") is file.by_name("site.Link.Inner")
