@@ -15,13 +15,17 @@ from nextwatch.models.layers.embeddings import EmbeddingTrainer
 from nextwatch.models.layers.network import Network
 from nextwatch.models.layers.optimiser import Optimiser
 
+AVERAGING = 0.005  # how far each step moves the served network towards the trained one
+
 
 class ModelTrainer(Stateful, ABC):
     """Online training with rehearsal (experience replay): each batch is learned as it comes, along with older samples.
 
-    Each new sample earns some samples of credit, which are spent on draws from the replay buffer.
+    Each new sample earns some samples of credit, which are spent on draws from the replay buffer. A copy of the
+    network is trained, and the served one is its exponential moving average, which evens out the noise of each step.
     """
 
+    _network: Network = stored("network", Scope.SHARED)
     optimiser: Optimiser = stored("optimiser", Scope.LOCAL)
     _batcher: Batcher = stored("batcher", Scope.USER, Role.STREAM)
     _replay: SampleQueue = stored("rehearsal", Scope.USER, Role.STREAM)
@@ -30,9 +34,10 @@ class ModelTrainer(Stateful, ABC):
     loss: float = stored("loss", Scope.LOCAL)
     tables: Sequence[EmbeddingTrainer]
 
-    def __init__(self, network: Network, empty: Rows, replay: SampleQueue) -> None:
-        self.settings, self._seed, self._replay = network.settings, network.seed, replay
-        self.optimiser = Optimiser(network, self.settings.learning_rate)
+    def __init__(self, served: Network, empty: Rows, replay: SampleQueue) -> None:
+        self.settings, self._seed, self._served, self._replay = served.settings, served.seed, served, replay
+        self._network = Network(type(served.module), served.inputs, served.settings, served.seed, served.device)
+        self.optimiser = Optimiser(self._network, self.settings.learning_rate)
         self._batcher = Batcher(empty, self.settings, self._forget)
         self._batches, self._credit, self.loss = 0, 0.0, 0.0
 
@@ -54,6 +59,11 @@ class ModelTrainer(Stateful, ABC):
 
     def _usable(self, samples: Rows) -> Rows:
         return samples
+
+    def _average(self, least: float = 0) -> None:
+        """After a step, move the served network by at least that share. A young one changes fast, and moves further."""
+        self._served.flat.lerp_(self._network.flat, max(AVERAGING, least, 5 / (self.optimiser.steps + 4)))
+        self._served.set_buffers(self._network.buffers())
 
     def _precision(self, size: int) -> torch.autocast:
         return mixed_precision(self.settings.mixed_precision and size == self.settings.batch_size)

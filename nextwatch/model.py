@@ -1,5 +1,6 @@
 """The model that is served, and the learner that trains it."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -21,9 +22,7 @@ from nextwatch.stream.features.store import FeatureStore
 from nextwatch.stream.join.output import SHOWN
 from nextwatch.stream.pipeline import Samples
 
-# The last bits of a matrix product depend on its shape. So training scores queries in blocks of one size, and gets the
-# same result however the stream is cut.
-QUERY_BLOCK = 96
+QUERY_BLOCK = 96  # for `Network.predict`, so that training gets the same result however the stream is cut
 
 
 class Model(Stateful):
@@ -80,8 +79,11 @@ class _TowerScores:
         while (start := self._done) < stop:
             first = samples.query_of[start]
             self._done = end = min(int(samples.query_of.searchsorted(first + QUERY_BLOCK)), stop)
-            block = np.minimum(first + np.arange(QUERY_BLOCK), samples.query_of[end - 1])
-            vectors, pairs = self._towers.query_vectors(samples.queries.take(block)), samples.shown.between(start, end)
+            queries, pairs = (
+                samples.queries.between(first, samples.query_of[end - 1] + 1),
+                samples.shown.between(start, end),
+            )
+            vectors = self._towers.query_vectors(queries, QUERY_BLOCK)
             self._scores[start:end] = self._towers.scores(pairs, vectors, samples.query_of[start:end] - first)
 
 
@@ -107,9 +109,8 @@ class Learner(Stateful):
         with (
             threads_at(threads),
             ThreadPoolExecutor(1, "ranker", torch.set_num_threads, (threads,)) as worker,
-            ThreadPoolExecutor(1, "rehearsal", torch.set_num_threads, (1,)) as rehearser,
+            self.towers.second_thread() if self._threads > 1 else contextlib.nullcontext(),
         ):
-            self.towers.map = rehearser.map if self._threads > 1 else map
             ranking: Future[None] | None = None
             scored: Samples | None = None
             for samples in stream:

@@ -73,11 +73,17 @@ class Network(Stateful):
             # Batch normalisation cannot train on a single sample, and a quiet stream has such batches.
             return cast(Tensor, self.module.train(step is not None and len(inputs) > 1)(batch))
 
-    def predict(self, inputs: Array) -> Array:
-        if not len(inputs):  # Many modules fail on an empty batch.
-            return np.zeros((0, self.settings.outputs), np.float32)
-        with torch.no_grad(), threads_for(len(inputs)):
-            return to_host(self(self.tensor(inputs)).float())
+    def predict(self, inputs: Array, block: int | None = None) -> Array:
+        """The last bits of a matrix product depend on its shape. With `block`, each has that many rows, so that a row's
+        result does not depend on how many others come with it.
+        """
+        outputs, size = np.empty((len(inputs), self.settings.outputs), np.float32), block or max(len(inputs), 1)
+        with torch.no_grad(), threads_for(size):
+            for start in range(0, len(inputs), size):
+                part = inputs[start : start + size]
+                padded = part if len(part) == size else part.take(np.arange(size), axis=0, mode="clip")
+                outputs[start : start + size] = to_host(self(self.tensor(padded)).float())[: len(part)]
+        return outputs
 
     def tensor(self, array: Array) -> Tensor:
         """The array on the network's device. On the CPU, the two share their memory."""

@@ -15,6 +15,7 @@ from nextwatch.models.ranking.calibration import Calibration, sigmoid
 from nextwatch.models.settings import Layout, RankerSettings
 
 MAX_LOGIT = 15
+BLOCK = 288  # pairs, for `Network.predict`. The candidates of a usual request fit in one.
 PRIOR_RAMP = 1_000_000  # samples over which a model that was trained without the prior takes it on
 UNLEARNED = -MAX_LOGIT  # the logit of an action that has just been added to the objectives
 
@@ -61,9 +62,9 @@ class Ranker(Stateful):
         weight = min((self.samples - self._prior_since) / PRIOR_RAMP, 1)
         return np.asarray(weight * np.log(np.nan_to_num(pairs.values[:, self.layout.prior], nan=1)))
 
-    def logits(self, inputs: Array, priors: Array) -> Array:
+    def logits(self, inputs: Array, priors: Array, block: int | None = None) -> Array:
         """The module's logits before calibration, but with z, the log of the expected watch time, as the second."""
-        logits: Array = self.network.predict(inputs) + self.base
+        logits: Array = self.network.predict(inputs, block) + self.base
         logits[:, 0] += priors
         logits = logits.clip(-MAX_LOGIT, MAX_LOGIT)
         if self.settings.loss == "corrected":
@@ -72,7 +73,8 @@ class Ranker(Stateful):
 
     def predict(self, pairs: Rows) -> Array:
         """[2 + actions, pairs]: the chance of a watch, the expected seconds as e^z, and the chance of each action."""
-        logits, shifts = self.logits(self.network.inputs(pairs)[0], self.priors(pairs)).T, self.calibration.shifts
+        logits = self.logits(self.network.inputs(pairs)[0], self.priors(pairs), BLOCK).T
+        shifts = self.calibration.shifts
         predictions = sigmoid(logits + shifts[:, None])
         predictions[1] = np.exp(logits[1] + (shifts[1] if self.settings.loss == "corrected" else 0))
         return predictions

@@ -12,14 +12,12 @@ from nextwatch.core.rows import Rows, SampleQueue, sample_axes
 from nextwatch.core.state import FeatureAxis, Scope, record, stored
 from nextwatch.models.layers.devices import to_host
 from nextwatch.models.layers.embeddings import EmbeddingTrainer
-from nextwatch.models.layers.network import Network
 from nextwatch.models.losses import logistic_loss, watch_time_loss
 from nextwatch.models.ranking.position import PositionBias
 from nextwatch.models.ranking.ranker import Ranker
 from nextwatch.models.training import ModelTrainer
 
 TIME_SHARE = 0.1  # of the loss. Watch times are far noisier than whether there was a watch.
-AVERAGING = 0.005  # how far each step moves the served network towards the trained one
 _BASE_MEMORY = 200_000  # samples over which the base rates are averaged
 _REHEARSED = record(number=np.int64, user=np.int64)
 
@@ -30,7 +28,7 @@ def _action_bits(head: Array, actions: int) -> Array:
     return bits.astype(np.float32)
 
 
-def _labels(head: Array, actions: int) -> Array:
+def _labels(head: Array, acted: Array) -> Array:
     """[samples, 3 + 2 * actions]: weighted impressions (the exposure), watches and seconds, and two for each action.
 
     Those are its own exposure, which is 0 in the samples from before it was an objective, and how often it was taken.
@@ -41,29 +39,27 @@ def _labels(head: Array, actions: int) -> Array:
         emphasis = head[f"{prefix}emphasis"]
         return np.stack([emphasis, emphasis * head[f"{prefix}watched"], emphasis * head[f"{prefix}seconds"]], axis=1)
 
-    of_actions = np.zeros((len(head), 2 * actions), np.float32)
-    of_actions[:, ::2], of_actions[:, 1::2] = ~head["late"][:, None], _action_bits(head, actions)
+    of_actions = np.zeros((len(head), 2 * acted.shape[1]), np.float32)
+    of_actions[:, ::2], of_actions[:, 1::2] = ~head["late"][:, None], acted
     unweighted = np.hstack([outcome("") - outcome("earlier_"), head["damping"][:, None] * of_actions])
     labels: Array = head["weight"][:, None] * unweighted
     return labels
 
 
 class RankerTrainer(ModelTrainer):
-    """Trains a copy of the ranker's network, of which the served one is an exponential moving average.
+    """Trains the ranker with a logistic loss for each outcome.
 
     The replay buffer holds each sample's inputs [samples, width], labels and `biases` [samples, 2], which are its
     position bias and its prior. So rehearsal trains only the dense layers, on the embeddings as they were before the
     sample. An embedding that has been trained on a label leaks it, and the layers would learn to trust it too much.
     """
 
-    _network: Network = stored("network", Scope.SHARED)
     _embeddings: EmbeddingTrainer = stored("embeddings")
     _position: PositionBias = stored("position")
     _totals: Array = stored("totals", Scope.LOCAL)  # decayed sums of the labels
 
     def __init__(self, ranker: Ranker) -> None:
         served, settings, self._ranker = ranker.network, ranker.settings, ranker
-        self._network = Network(type(served.module), served.inputs, settings, served.seed, served.device)
         self._actions = ranker.layout.actions
         self._label_names = ["exposure", "watches", "seconds", *itertools.product(self._actions, ["exposure", "taken"])]
         replay = SampleQueue(
@@ -73,7 +69,7 @@ class RankerTrainer(ModelTrainer):
             labels=np.zeros((0, len(self._label_names)), np.float32),
             biases=np.zeros((0, 2), np.float32),
         )
-        super().__init__(self._network, ranker.layout.blank_impressions(0), replay)
+        super().__init__(served, ranker.layout.blank_impressions(0), replay)
         rate, count = settings.embedding_rate, settings.min_count
         self._embeddings = EmbeddingTrainer(ranker.embeddings, rate, count, 0.01, served.seed)
         self._position = PositionBias(ranker.layout)
@@ -102,7 +98,8 @@ class RankerTrainer(ModelTrainer):
 
     def _learn_fresh(self, batch: Rows, random: np.random.Generator) -> None:
         ranker, head = self._ranker, batch.head
-        new, labels = ~head["late"], _labels(head, len(self._actions))
+        new, acted = ~head["late"], _action_bits(head, len(self._actions))
+        labels = _labels(head, acted)
         # Late rows are left out: they exist only for watches, so counting them would leak the label.
         ranker.quantiles.observe(batch.values[new], random)
         self._embeddings.admit(batch.keys[new, : ranker.layout.history[0]])
@@ -113,7 +110,7 @@ class RankerTrainer(ModelTrainer):
         with self._precision(batch.size):
             logits = ranker.logits(inputs, biases[:, 1])
         if np.isfinite(logits).all():
-            taken = head["audit"] @ _action_bits(head, len(self._actions))
+            taken = head["audit"] @ acted
             ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1], taken, int(head["at"][-1]))
         # A partial batch is filled up with rehearsed samples.
         spare = min(self.settings.batch_size - batch.size, int(self._credit), len(self._replay))
@@ -167,6 +164,5 @@ class RankerTrainer(ModelTrainer):
         if gradients is None:
             return None
         self.loss = loss.item() / len(labels)
-        ranker.network.flat.lerp_(self._network.flat, max(AVERAGING, 5 / (self.optimiser.steps + 4)))
-        ranker.network.set_buffers(self._network.buffers())
+        self._average()
         return gradients

@@ -37,8 +37,8 @@ class Pacer(Stateful):
         self._tokens = self._new_gain = self._drift = 0.0
         self._rehearsed_gain = 1.0  # What a young model memorises does lasting harm, so the gap starts wide.
 
-    def observe_gain(self, gain: float, watches: int, passes: float | None) -> None:
-        """`passes` is None for new watches. Both averages span the same part of the stream, so neither lags."""
+    def observe_gain(self, gain: float, watches: int, passes: float) -> None:
+        """`passes` is 0 for new watches. Both averages span the same part of the stream, so neither lags."""
         if passes:
             self._rehearsed_gain += _share(watches / passes) * (gain - self._rehearsed_gain)
         else:

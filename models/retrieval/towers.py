@@ -15,6 +15,7 @@ from nextwatch.models.layers.quantiles import Quantiles
 from nextwatch.models.retrieval.user_tower import POOLS, SCALES, UserTower
 from nextwatch.models.settings import Layout, RetrievalSettings, Span
 
+BLOCK = 16  # queries, for `Network.predict`
 _AGE_SCALES = np.array([600, 3600, 6 * 3600, 86400, 7 * 86400], np.float32)  # seconds
 
 
@@ -54,6 +55,7 @@ class Towers(Stateful):
         kind = module_class(settings, UserTower)
         inputs = InputLayer(tables, self.quantiles, getattr(kind, "sequences", ()), {"example_age": _AGE_SCALES.shape})
         self.network = Network(kind, inputs, settings, seed, device)
+        self._pool_columns = np.stack([inputs.columns[name][:-1] for name in ("history", "last_watch")])
 
     def look_up_items(self, keys: Array) -> Lookup:
         return self.items.pool(keys, self._item_bags)
@@ -69,12 +71,12 @@ class Towers(Stateful):
         """[queries, dimension] for serving, where the example age is zero."""
         return np.ascontiguousarray(self.query_vectors(queries)[:, 0])
 
-    def query_vectors(self, queries: Rows) -> Array:
+    def query_vectors(self, queries: Rows, block: int = BLOCK) -> Array:
         """[queries, 3, dimension]: the user's vector, their pooled watch history, and their last watch."""
-        inputs, columns = self.look_up_users(queries, np.zeros(queries.size))[0], self.network.inputs.columns
+        inputs = self.look_up_users(queries, np.zeros(queries.size))[0]
         vectors = np.zeros((queries.size, 3, self.settings.dimension), np.float32)
-        vectors[:, 0, :-1], vectors[:, 0, -1] = self.network.predict(inputs), 1
-        vectors[:, 1:, :-1] = inputs[:, np.stack([columns["history"][:-1], columns["last_watch"][:-1]])]
+        vectors[:, 0, :-1], vectors[:, 0, -1] = self.network.predict(inputs, block), 1
+        vectors[:, 1:, :-1] = inputs[:, self._pool_columns]
         return vectors
 
     def scores(self, pairs: Rows, vectors: Array, query_of: Array) -> Array:

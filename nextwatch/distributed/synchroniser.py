@@ -28,7 +28,7 @@ class Synchroniser:
         self._parts: list[Shared] = [
             *self._tables,
             SharedCounts(pipeline.event_counts),
-            SharedLayers(towers, [towers.network], model.towers.quantiles, team),
+            SharedLayers(towers, [towers.network, model.towers.network], model.towers.quantiles, team),
             SharedLayers(ranker, [ranker.network, model.ranker.network], model.ranker.quantiles, team),
             SharedCalibration(model.ranker, ranker),
         ]

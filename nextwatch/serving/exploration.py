@@ -64,7 +64,8 @@ class Explorer:
         self._follow()
         pool, found = self._pool, []
         uncertainty, count = strength * pool.uncertainty, min(CANDIDATES, len(pool.rows))
-        for lifts, user, one in zip(queries @ pool.vectors.T, users.tolist(), eligible, strict=True):
+        for query, user, one in zip(queries, users.tolist(), eligible, strict=True):
+            lifts = pool.vectors @ query
             promise = lifts + pool.log_appeal + self._bonuses(user, pool.keys, uncertainty)
             promise[~one.has(pool.rows)] = -np.inf
             best = np.argpartition(-promise, count - 1)[:count]

@@ -1,6 +1,8 @@
 """The Python interface to a model. It reads a call's arguments, and makes frames of what `steps.py` finds."""
 
+import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -82,7 +84,17 @@ class Recommender:
             self._prepare()
             plan = self._planner.plan(asked)
             batches = self._batches(users, plan)
-            return pl.concat(self._pages(ids, plan, batch, self._steps.recommend(batch)) for ids, batch in batches)
+            return pl.concat(self._pages(ids, plan, self._steps.recommend(batch)) for ids, batch in batches)
+
+    def recommend_each(self, requests: Sequence[tuple[Any, RecommendOptions]]) -> list[list[dict[str, Any]]]:
+        """The items for each pair of a user and their options. It gives what `recommend` does, in less time."""
+        with self.lock:
+            self._prepare()
+            names = [repr(options) for _, options in requests]  # 1 equals True, but they are different ids.
+            distinct = dict(zip(names, (options for _, options in requests), strict=True))
+            plans = {name: self._planner.plan(options) for name, options in distinct.items()}
+            batches = self._batches([user for user, _ in requests], *(plans[name] for name in names))
+            return [items for ids, batch in batches for items in self._items(ids, batch)]
 
     def retrieve(self, users: Iterable[Any], k: int | None = None, **options: Any) -> pl.DataFrame:
         """Each user's best `k`, 200 by default, by the `score` of the towers alone. See `RetrieveOptions`."""
@@ -161,21 +173,32 @@ class Recommender:
         """The `k` of these options, which may be their feed's."""
         return self._planner.page_size(options)
 
-    def _batches(self, users: Iterable[Any], plan: Plan) -> Iterator[tuple[pl.Series, Batch]]:
-        """There is at least one, so that an empty answer has its columns."""
-        ids = self._reader.ids("user_id", users)
-        step = min(max(_PAIRS_AT_ONCE // (plan.candidates * (1 + len(plan.boosts))), 1), _USERS_AT_ONCE)
+    def _batches(self, users: Iterable[Any], *plans: Plan) -> Iterator[tuple[pl.Series, Batch]]:
+        """Give one plan for all users, or one for each. There is at least one batch, so an empty answer has columns."""
+        ids, pairs = self._reader.ids("user_id", users), max(plan.candidates * (1 + len(plan.boosts)) for plan in plans)
+        step, each = min(max(_PAIRS_AT_ONCE // pairs, 1), _USERS_AT_ONCE), itertools.cycle(plans)
         for start in range(0, max(len(ids), 1), step):
             some = ids[start : start + step]
-            yield some, self._steps.batch(hash_text(some), [plan] * len(some))
+            yield some, self._steps.batch(hash_text(some), list(itertools.islice(each, len(some))))
 
-    def _pages(self, users: pl.Series, plan: Plan, batch: Batch, pages: list[Scored]) -> pl.DataFrame:
+    def _items(self, users: pl.Series, batch: Batch) -> list[list[dict[str, Any]]]:
+        """Each request's page, as dictionaries. Requests with the same plan share a frame, which is slow to make."""
+        pages, alike, items = self._steps.recommend(batch), defaultdict(list), {}
+        for i, plan in enumerate(batch.plans):
+            alike[id(plan)].append(i)
+        for which in alike.values():
+            frame = self._pages(users.gather(which), batch.plans[which[0]], [pages[i] for i in which])
+            rows = frame[:, 1:].iter_rows(named=True)
+            items |= {i: list(itertools.islice(rows, len(pages[i].rows))) for i in which}
+        return [items[i] for i in range(len(pages))]
+
+    def _pages(self, users: pl.Series, plan: Plan, pages: list[Scored]) -> pl.DataFrame:
         none = np.zeros((0, self._served.model.ranker.settings.outputs), np.float32)
         predictions = np.concatenate([none, *(page.predictions for page in pages)])
         values = np.concatenate([none[:, 0], *(page.values for page in pages)], dtype=np.float32)
         columns = plan.objectives.columns(predictions.T, values)
         if plan.explain:
-            requests = zip(batch.events.head["user"], pages, strict=True)
+            requests = zip(hash_text(users), pages, strict=True)
             because = [ids for user, page in requests for ids in self._because(user, plan, page.rows)]
             columns.append(pl.Series("because", because, pl.List(pl.String)))
         return self._table(users, pages, plan.fields, *columns)

@@ -1,6 +1,7 @@
 """The four steps from requests to pages: filter, retrieve, score and shape. None changes the model."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -64,7 +65,7 @@ class Steps:
         """The best eligible items by the towers, then the best of each boost, then some to explore."""
         searches, found = defaultdict(list), dict[int, Found]()
         for i, (plan, one) in enumerate(zip(batch.plans, eligible, strict=True)):
-            searches[id(plan), id(one.allowed), i if one.excludes_many else None].append(i)
+            searches[id(plan), id(one.allowed), i if one.excludes_many else None, _spare(one)].append(i)
         for which in searches.values():  # These differ only in a few excluded items, so they share their searches.
             plan, queries, users = batch.plans[which[0]], batch.vectors[which, 0], batch.events.head["user"][which]
             sets = [eligible[i].masked(len(self._features.catalogue)) for i in which]
@@ -82,8 +83,8 @@ class Steps:
         return [found[i] for i in range(len(eligible))]
 
     def _search(self, queries: Array, k: int, eligible: Sequence[Eligible]) -> list[Found]:
-        """All of `eligible` have the same mask."""
-        depth, results = k + max(len(one.excluded) for one in eligible), []
+        """All of `eligible` have the same mask and `_spare`."""
+        depth, results = k + _spare(eligible[0]), []
         found = self._model.indexer.search(queries, depth, eligible[0].allowed)
         for scores, rows, one in zip(*found, eligible, strict=True):
             kept = np.flatnonzero(one.has(rows))[:k]
@@ -132,6 +133,11 @@ class Steps:
                 page.fill(candidates)
             pages.append(page.items())
         return pages
+
+
+def _spare(eligible: Eligible) -> int:
+    """How many more items to search for, as some may be excluded. It is rounded up, so that requests share searches."""
+    return 32 * math.ceil(len(eligible.excluded) / 32)
 
 
 def _extended(found: Found, more: Found) -> Found:

@@ -108,7 +108,7 @@ def featurise_stored_item(state: FeatureState, row: int, out: Array) -> None:
     featurise_item(state, catalogue.keys.owners[row].key, catalogue.tokens[row], catalogue.numbers[row], out)
 
 
-_RECENCY = declare(SHARED_NUMBERS, "seconds_since_watch", "seconds_since_impression")
+_RECENCY = declare(SHARED_NUMBERS, "seconds_since_watch", "seconds_since_impression", "last_dwell")
 
 
 @inner
@@ -126,3 +126,4 @@ def featurise_user(state: FeatureState, user: int, events: Rows, i: int, ts: int
     copy(watches["key"], keys[places.history : places.lists])
     out[_RECENCY.seconds_since_watch] = seconds_between(watches[0].ts, ts) if len(watches) else np.nan
     out[_RECENCY.seconds_since_impression] = seconds_between(impressions[0].ts, ts) if len(impressions) else np.nan
+    out[_RECENCY.last_dwell] = watches[0].dwell if len(watches) else np.nan

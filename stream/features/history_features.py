@@ -54,15 +54,14 @@ def _repeats(pair: Pair, watches: Array, impressions: Array, out: Array) -> None
             break
 
 
-_LAST_WATCH = declare(NUMBERS, "last_dwell", "unwatched_run", "last_watch_same_topic", "last_watch_same_channel")
+_LAST_WATCH = declare(NUMBERS, "unwatched_run", "last_watch_same_topic", "last_watch_same_channel")
 
 
 @inner
 def _last_watch(pair: Pair, watches: Array, impressions: Array, out: Array) -> None:
-    """The user's last watch: its dwell, its likeness to this item, and how many watches were expected since."""
+    """The user's last watch: its likeness to this item, and how many watches were expected since."""
     if len(watches):
         last, topic, channel = watches[0], np.int32(pair.tokens[FIRST_TAG]), np.int32(pair.tokens[CHANNEL])
-        out[_LAST_WATCH.last_dwell] = last.dwell
         out[_LAST_WATCH.last_watch_same_topic] = last.topic == topic if topic and last.topic else np.nan
         out[_LAST_WATCH.last_watch_same_channel] = last.channel == channel if channel and last.channel else np.nan
     out[_LAST_WATCH.unwatched_run] = 0

@@ -18,9 +18,7 @@ from nextwatch.stream.features.users import IMPRESSIONS, RECENT_IMPRESSIONS, SEA
 
 TOWER_NUMBERS = [*SHARED_NUMBERS]
 _LENGTHS = declare(TOWER_NUMBERS, "known_watches", "known_impressions")
-_WATCHING = declare(
-    TOWER_NUMBERS, "seconds_between_watches", "watches_in_half_hour", "last_watch_dwell", "mean_watch_dwell"
-)
+_WATCHING = declare(TOWER_NUMBERS, "seconds_between_watches", "watches_in_half_hour", "mean_watch_dwell")
 
 # Lists of keys, newest first, with the most that each holds. The tower pools the embeddings of each list.
 TOWER_LISTS = {
@@ -63,10 +61,7 @@ def _watching(watches: Array, ts: int, numbers: Array) -> None:
         dwell += watch.dwell
     numbers[_WATCHING.watches_in_half_hour] = recent
     if len(watches):
-        numbers[_WATCHING.last_watch_dwell], numbers[_WATCHING.mean_watch_dwell] = (
-            watches[0].dwell,
-            dwell / len(watches),
-        )
+        numbers[_WATCHING.mean_watch_dwell] = dwell / len(watches)
     if len(watches) > 1:
         numbers[_WATCHING.seconds_between_watches] = seconds_between(watches[1].ts, watches[0].ts)
 

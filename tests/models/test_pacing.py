@@ -4,9 +4,11 @@ import pytest
 
 from harness.helpers import SMALL, START, assert_same_state, configured
 from nextwatch import Trainer
+from nextwatch.core.rows import Rows
 from nextwatch.core.settings import SECOND
 from nextwatch.models.retrieval.pacing import FEWEST_PASSES, LONG_BUFFER, MOST_PASSES, SHORT_BUFFER, Pacer
 from nextwatch.models.settings import RetrievalSettings
+from nextwatch.stream.features.layout import WATCH_SAMPLE
 
 
 def generalising(**settings):
@@ -73,6 +75,15 @@ def test_rehearsal_stops_where_it_would_memorise_noise():
 def test_rehearsal_stops_where_the_items_turn_over():
     turn = np.arange(45_000)
     assert passes_at_the_end(turn // 100, turn) < 1
+
+
+@pytest.mark.parametrize(("shift", "passes"), [(0, MOST_PASSES), (50, FEWEST_PASSES)])
+def test_drift_alone_stops_rehearsal(shift, passes):
+    head = np.zeros(10_000, WATCH_SAMPLE)
+    head["popularity"], items = 0.01, np.arange(len(head))[:, None] % 100
+    pacer = generalising()
+    pacer.observe_drift(Rows(head, items + shift, None), Rows(head, items, None))
+    assert [pacer.passes(1, now * SECOND) for now in (0, 1)][-1] == passes
 
 
 def test_a_second_thread_changes_nothing():

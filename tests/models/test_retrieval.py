@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 import torch
 
-from harness import LITTLE_REHEARSAL, example_age
+from harness import example_age
 from harness.helpers import SMALL, START, configured, event, shown, time_passes, watch
 from nextwatch import Trainer
 from nextwatch.models.losses import sampled_softmax
@@ -38,7 +38,7 @@ def test_the_sampled_softmax_recovers_each_groups_distribution_hot_items_include
     swedish = dice.random(size) < 0.5
     items = np.where(swedish, *(dice.choice(300, size, p=truth[geo]) for geo in truth))
     events = pl.DataFrame({"user_id": np.arange(size), "item_id": items, "geo": np.where(swedish, "se", "us")})
-    recommender = trained(events, f"retrieval.popularity_prior={prior}", LITTLE_REHEARSAL).recommender()
+    recommender = trained(events, f"retrieval.popularity_prior={prior}").recommender()
     for geo, expected in truth.items():
         found = chances(recommender.retrieve(["new"], 300, context={"geo": geo}))
         hot = expected > 0.04

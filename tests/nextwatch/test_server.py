@@ -20,6 +20,7 @@ from playwright.sync_api import expect, sync_playwright
 from harness.broker import free_port
 from harness.helpers import SMALL, background, configured, event, nextwatch, simulated, wait_for, watch
 from nextwatch import InputError, Trainer
+from nextwatch.options import RecommendOptions
 from tests.conftest import unavailable
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -260,6 +261,23 @@ def test_small_requests_and_health_pass_a_queue_of_large_ones(client):
             client.ok(path, **query)
         assert sum(one.done() for one in queue) < 30
     assert all(len(one.result()["results"]) == 96 for one in queue)
+
+
+def test_an_answer_is_the_same_whatever_shares_its_batch(client):
+    options = [{}, {"k": 3, "explain": True}, {"fields": ["tags"], "max_per": {"channel": 1}}, {"only": {"colour": 1}}]
+    bodies = [{"user_ids": [f"u{n}"]} | options[n % 4] for n in range(96)]
+    alone = [client.ask("/recommend", body) for body in bodies]
+    with ThreadPoolExecutor(48) as pool:
+        assert list(pool.map(client.ask, ["/recommend"] * len(bodies), bodies)) == alone
+    assert [status for status, _ in alone] == [200, 200, 200, 422] * 24
+
+
+def test_a_batch_gives_each_request_what_recommend_does(trainer):
+    recommender = trainer.recommender()
+    options = [{}, {"after": "jazz-2", "explain": True}, {"only": {"item_id": []}}, {"context": {"scene": "home"}}]
+    requests = [(f"u{n}", options[n % 4]) for n in range(20)]
+    found = recommender.recommend_each([(user, RecommendOptions(**one)) for user, one in requests])
+    assert found == [recommender.recommend([user], **one).drop("user_id").to_dicts() for user, one in requests]
 
 
 def test_a_second_signal_ends_a_server_that_waits_for_a_caller():

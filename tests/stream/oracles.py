@@ -346,7 +346,6 @@ NUMBERS = {
     "known_watches": lambda m: len(m.watches),
     "seconds_between_watches": lambda m: m.watches[0].ts - m.watches[1].ts if len(m.watches) > 1 else None,
     "watches_in_half_hour": lambda m: sum(m.ts - entry.ts < 1800 for entry in m.watches),
-    "last_watch_dwell": lambda m: dwell(m.watches[0].seconds) if m.watches else None,
     "mean_watch_dwell": lambda m: sum(dwell(one.seconds) for one in m.watches) / len(m.watches) if m.watches else None,
     "known_impressions": lambda m: len(m.impressions),
     "days_since_upload": lambda m: m.item.published and (m.ts - m.item.published) / DAY,

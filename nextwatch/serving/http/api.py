@@ -53,6 +53,18 @@ def _in_parts(values: list[Any], size: int) -> list[list[Any]]:
     return [values[start : start + size] for start in range(0, max(len(values), 1), size)]
 
 
+def _json(value: Any) -> bytes:
+    return to_json(value, inf_nan_mode="null")
+
+
+def _head(recommender: Recommender) -> bytes:
+    return _json({"version": recommender.version, "pinned": recommender.pinned})[1:-1]
+
+
+def _response(head: bytes, field: str, entries: bytes) -> Response:
+    return Response(b'{%b,"%b":[%b]}' % (head, field.encode(), entries), media_type="application/json")
+
+
 def routes(loader: ModelLoader) -> APIRouter:
     router, queue = APIRouter(dependencies=[Depends(_refuse_unknown_parameters)]), RequestQueue()
 
@@ -66,15 +78,20 @@ def routes(loader: ModelLoader) -> APIRouter:
         recommender = loaded()
 
         def step(part: Any) -> tuple[bytes, bytes]:
-            head = to_json({"version": recommender.version, "pinned": recommender.pinned, field: []})
-            return head.removesuffix(b"]}"), to_json(work(recommender, part), inf_nan_mode="null")[1:-1]
+            return _head(recommender), _json(work(recommender, part))[1:-1]
 
         heads, entries = zip(*await queue.run(recommender.lock, step, parts), strict=True)
-        return Response(heads[0] + b",".join(entries) + b"]}", media_type="application/json")
+        return _response(heads[0], field, b",".join(entries))
+
+    @queue.batched
+    def page(requests: list[tuple[Any, RecommendOptions]]) -> list[tuple[bytes, str, list[Any]]]:
+        """For each user with their options: the head of the answer, their id, and their items."""
+        recommender = loaded()
+        with recommender.lock:
+            head, users = _head(recommender), recommender.user_ids([user for user, _ in requests])
+            return [(head, *pair) for pair in zip(users, recommender.recommend_each(requests), strict=True)]
 
     async def for_users(ask: bodies.ForUsers, work: Callable[[Recommender, Any], list[Any]]) -> Response:
-        if any(len(str(user)) > bodies.MAX_USER_ID for user in ask.user_ids):  # Each result holds a copy.
-            raise HTTPException(422, f"a user's id may have at most {bodies.MAX_USER_ID} characters")
         return await answer("results", _in_parts(ask.user_ids, USERS_AT_ONCE), work)
 
     async def lists(ask: bodies.ForUsers, k: int, method: Callable[..., pl.DataFrame]) -> Response:
@@ -92,12 +109,9 @@ def routes(loader: ModelLoader) -> APIRouter:
     @_with_options(RecommendOptions)
     async def recommend(user_id: str, scene: str | None = None, **options: Any) -> Response:
         """One user's best items, by their value."""
-
-        def work(recommender: Recommender, user: str) -> list[Any]:
-            context = {"scene": scene} if scene else None
-            return recommender.recommend([user], context=context, **options).drop("user_id").to_dicts()
-
-        return await answer("items", [user_id], work)
+        asked = RecommendOptions.read(options | {"context": {"scene": scene} if scene else None})
+        head, _, items = await page((user_id, asked))
+        return _response(head, "items", _json(items)[1:-1])
 
     @router.post(
         "/recommend",
@@ -107,6 +121,9 @@ def routes(loader: ModelLoader) -> APIRouter:
     async def recommend_many(request: Request) -> Response:
         """One result for each user, in their order."""
         ask = await bodies.Recommend.parse(request)
+        if len(ask.user_ids) == 1:
+            head, user, items = await page((ask.user_ids[0], RecommendOptions.read(ask.options())))
+            return _response(head, "results", _json({"user_id": user, "items": items}))
         return await lists(ask, ask.k or loaded().page_size(ask), Recommender.recommend)
 
     @router.post(

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Self
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, field_validator
 
 from nextwatch.core.errors import InputError
 from nextwatch.core.nesting import TOO_DEEP, check_shape
@@ -67,6 +67,13 @@ def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
 
 class ForUsers(_Body):
     user_ids: list[Id] = Field(max_length=MAX_USERS, fail_fast=True)  # An error for each would take seconds to build.
+
+    @field_validator("user_ids")
+    @classmethod
+    def _check_lengths(cls, users: list[Id]) -> list[Id]:
+        if any(len(str(user)) > MAX_USER_ID for user in users):  # Each result holds a copy.
+            raise ValueError(f"a user's id may have at most {MAX_USER_ID} characters")
+        return users
 
 
 class Recommend(ForUsers, RecommendOptions):
