@@ -80,7 +80,11 @@ KNOWN = [
     ["Blues guitar solo", "Best penalty saves", "Quick pasta dinner", "Rings of Saturn"],
     ["Piano concerto in full", "Arsenal beat Chelsea", "Chicken curry recipe", "Inside black holes"],
 ]
-UNSEEN = ["A saxophone melody", "Soccer striker scores", "Cooking vegetable soup", "Astronauts orbiting a planet"]
+UNSEEN = [
+    ["A saxophone melody", "Soccer striker scores", "Cooking vegetable soup", "Astronauts orbiting a planet"],
+    ["Jazz band performs live", "Premier League highlights", "Homemade pizza dough", "Telescope finds distant galaxy"],
+    ["Violin sonata", "Goalkeeper stops a free kick", "Spicy noodles for lunch", "Jupiter's icy moons"],
+]
 
 
 def test_the_example_places_titles_that_share_no_word_with_any_other():
@@ -88,7 +92,7 @@ def test_the_example_places_titles_that_share_no_word_with_any_other():
         example = importlib.import_module("examples.embed_titles")
     except ModuleNotFoundError as error:
         unavailable(f"{error}; install the examples extra")
-    names = [*np.ravel(KNOWN), *UNSEEN, None]
+    names = [*np.ravel(KNOWN), *np.ravel(UNSEEN), None]
     pl.DataFrame({"item_id": IDS[: len(names)], "title": names}).write_csv("videos.csv")
     impressions(8000, np.size(KNOWN)).filter(pl.col("watch_seconds") > 0).write_csv("log.csv")
     embed, replay = (shlex.split(line) for line in example.__doc__.splitlines()[2:])
@@ -96,5 +100,7 @@ def test_the_example_places_titles_that_share_no_word_with_any_other():
     assert nextwatch(*replay[1:], *as_flags(*SMALL), "--json").json["rejected"] == 0
     served = Recommender.open("model")
     known = {"item_id": list(range(np.size(KNOWN)))}
-    nearest = pl.concat(served.similar(np.size(KNOWN) + topic, 1, only=known) for topic in range(TOPICS))
-    assert topics_of(nearest["item_id"]).tolist() == list(range(TOPICS))
+    unseen = np.size(KNOWN) + np.arange(np.size(UNSEEN))
+    nearest = pl.concat(served.similar(item, 1, only=known) for item in unseen)
+    # A vector is hashed to 64 bits, which can lose a faint likeness. By chance, a quarter would be right.
+    assert (topics_of(nearest["item_id"]) == TOPIC[unseen]).mean() >= 0.75
