@@ -81,8 +81,8 @@ class RankerTrainer(ModelTrainer):
         return super().feature_axes() | sample_axes(self._ranker.layout.impression_axes, "batcher.pending") | own
 
     def _usable(self, samples: Rows) -> Rows:
-        """An impression whose watch may have been lost in an outage is left out."""
-        return samples.take(np.flatnonzero(~samples.head["unheard"]))
+        """An impression whose watch may have been lost in an outage is left out, and so is one that will come again."""
+        return samples.take(np.flatnonzero(~(samples.head["unheard"] | samples.head["early"])))
 
     def _learn_batch(self, batch: Rows, now: int, random: np.random.Generator) -> None:
         self._credit += self._ranker.settings.rehearsal * batch.size
@@ -128,9 +128,14 @@ class RankerTrainer(ModelTrainer):
 
     def _remember(self, batch: Rows, inputs: Array, labels: Array, biases: Array) -> None:
         late, head = batch.head["late"], batch.head[["number", "user"]].astype(_REHEARSED)
+        # A delayed sample takes the number of the one before it, which keeps the buffer in order.
+        newest = self._replay.live()[0]["number"][-1:].max(initial=0)
+        head["number"][~late] = np.maximum.accumulate(np.maximum(head["number"][~late], newest))
         self._replay.push(*(column[~late] for column in (head, inputs, labels, biases)))
-        rows = self._replay.find(batch.head["number"][late])
-        np.add.at(self._replay.live()[2], rows[rows >= 0], labels[late][rows >= 0])
+        rows = self._replay.find(head["number"][late])
+        own = rows >= 0
+        own[own] = self._replay.live()[0]["user"][rows[own]] == head["user"][late][own]
+        np.add.at(self._replay.live()[2], rows[own], labels[late][own])
         self._replay.drop(len(self._replay) - self._ranker.settings.rehearsal_size)
 
     def _update_base(self, labels: Array) -> None:

@@ -42,6 +42,8 @@ IMPRESSION_SAMPLE = record(
     watched=np.bool_,
     earlier_watched=np.bool_,
     late=np.bool_,
+    early=np.bool_,  # its video may still be playing, so the ranker waits; see stream/join/delayed.py
+    delayed=np.bool_,  # it stands for its early rows, once the wait is over
     unheard=np.bool_,  # its watch may have been lost in an outage
     forget=np.bool_,  # not a sample, but a notice that this user is to be forgotten
 )
