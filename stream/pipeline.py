@@ -83,12 +83,12 @@ class Pipeline(Stateful):
         self.tombstones = Tombstones()
         self.event_counts = EventCounts(settings, dead_letters, self.tombstones)
         self.clock = Clock(settings.join)
-        self.segments, self._forgotten, memory = SegmentFolder(), Forgotten(), settings.memory.join
-        self._dedup = Dedup(self.segments, memory)
+        self.segments, self._forgotten = SegmentFolder(), Forgotten()
+        self._dedup = Dedup(self.segments, settings.memory.join)
         self._join = Join(settings, self.features.schema, self.segments, self._forgotten)
         self.outage = Outage(settings.join)
         self._sampler = Sampler(settings, settings.memory.users // 8)
-        self.pending = PendingSamples(self.features.layout, self.segments, memory, self._forgotten)
+        self.pending = PendingSamples(settings, self.features.layout, self.segments, self._forgotten)
         self._spiller = Spiller(settings, self.segments, self._dedup, self._join, self.pending)
         self._mixture, self._warned = new_mixture(), {""}
 

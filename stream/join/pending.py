@@ -8,11 +8,14 @@ from nextwatch.core.jit import Array, kernel
 from nextwatch.core.rows import Rows, SampleQueue, blank_rows, sample_axes
 from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, record, stored
 from nextwatch.stream.features.layout import Layout
+from nextwatch.stream.join.delayed import DelayedLabels
 from nextwatch.stream.join.disk.folder import SegmentFolder
 from nextwatch.stream.join.forgotten import Forgotten
 from nextwatch.stream.join.output import CLOSED, CORRECTED, DROPPED, FORGOTTEN, REPEATED
 from nextwatch.stream.join.spilled import SpilledSamples
 from nextwatch.stream.sampling.sampler import action_factor
+from nextwatch.stream.schema import DURATION
+from nextwatch.stream.settings import StreamSettings
 
 _REPEAT = record(number=np.int64, user=np.int64)
 
@@ -29,21 +32,25 @@ class PendingSamples(Stateful):
     _open: SampleQueue = stored("open", Scope.USER)
     _kept: SampleQueue = stored("kept", Scope.USER)
     _repeats: SampleQueue = stored("repeats", Scope.USER)
+    _delayed: DelayedLabels = stored("delayed", Scope.USER)
     _traffic: Array = stored("traffic", Scope.USER)
     spilled_open: SpilledSamples = stored("spilled_open", Scope.USER)
     spilled_kept: SpilledSamples = stored("spilled_kept", Scope.USER)
 
-    def __init__(self, layout: Layout, folder: SegmentFolder, memory: int, forgotten: Forgotten) -> None:
+    def __init__(self, settings: StreamSettings, layout: Layout, folder: SegmentFolder, forgotten: Forgotten) -> None:
         self._layout, self._forgotten, self._traffic = layout, forgotten, np.zeros(3)
         self._open, self._kept = (SampleQueue("number", **layout.blank_impressions(0)._asdict()) for _ in range(2))
         self._repeats = SampleQueue("number", **blank_rows(0, _REPEAT, 0, layout.places.event.values)._asdict())
+        memory = settings.memory.join
+        self._delayed = DelayedLabels(memory // 8, settings.input.max_watch_time)
         self.spilled_open, self.spilled_kept = (
             SpilledSamples(folder, queue, memory // 64, forgotten) for queue in (self._open, self._kept)
         )
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
         given = FeatureAxis(self._layout.impression_values[: self._layout.places.event.values], np.nan)
-        return sample_axes(self._layout.impression_axes, "open", "kept") | {"repeats.values": given}
+        own = {"repeats.values": given, "delayed.head": FeatureAxis(self._layout.actions, bits=("acted",))}
+        return sample_axes(self._layout.impression_axes, "open", "kept") | own
 
     def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
         resharding.traffic = np.sum([state["traffic"] for state in selected], axis=0) / resharding.size
@@ -75,14 +82,30 @@ class PendingSamples(Stateful):
         self._drop_open(int(numbers[(kinds == CLOSED) | (kinds == DROPPED)].max(initial=0)))
 
         corrected = np.flatnonzero(kinds == CORRECTED)
-        late, found = self.spilled_kept.samples(numbers[corrected])
-        released = np.concatenate([closed, corrected[found]])
-        order = np.argsort(released)
-        samples = Rows(*map(np.concatenate, zip(fresh, late, strict=True))).take(order) if late.size else fresh
-        _label(samples.head, outputs.take(released[order]), events.head)
-        samples.head["traffic"] = self._count_traffic(outputs, released[order])
+        early, delayed = self._delayed.process(outputs, events.head, closed, self._durations(fresh), corrected)
+        # A delayed sample comes after the outputs of the event that ends its wait.
+        places = np.concatenate([closed, corrected, np.searchsorted(outputs["event"], delayed["event"], "right") - 1])
+        labels = np.concatenate([outputs.take(closed), outputs.take(corrected), delayed])
+        older, found = self.spilled_kept.samples(labels["sample"][len(closed) :])
+        rows = np.concatenate([np.arange(len(closed)), len(closed) + found])
+        order = np.argsort(places[rows], kind="stable")
+        samples = Rows(*map(np.concatenate, zip(fresh, older, strict=True))).take(order) if older.size else fresh
+        rows = rows[order]
+        places = places[rows]
+        _label(samples.head, labels.take(rows), events.head)
+        samples.head["delayed"] = rows >= len(closed) + len(corrected)
+        samples.head["early"] = np.isin(places, early) & ~samples.head["delayed"]
+        samples.head["traffic"] = self._count_traffic(outputs, places)
         forgets = np.flatnonzero(kinds == FORGOTTEN)
-        return self._with_notices(samples, released[order], forgets, outputs, events) if len(forgets) else samples
+        return self._with_notices(samples, places, forgets, outputs, events) if len(forgets) else samples
+
+    def _durations(self, samples: Rows) -> Array:
+        """Where a video's is not given, it is guessed from how long the counters expect a watch of it to be."""
+        given, dwell = (
+            samples.values[:, DURATION],
+            samples.values[:, self._layout.impression_values.index("likely_dwell_per_watch")],
+        )
+        return np.where(np.isnan(given), 3 * np.expm1(np.sqrt(dwell.clip(0, 200))), given)
 
     def _with_notices(self, samples: Rows, places: Array, forgets: Array, outputs: Array, events: Rows) -> Rows:
         """Put a row for each forgotten user among the samples. `places` and `forgets` are rows of `outputs`."""

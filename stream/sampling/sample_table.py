@@ -102,7 +102,7 @@ class SampleTable:
                 self._dictionary.add(self._pipeline.encoder.keys(attribute.name, texts), texts)
 
     def _frame(self, samples: Rows) -> pl.DataFrame:
-        head, keys, values = samples.take(np.flatnonzero(samples.head["weight"]))
+        head, keys, values = samples.take(np.flatnonzero(samples.head["weight"] * ~samples.head["delayed"]))
         schema, layout, words = self._pipeline.features.schema, self._pipeline.features.layout, self._dictionary
         ids = self._ids.of(head["event"])
         categories = {}

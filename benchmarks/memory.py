@@ -1,0 +1,100 @@
+"""The daemon's memory, disk and time to stop, on default settings, at 5,000 events a second of stream time.
+
+python -m benchmarks.memory [MINUTES] [SIZE]
+
+SIZE is the number of users and of items. One item in 20 is a film. The daemon reads a backlog, as fast as it can.
+"""
+
+import contextlib
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import confluent_kafka
+import polars as pl
+import psutil
+import safetensors
+
+from benchmarks.timing import report, seconds
+from harness.broker import new_broker
+from harness.helpers import background, wait_for
+from harness.soak import disk
+from nextwatch.simulation.site import Site
+from nextwatch.storage.directory import ModelDirectory
+from nextwatch.storage.status import read_status
+from nextwatch.stream.formats.json_lines import to_json
+
+RATE, PARTS = 5000, 10
+
+
+def frames(minutes, size):
+    site, left = Site(size, size, days=0), minutes * 60 * RATE + size
+    site.duration[::20] = 7200
+    yield site.profiles().with_columns(pl.col("ts").cast(pl.Datetime("us", "UTC")))
+    for events in site.events(86400 * RATE):  # They span a day.
+        yield events[:left]
+        if (left := left - len(events)) <= 0:
+            return
+
+
+def produce(address, minutes, size):
+    settings = {"bootstrap.servers": address, "linger.ms": 50, "compression.type": "lz4"}
+    producer, sent = confluent_kafka.Producer(settings), 0
+    for events in frames(minutes, size):
+        for part in events.iter_slices(50_000):
+            for message in to_json(part):
+                producer.produce("events", message)
+            producer.flush()
+        sent += len(events)
+    return sent
+
+
+def memory_of(process):
+    """Resident memory, and the pages of the forked writers that are no longer shared with it."""
+    own, writers = process.memory_info().rss, 0
+    for child in process.children():
+        with contextlib.suppress(psutil.Error):
+            writers += child.memory_full_info().uss
+    return own, own + writers
+
+
+def largest_parts(checkpoint):
+    sizes = Counter()
+    with safetensors.safe_open(checkpoint, "numpy") as file:
+        for name in file.keys():  # noqa: SIM118 (It is no dictionary.)
+            sizes[".".join(name.split(".")[:3])] += file.get_tensor(name).nbytes
+    return sizes.most_common(12)
+
+
+def main(minutes=90, size=1_000_000):
+    with tempfile.TemporaryDirectory() as scratch, new_broker() as broker:
+        directory, log = ModelDirectory(Path(scratch, "model")), Path(scratch, "log.txt")
+        with broker.admin() as admin:
+            admin.create_topics({"events": {"num_partitions": 1, "replication_factor": 1}}, wait_for_metadata=True)
+        total = produce(broker.address, minutes, size)
+        command = "run", "-m", directory.path, "--brokers", broker.address, "--topic", "events"
+        with background(*command, "--set", "metrics.port=0", log=log) as trainer:
+            wait_for(directory.status.exists, 600)
+            process, status = psutil.Process(trainer.pid), read_status(directory)
+            for part in range(1, PARTS + 1):
+                peaks = memory_of(process)
+                while (status := read_status(directory))["events_read"] < total * part // PARTS:
+                    assert trainer.poll() is None, log.read_text()
+                    peaks = tuple(map(max, peaks, memory_of(process), strict=True))
+                    time.sleep(0.25)
+                sizes = f"memory {peaks[0] / 1e9:.2f} GB, {peaks[1] / 1e9:.2f} with writers"
+                sizes += f"  segments {disk(directory.segments) / 1e9:.2f} GB"
+                print(f"{status['events_read']:11,} events  {sizes}", flush=True)
+            took = seconds(lambda: (trainer.terminate(), trainer.wait()))
+        report("SIGTERM to exit", took, f"s; status {trainer.returncode}")
+        for name in ("users", "items", "too_late", "unmatched"):
+            report(name, status[name])
+        print("alerts:", ", ".join(status["alerts"]) or "none")
+        for name, held in largest_parts(directory.checkpoints.path(directory.checkpoints.numbers()[0])):
+            report(name, held / 1e6, "MB in the checkpoint")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
