@@ -130,7 +130,7 @@ class StandIn(http.server.ThreadingHTTPServer):
 
     def find(self, path):
         match list(map(unquote, path.split("/")[1:])):
-            case ["schemas", "ids", number]:
+            case ["schemas", "ids", number] if int(number) < 2**31:  # Real ones take no more than Java's `int`.
                 return self.client.get_schema(int(number))
             case ["schemas", "guids", guid]:
                 return self.client.get_schema_by_guid(guid)

@@ -96,3 +96,12 @@ def test_an_id_that_the_registry_lacks_is_a_dead_letter_but_a_wrong_address_is_n
     assert "check kafka.schema_registry" in samples(f"{registry.url}/wrong").err
     assert samples(registry.url).json["rejected"] == 1
     assert "schema 65536 cannot be used" in pl.read_ndjson("out.parquet.dead-letters.jsonl")["reason"].item()
+
+
+def test_a_broken_message_that_seems_to_name_a_guid_or_a_huge_id_holds_up_no_other(broker, new_topic, registry):
+    topic, broken = new_topic(1), [b"\1" + bytes(range(30)), b"\0" + b"\xff" * 30, b"\0\0\xff\xff\xff"]
+    produce(broker, topic, [*broken, *to_json(simulated(100))])
+    flags = "--brokers", broker.address, "--topic", topic, *as_flags(f"kafka.schema_registry={registry.url}")
+    [preview] = nextwatch("preview", "--json", *flags).json
+    assert preview["counts"]["rejected"] == len(broken) and preview["counts"]["accepted"]
+    assert all("the registry does not have it" in event["reason"] for event in preview["events"][: len(broken)])

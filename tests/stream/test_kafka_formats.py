@@ -133,6 +133,7 @@ def test_a_broken_message_costs_only_itself_and_its_dead_letter_keeps_its_bytes(
         good[0] + b"\\x00": "left over",
         good[0][:5]: "ends too soon",
         b"\0\0\0\1\0" + good[0][5:]: "schema 256 cannot be used: the registry does not have it",
+        b"\0\xff\xff\xff\xff" + good[0][5:]: "schema 4294967295 cannot be used: the registry does not have it",
         b"\0\0\0\0\2" + good[0][5:]: "schema 2 cannot be used: it is not an Avro schema",
         b"\7" + good[0][1:]: "names no schema",
         b"\0\0": "names no schema",

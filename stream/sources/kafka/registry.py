@@ -27,6 +27,7 @@ ASK_AGAIN_AFTER = 60  # seconds for which a schema that cannot be used is rememb
 
 _LOGIN = "kafka.schema_registry_login"
 _NOT_FOUND = (40401, 40402, 40403)  # the error codes for a subject, a version and a schema
+_UNUSED_ID = f"schemas/ids/{2**31 - 1}"  # Any registry knows this path, and answers that it has no such schema.
 _CLOUD_HEADERS = {"logicalCluster": "target-sr-cluster", "identityPoolId": "Confluent-Identity-Pool-Id"}
 
 
@@ -146,11 +147,19 @@ class _Client:
         raise failure
 
     def _get(self, url: SplitResult, path: str, what: str) -> dict[str, Any]:
-        name, request = f"the schema registry at {_public(url)}", urllib.request.Request(f"{_public(url)}/{path}")
-        for header, value in self._credentials(url).items():
-            request.add_unredirected_header(header, value)
+        name, credentials = f"the schema registry at {_public(url)}", self._credentials(url)
+
+        def ask(path: str) -> tuple[int, dict[str, Any]]:
+            return self._send(f"{_public(url)}/{path}", credentials)
+
         try:
-            status, answer = self._send(request)
+            status, answer = ask(path)
+            is_absent = _is_absent(status, answer)
+            # A broken message may seem to name a GUID or a huge id, for which a registry may know no path at all. A
+            # wrong URL or a proxy gives the same status, so see whether a registry is there, and then ask once more.
+            if status in (400, 404) and not is_absent and _is_absent(*ask(_UNUSED_ID)):
+                status, answer = ask(path)
+                is_absent = status in (400, 404)
         except (OSError, http.client.HTTPException) as error:
             reason = getattr(error, "reason", error) if isinstance(error, urllib.error.URLError) else error
             if isinstance(reason, ssl.SSLCertVerificationError):
@@ -160,7 +169,7 @@ class _Client:
             raise NextwatchError(f"{_LOGIN}: the token or an extension cannot be sent in a header") from None
         if status == 200 and isinstance(answer.get("schema"), str):
             return answer
-        if status == 404 and answer.get("error_code") in _NOT_FOUND:
+        if is_absent:
             raise BadSchema(f"the registry does not have {what}")
         if status in (401, 403):
             raise NextwatchError(f"{name} refuses the login with status {status}; check {_LOGIN}")
@@ -168,8 +177,11 @@ class _Client:
             raise Unavailable(f"{name} answers with status {status}")
         raise Unavailable(f"{name} gives no schema for {path}, with status {status}; check kafka.schema_registry")
 
-    def _send(self, request: urllib.request.Request) -> tuple[int, dict[str, Any]]:
+    def _send(self, url: str, headers: dict[str, str]) -> tuple[int, dict[str, Any]]:
         """The status, and the body if it is a JSON object."""
+        request = urllib.request.Request(url)
+        for header, value in headers.items():
+            request.add_unredirected_header(header, value)
         try:
             response = urllib.request.urlopen(request, timeout=TIMEOUT, context=self._trust)
         except urllib.error.HTTPError as error:
@@ -197,6 +209,10 @@ class _Client:
         else:
             return {}
         return {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
+
+
+def _is_absent(status: int, answer: dict[str, Any]) -> bool:
+    return status == 404 and answer.get("error_code") in _NOT_FOUND
 
 
 def _checked(text: str) -> SplitResult:
