@@ -21,7 +21,8 @@ from nextwatch.stream.settings import InputSettings, SourceSettings
 
 JSON, PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
 BINARY_SUFFIXES = dict.fromkeys((*PARQUET, ".parq"), "parquet") | {".avro": "avro"}
-SUFFIXES = (*JSON, *BINARY_SUFFIXES, ".csv", ".tsv", ".txt", ".log")
+TEXT_SUFFIXES = (*JSON, ".csv", ".tsv", ".txt", ".log")
+SUFFIXES = (*TEXT_SUFFIXES, *BINARY_SUFFIXES)
 BLOCK = 8 * 2**20  # About this many characters of a text file are decoded at once.
 
 _MAGIC = {b"PAR1": "parquet", avro.MAGIC: "avro"}  # how the files of each binary format begin

@@ -160,13 +160,14 @@ def test_parquet_and_avro_are_known_by_their_first_bytes():
         ("Hudi", ".hoodie/hoodie.properties"),
     ],
 )
-def test_the_files_of_a_lakehouse_table_are_refused_however_they_are_named(kind, bookkeeping):
-    name = saved("lake/views/data/day=1/part-0.parquet", parquet(0))
+@pytest.mark.parametrize("file", ["part-0.parquet", "20260314_101500_00001_abcde_5a1c"])
+def test_the_files_of_a_lakehouse_table_are_refused_however_they_are_named(kind, bookkeeping, file):
+    name = saved(f"lake/views/data/day=1/{file}", parquet(0))
     saved("lake/views/metadata/notes.md", "")
     assert items("lake") == ["v0"]
     saved(f"lake/views/{bookkeeping}", "{}")
     Path("link").symlink_to("lake/views/data")
-    for pattern in ("lake", "lake/views", "lake/**/*.parquet", name, "link"):
+    for pattern in ("lake", "lake/views", f"lake/**/{file}", name, "link"):
         with pytest.raises(InputError, match=f"lake/views is an? {kind} table"):
             read(pattern)
     with pytest.raises(InputError, match=kind):

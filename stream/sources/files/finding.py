@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from nextwatch.core.buckets import SCHEMES, is_url
 from nextwatch.core.errors import ConfigError, InputError
-from nextwatch.stream.formats.decoder import BINARY_SUFFIXES, SUFFIXES, binary_format
+from nextwatch.stream.formats.decoder import SUFFIXES, TEXT_SUFFIXES, binary_format
 from nextwatch.stream.sources.files.bucket_path import BucketPath, ObjectReader, unless_absent_or_forbidden
 from nextwatch.stream.sources.files.tables import refuse_tables
 
@@ -50,7 +50,7 @@ def expand(pattern: str | Path) -> list[Location]:
                 raise InputError(f"{file}: logs are read more than once, so this must be a regular file, not a pipe")
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
-    refuse_tables(file for file in files if suffix(file) in BINARY_SUFFIXES)
+    refuse_tables(file for file in files if suffix(file) not in TEXT_SUFFIXES)  # Trino's files have no suffix.
     if others := sorted(set(others) - set(files), key=str):
         names = ", ".join(map(str, others[:20])) + (f" and {len(others) - 20} more" if len(others) > 20 else "")
         log.warning("not read, for lack of a log's name: %s. To read such files, name them or give a glob.", names)
