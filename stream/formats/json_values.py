@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 
 _GAP = re.compile(r"[\s,\[\]\ufeff]*")  # what may stand between two objects
+_ARRAY_START = re.compile(r"\[\s*[{\[\]]")
 _FIRST_KEY = re.compile(r'\{\s*("[^"\\]*")')
 _OVERLAP = 1024  # characters; a search across two reads must see a whole key
 _decode = json.JSONDecoder().raw_decode
@@ -13,8 +14,10 @@ _decode = json.JSONDecoder().raw_decode
 def is_one_per_line(start: str) -> bool:
     """Whether text that begins so is JSON Lines. Its first line may be broken."""
     line = start.partition("\n")[0].strip()
-    if line.startswith("[") or line == "{":
+    if _ARRAY_START.match(start) or line in ("[", "{"):
         return False
+    if not line.startswith("{"):  # such as the end of a line that log rotation has cut, or a banner
+        return "}{" not in line
     try:
         return _decode(start)[1] == len(line)
     except ValueError, RecursionError:

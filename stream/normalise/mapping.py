@@ -88,7 +88,8 @@ class SqlExpression:
         self.is_column, self._divides = self._expression.meta.is_column(), exact != quoted
         self._guesses_format = "strptime" in str(self._expression)
         words = sql_text.unquoted(quoted)
-        self._joins_text, self._compares = bool(_JOINS_TEXT.search(words)), bool(parts or re.search("[<>]", words))
+        self._joins_text = bool(_JOINS_TEXT.search(words))
+        self._compares = bool(parts or re.search("[<>]", words.replace("<>", "!=")))
         self._takes_times, self._takes_lists = bool(_TAKES_TIMES.search(words)), bool(_TAKES_LISTS.search(words))
         # Polars would compare text with TRUE as text, so a `yes` in a clause with such a word must be a flag first.
         clauses = re.split(r"(?i)\b(?:and|or|when|then|else)\b", sql_text.without_strings(quoted))

@@ -65,7 +65,8 @@ def unreadable(raw: pl.Series, read: pl.Series) -> pl.Series | None:
     if read.null_count() == raw.null_count():
         return None
     lost = read.is_null() & raw.is_not_null()
-    if raw.dtype == pl.String and not (lost := lost & (raw != "")).any():  # In Protobuf, absent text is empty.
+    # In Protobuf, absent text and bytes are empty.
+    if raw.dtype in (pl.String, pl.Binary) and not (lost := lost & (raw.cast(pl.Binary).bin.size() > 0)).any():
         return None
     if is_textual(raw):
         lost &= ~raw.cast(pl.String).str.strip_chars().str.to_lowercase().is_in(_ABSENT).fill_null(False)

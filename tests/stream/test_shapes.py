@@ -89,6 +89,19 @@ def test_a_broken_object_among_others_costs_only_itself(start, between, end, see
     assert events["_fate"].to_list() == [REJECTED if n in broken else ACCEPTED for n in range(60)]
 
 
+@pytest.mark.parametrize("first", ['"user_id": "u"}', '400, "a": {"b": 1}}', "[INFO] started", "2026-03-14 started"])
+def test_json_lines_may_begin_with_a_line_that_is_no_object(first):
+    events = read(saved("log.jsonl", "\n".join([first, "", *map(json.dumps, watches(2))])))
+    assert events.select("_position", "_fate").rows() == [(1, REJECTED), (3, ACCEPTED), (4, ACCEPTED)]
+    assert events["_raw"][0] == first
+
+
+def test_empty_bytes_are_absent_like_empty_text():
+    rows = [{"ts": START, "user_id": b"u", "item_id": b"a", "request_id": given} for given in (b"", b"r")]
+    pl.DataFrame(rows).write_parquet("log.parquet")
+    assert read("log.parquet").select("request_id", "_fate").rows() == [(None, ACCEPTED), ("r", ACCEPTED)]
+
+
 def test_of_objects_end_to_end_only_the_new_ones_are_read_again():
     progress, text = {}, LAYOUTS["end to end"]
     read(saved("log.json", text(watches(5))), progress)
@@ -323,3 +336,10 @@ def test_a_rejection_names_the_source_whose_rules_failed():
     saved("log.csv", f"ts,user_id,item_id\n{START},u,a\n")
     sources = [f"--set=sources.{x}" for x in ("good.files=log.csv", "bad.files=log.csv", "bad.map.item_id=video")]
     assert "log.csv (sources.bad): there is no column 'video'" in nextwatch("samples", "-o", "a.csv", *sources).err
+
+
+@pytest.mark.parametrize("unequal", ["<>", "!="])
+def test_a_test_for_inequality_leaves_the_text_of_a_time_as_it_is(unequal):
+    maps = WATCH | {"request_id": f"CASE WHEN page {unequal} 'home' THEN opened ELSE page END"}
+    events = messages([b'{"page": "search", "opened": "2026-03-14T10:00:00Z"}'], map=maps)
+    assert events["request_id"].to_list() == ["2026-03-14T10:00:00Z"]
