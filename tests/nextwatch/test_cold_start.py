@@ -102,5 +102,5 @@ def test_the_example_places_titles_that_share_no_word_with_any_other():
     known = {"item_id": list(range(np.size(KNOWN)))}
     unseen = np.size(KNOWN) + np.arange(np.size(UNSEEN))
     nearest = pl.concat(served.similar(item, 1, only=known) for item in unseen)
-    # A vector is hashed to 64 bits, which can lose a faint likeness. By chance, a quarter would be right.
+    # A vector is hashed to 64 tokens, which can lose a faint likeness. By chance, a quarter would be right.
     assert (topics_of(nearest["item_id"]) == TOPIC[unseen]).mean() >= 0.75
