@@ -183,7 +183,7 @@ class Recommender:
 
     def _items(self, users: pl.Series, batch: Batch) -> list[list[dict[str, Any]]]:
         """Each request's page, as dictionaries. Requests with the same plan share a frame, which is slow to make."""
-        pages, alike, items = self._steps.recommend(batch), defaultdict(list), {}
+        pages, alike, items = self._steps.recommend(batch), defaultdict(list), dict[int, list[dict[str, Any]]]()
         for i, plan in enumerate(batch.plans):
             alike[id(plan)].append(i)
         for which in alike.values():
