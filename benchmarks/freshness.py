@@ -1,8 +1,9 @@
 """From producing an event to the HTTP answer that reflects it, under load, with the model of `benchmarks.large`.
 
-python -m benchmarks.freshness FOLDER [PUBLISHES]
+python -m benchmarks.freshness FOLDER [PUBLISHES [s3]]
 
-The broker, the producer, the trainer and the server are processes of their own, on default settings.
+The broker, the producer, the trainer and the server are processes of their own, on default settings. With `s3`, the
+server follows the trainer through a real S3 server, which is one more process.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ import psutil
 from benchmarks.timing import report, seconds
 from harness.broker import free_port, new_broker
 from harness.helpers import background, wait_for
+from harness.s3 import S3Server
 from nextwatch.simulation.site import Site
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.status import read_status
@@ -36,7 +38,7 @@ RATE, WARM_UP, POLL_EVERY = 5000, 40, 0.05
 def load(address, size, flowing):
     """Simulated traffic, dated as it is sent."""
     producer, began, sent = confluent_kafka.Producer({"bootstrap.servers": address, "linger.ms": 20}), None, 0
-    for events in Site(size, size).events(6 * size):
+    for events in Site(size, size).events(max(6 * size, 6_000_000)):
         events = events.filter(pl.col("type") != "item").with_columns(request_id="live" + pl.col("request_id"))
         for part in events.drop("ts").iter_slices(2000):
             for key, message in zip(part["user_id"], to_json(part), strict=True):
@@ -125,19 +127,25 @@ def under_load(address, client, publishes, directory, processes):
     report("trainer's peak memory", memory[0] / 1e9, "GB"), report("server's", memory[1] / 1e9, "GB")
 
 
-def main(source, publishes=1000):
-    with tempfile.TemporaryDirectory() as scratch, new_broker() as broker:
+@contextlib.contextmanager
+def bucket():
+    with S3Server() as store, store.for_a_long_run():
+        yield store.new_url()
+
+
+def main(source, publishes=1000, through=None):
+    remote = {None: contextlib.nullcontext, "s3": bucket}[through]()
+    with tempfile.TemporaryDirectory() as scratch, new_broker() as broker, remote as url:
         directory, port = ModelDirectory(shutil.copytree(source, Path(scratch, "model"))), free_port()
         size, client, log = read_status(directory)["items"], Client(port), Path(scratch, "log.txt")
         with broker.admin() as admin:
             admin.create_topics(["events"], wait_for_metadata=True)
         context = multiprocessing.get_context("spawn")
         site = context.Process(target=load, args=(broker.address, size, flowing := context.Event()), daemon=True)
+        flags = "--brokers", broker.address, "--topic", "events", *(["--set", f"storage.remote={url}"] if url else [])
         with (
-            background(
-                "run", "-m", directory.path, "--brokers", broker.address, "--topic", "events", log=log
-            ) as trainer,
-            background("serve", "-m", directory.path, "--port", port, log=log) as server,
+            background("run", "-m", directory.path, *flags, log=log) as trainer,
+            background("serve", "-m", url or directory.path, "--port", port, log=log) as server,
         ):
             wait_for(lambda: client.status("/healthz") == 200 and "lag" in read_status(directory), 300)
             site.start()

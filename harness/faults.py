@@ -1,7 +1,8 @@
-"""Kills the daemon and restarts the broker at random while events flow, then checks that each event counted once."""
+"""Kills the daemon and breaks what it depends on while events flow, then checks that each event counted once."""
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,7 +13,8 @@ from pathlib import Path
 from kafka import KafkaProducer
 
 from harness import LITTLE_REHEARSAL
-from nextwatch.storage.directory import ModelDirectory
+from harness.helpers import wait_for
+from nextwatch.storage.opening import open_model
 
 RATE, USERS, START = 2000, 5000, 1_767_225_600_000
 COMMAND = [sys.executable, "-m", "nextwatch", "run", "--topic", "events", "--set", "metrics.port=0"]
@@ -22,6 +24,7 @@ RULES = [
     "checkpoint.every=0.3",
     "sampling.negative_ratio=inf",
     "join.window=2s",
+    "memory.join=8MB",  # So most of the join's state is in segments.
     "join.horizon=1h",
     "sampling.abnormal_activity=inf",
 ]
@@ -60,29 +63,64 @@ def load(address, stop, expected):
     expected["undelivered"] = len(failures)
 
 
-def run(broker, folder, kills, restarts):
-    """What the last checkpoint holds, and what was sent."""
+class Outages:
+    """Restarts the S3 server in the background, so that daemons are killed and started while it is away."""
+
+    def __init__(self, store):
+        self._store, self._restarting = store, None
+
+    def begin(self):
+        self.wait()
+        self._store.stop()
+        self._restarting = threading.Timer(3, self._store.start)
+        self._restarting.start()
+
+    def wait(self):
+        if self._restarting:
+            self._restarting.join()
+
+
+def events_saved(model):
+    checkpoint = open_model(model).checkpoints.newest(with_state=False)
+    return checkpoint.document["status"]["events_read"] if checkpoint else 0
+
+
+def run(broker, folder, kills, restarts, store=None, wipes=0, outages=0):
+    """What the last checkpoint holds, and what was sent.
+
+    With a `store`, to which the environment must lead, the daemon keeps its model there too. Its disk is then wiped
+    after some kills, the store is restarted before others, and the last checkpoint is taken from the store.
+    """
     from nextwatch import Config, Trainer
     from nextwatch.stream.pipeline import Pipeline
 
-    directory, dice = ModelDirectory(folder / "model"), random.Random(0)
-    command = [*COMMAND, "-m", directory.path, "--brokers", broker.address, *(f"--set={rule}" for rule in RULES)]
+    model, dice, url, restarter = folder / "model", random.Random(0), store and store.new_url(), Outages(store)
+    rules = [*RULES, *([f"storage.remote={url}", "storage.lease=3s"] if store else [])]
+    command = [*COMMAND, "-m", model, "--brokers", broker.address, *(f"--set={rule}" for rule in rules)]
     with broker.admin() as admin:
         admin.create_topics(["events"], wait_for_metadata=True)
-    stop, expected = threading.Event(), Counter()
+    stop, expected = threading.Event(), Counter(models_begun=1)
     producer = threading.Thread(target=load, args=(broker.address, stop, expected))
     producer.start()
-    restart_at = dice.sample(range(kills), restarts)
+    early = range(9, kills, 10)  # These die while they start.
+    restart_at, wipe_at = dice.sample(range(kills), restarts), dice.sample(range(1, kills), wipes)
+    outage_at = dice.sample([kill for kill in range(1, kills) if kill not in early], outages)
     with (folder / "log.txt").open("w") as log:
         try:
             for kill in range(kills):
-                before, daemon = directory.checkpoints.numbers(), subprocess.Popen(command, stdout=log, stderr=log)
+                if kill in wipe_at:
+                    restarter.wait()  # With neither a disk nor the store, a daemon cannot start.
+                    shutil.rmtree(model, ignore_errors=True)
+                before = events_saved(url if kill in wipe_at else model)
+                daemon = subprocess.Popen(command, stdout=log, stderr=log)
                 try:
-                    deadline = time.monotonic() + (
-                        120 if kill % 10 < 9 else 8 * dice.random()
-                    )  # Some die while starting.
-                    while directory.checkpoints.numbers() == before and time.monotonic() < deadline:
-                        time.sleep(0.01)
+                    deadline = time.monotonic() + (8 * dice.random() if kill in early else 120)
+                    while events_saved(model) <= before and time.monotonic() < deadline and not daemon.poll():
+                        time.sleep(0.05)
+                    if store and not kill:
+                        wait_for(lambda: events_saved(url))
+                    if kill in outage_at:
+                        restarter.begin()
                     if kill in restart_at:
                         broker.stop()
                         broker.start()
@@ -95,8 +133,11 @@ def run(broker, folder, kills, restarts):
         finally:
             stop.set()
             producer.join()
+            restarter.wait()
         subprocess.run([*command, "--until-caught-up"], stdout=log, stderr=log, check=True, timeout=900)
-    with Trainer(Config.load(None, RULES), directory.path) as trainer:
+    if store:
+        shutil.rmtree(model)
+    with Trainer(Config.load(None, rules), model) as trainer:
         trainer.idle(Pipeline.drain)
         state = trainer.train_state.state()
     _, _, seconds = state["ranker.calibration.traffic"]
@@ -105,5 +146,7 @@ def run(broker, folder, kills, restarts):
         "watches": state["towers.quantiles.seen"].item(),
         "seconds": int(seconds),
     }
-    found = trainer.pipeline.event_counts.counts() | learned | {"undelivered": 0}
+    # A daemon that began anew and read all events again would count each once too.
+    begun = Path(log.name).read_text().count("a new model begins")
+    found = trainer.pipeline.event_counts.counts() | learned | {"undelivered": 0, "models_begun": begun}
     return found, {name: expected[name] for name in found}

@@ -1,15 +1,18 @@
 """A real S3 server on loopback: SeaweedFS, whose program `weed` must be on the PATH."""
 
 import contextlib
+import http.client
 import json
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import uuid
 from pathlib import Path
+from unittest import mock
 
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
@@ -18,6 +21,7 @@ from harness.broker import Unavailable
 
 BUCKET = "test"
 KEY, SECRET = "test-key", "test-secret"
+VACUUM_EVERY = 10  # seconds
 PARTS = "s3", "master", "volume", "filer"
 PORTS = [f"{part}.port{kind}" for part in PARTS for kind in ("", ".grpc")]
 
@@ -66,6 +70,26 @@ class S3Server:
         self.stop()
         shutil.rmtree(self._folder)
 
+    @contextlib.contextmanager
+    def for_a_long_run(self):
+        """Lead this process and its children here, and free the disk space of deleted objects every few seconds."""
+
+        def vacuum():
+            while not stop.wait(VACUUM_EVERY):
+                master = http.client.HTTPConnection("127.0.0.1", self._ports["master.port"], timeout=60)
+                with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(master):
+                    master.request("GET", "/vol/vacuum?garbageThreshold=0.8")
+                    master.getresponse()
+
+        stop = threading.Event()
+        threading.Thread(target=vacuum, daemon=True).start()
+        others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+        try:
+            with mock.patch.dict(os.environ, others | self.environment, clear=True):
+                yield self
+        finally:
+            stop.set()
+
     def new_url(self):
         """A prefix that nothing has used."""
         return f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}"
@@ -89,8 +113,8 @@ class S3Server:
             "filer.localSocket": "filer.sock",
             "master.telemetry": "false",
             "master.peers": "none",  # A lone master needs no election.
-            "master.volumeSizeLimitMB": 1024,
-            "volume.max": 100,
+            "master.volumeSizeLimitMB": 256,
+            "volume.max": 400,
         }
         command = [shutil.which("weed"), "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
         with (self._folder / "log").open("w") as log:

@@ -179,9 +179,9 @@ def test_an_absent_broker_is_waited_for():
             wait_for(lambda: status()["events_read"] == 1 and not status()["alerts"])
 
 
-def test_kills_and_broker_restarts_lose_and_repeat_nothing():
+def test_kills_lost_disks_and_broker_restarts_lose_and_repeat_nothing(s3):
     with broker_or_skip() as own_broker:
-        found, expected = faults.run(own_broker, Path(), kills=5, restarts=1)
+        found, expected = faults.run(own_broker, Path(), kills=5, restarts=1, store=s3, wipes=2)
     assert found == expected and expected["accepted"] > 5000
 
 

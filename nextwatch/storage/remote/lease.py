@@ -17,7 +17,7 @@ from nextwatch.storage.remote.bucket import Bucket
 from nextwatch.storage.remote.manifest import Lease, Manifest
 from nextwatch.storage.remote.origin import Origin
 
-RENEWALS = 3  # within the time of a lease, at least
+RENEWALS = 3  # within the time of a lease
 WATCH_EVERY = 0.5  # seconds
 
 log = logging.getLogger(__name__)

@@ -11,14 +11,14 @@ from functools import partial
 from nextwatch.core.buckets import BucketError
 from nextwatch.core.errors import NextwatchError
 from nextwatch.storage.directory import ModelDirectory
-from nextwatch.storage.remote.bucket import Bucket
+from nextwatch.storage.remote.bucket import SLOW_AFTER, Bucket
 from nextwatch.storage.remote.lease import LeaseHolder
 from nextwatch.storage.remote.manifest import KINDS, Entry, Kind, Manifest
 from nextwatch.storage.remote.origin import Origin
 from nextwatch.storage.remote.pointers import Pointers
 from nextwatch.storage.remote.restoring import restore
 from nextwatch.storage.remote.retention import due, retained, without_versions_after
-from nextwatch.storage.remote.threads import Worker, map_in_parallel
+from nextwatch.storage.remote.threads import LOOK_EVERY, Worker, ends_within, map_in_parallel
 from nextwatch.storage.remote.uploading import Uploader
 from nextwatch.storage.snapshot import Damaged
 
@@ -43,7 +43,8 @@ class Mirror:
         self._uploader = Uploader(self._bucket, directory, self._lease.run)
         self._pointers, self._patience = Pointers(directory, self._origin), lease_seconds
         self._uploads = {kind: Worker(partial(self._upload, kind)) for kind in UPLOADED}
-        self._renewer, self._collector = Worker(self._renew), Worker(self._collect_garbage)
+        self._renewer = Worker(self._renew, min(LOOK_EVERY, lease_seconds / 10))
+        self._collector = Worker(self._collect_garbage)
         self._workers = [self._renewer, *self._uploads.values(), self._collector]
         self._committing, self._opened = threading.Lock(), threading.Event()
         self._passed_over: dict[Kind, set[int]] = {kind: set() for kind in UPLOADED}  # damaged in the directory
@@ -55,16 +56,16 @@ class Mirror:
     def open(self) -> None:
         """Take the lease and, if need be, fill the directory from the bucket.
 
-        If the store is away, a directory that was the last to write to it goes on, and takes the lease later.
+        If the store is away or slow, a directory that was the last to write to it goes on, and takes the lease later.
         """
         origin, directory = self._origin, self._directory
-        known = origin.url == self._bucket.url and directory.checkpoints.numbers()
+        known, behind = origin.url == self._bucket.url and origin.runs and directory.checkpoints.numbers(), False
         try:
-            behind, self._acquired = self._lease.acquire(), True
+            if not known or ends_within(SLOW_AFTER, self._bucket.read_manifest):
+                behind, self._acquired = self._lease.acquire(), True
         except BucketError:
-            if not (known and origin.runs):
+            if not (known and origin.runs):  # An attempt that has found the directory behind clears its runs.
                 raise
-            behind = False
         self._renewer.start()  # A long download must not let the lease run out.
         if behind:
             if directory.checkpoints.numbers():

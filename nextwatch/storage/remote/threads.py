@@ -1,5 +1,6 @@
 """Threads for requests. They are daemon threads, so that a store which does not answer cannot hold up an exit."""
 
+import contextlib
 import math
 import threading
 import time
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 AT_ONCE = 8
-LOOK_EVERY = RETRY_EVERY = 1  # seconds
+LOOK_EVERY = 1  # seconds
 
 
 def in_parallel[T, R](work: Callable[[T], R], items: Iterable[T], at_once: int = AT_ONCE) -> list[Future[R]]:
@@ -39,13 +40,26 @@ def map_in_parallel[T, R](work: Callable[[T], R], items: Iterable[T], at_once: i
     return [future.result() for future in in_parallel(work, items, at_once)]
 
 
+def ends_within(seconds: float, work: Callable[[], object]) -> bool:
+    """Whether it succeeds or fails in that time. Work that takes longer goes on unwatched."""
+
+    def run() -> None:
+        with contextlib.suppress(Exception):
+            work()
+
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    thread.join(seconds)
+    return not thread.is_alive()
+
+
 class Worker:
-    """Calls `step` in a thread until that returns false for "nothing to do", and again when woken or a second later.
+    """Calls `step` in a thread until that returns false for "nothing to do", and again when woken, or after `every`.
 
     A step that raises is tried again, and `error` stands until one succeeds.
     """
 
-    def __init__(self, step: Callable[[], bool]) -> None:
+    def __init__(self, step: Callable[[], bool], every: float = LOOK_EVERY) -> None:
+        self._every = every
         self._step, self._woken, self._stopped = step, threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True, name="remote")
         self.error: Exception | None = None
@@ -74,9 +88,9 @@ class Worker:
                 busy = self._step()
             except Exception as error:
                 self.error, self.failing_since = error, min(self.failing_since, time.monotonic())
-                self._stopped.wait(RETRY_EVERY)
+                self._stopped.wait(self._every)
                 continue
             self.error, self.failing_since = None, math.inf
             if not busy:
                 self.done_up_to = began
-                self._woken.wait(LOOK_EVERY)
+                self._woken.wait(self._every)
