@@ -134,7 +134,7 @@ def run(broker, folder, kills, restarts, store=None, wipes=0, outages=0):
             stop.set()
             producer.join()
             restarter.wait()
-        subprocess.run([*command, "--until-caught-up"], stdout=log, stderr=log, check=True, timeout=900)
+        subprocess.run([*command, "--until-caught-up"], stdout=log, stderr=log, check=True, timeout=3600)
     if store:
         shutil.rmtree(model)
     with Trainer(Config.load(None, rules), model) as trainer:

@@ -14,6 +14,8 @@ import uuid
 from pathlib import Path
 from unittest import mock
 
+from botocore.exceptions import BotoCoreError, ClientError
+from botocore.session import get_session
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
@@ -21,7 +23,7 @@ from harness.broker import Unavailable
 
 BUCKET = "test"
 KEY, SECRET = "test-key", "test-secret"
-VACUUM_EVERY = 10  # seconds
+TIDY_EVERY, ABORT_AFTER = 10, 120  # seconds
 PARTS = "s3", "master", "volume", "filer"
 PORTS = [f"{part}.port{kind}" for part in PARTS for kind in ("", ".grpc")]
 
@@ -72,23 +74,35 @@ class S3Server:
 
     @contextlib.contextmanager
     def for_a_long_run(self):
-        """Lead this process and its children here, and free the disk space of deleted objects every few seconds."""
+        """Lead this process and its children here, and keep freeing the disk space of what clients have left."""
 
-        def vacuum():
-            while not stop.wait(VACUUM_EVERY):
-                master = http.client.HTTPConnection("127.0.0.1", self._ports["master.port"], timeout=60)
-                with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(master):
-                    master.request("GET", "/vol/vacuum?garbageThreshold=0.8")
-                    master.getresponse()
+        def tidy():
+            while not stop.wait(TIDY_EVERY):
+                with contextlib.suppress(OSError, http.client.HTTPException, BotoCoreError, ClientError):
+                    self._abort_old_uploads(first_seen)
+                    self._vacuum()
 
-        stop = threading.Event()
-        threading.Thread(target=vacuum, daemon=True).start()
+        stop, first_seen = threading.Event(), {}
         others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
         try:
             with mock.patch.dict(os.environ, others | self.environment, clear=True):
+                threading.Thread(target=tidy, daemon=True).start()
                 yield self
         finally:
             stop.set()
+
+    def _abort_old_uploads(self, first_seen):
+        """As a lifecycle rule would, for the parts that a killed client has left."""
+        login = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET, "region_name": "us-east-1"}
+        with contextlib.closing(get_session().create_client("s3", endpoint_url=self.endpoint, **login)) as client:
+            for upload in client.list_multipart_uploads(Bucket=BUCKET).get("Uploads", []):
+                if time.monotonic() - first_seen.setdefault(upload["UploadId"], time.monotonic()) > ABORT_AFTER:
+                    client.abort_multipart_upload(Bucket=BUCKET, Key=upload["Key"], UploadId=upload["UploadId"])
+
+    def _vacuum(self):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._ports["master.port"], 60)) as master:
+            master.request("GET", "/vol/vacuum?garbageThreshold=0.8")
+            master.getresponse()
 
     def new_url(self):
         """A prefix that nothing has used."""
