@@ -30,7 +30,7 @@ RULES = [
 ]
 
 
-def load(address, stop, expected):
+def load(address, rate, stop, expected):
     """Impressions, every fourth one watched; some are sent twice, and some messages are junk."""
     dice, failures, began = random.Random(0), [], time.monotonic()
     with KafkaProducer(bootstrap_servers=address, linger_ms=20, enable_idempotence=True) as producer:
@@ -58,7 +58,7 @@ def load(address, stop, expected):
                 send(user, event, "duplicate")
             if n % 1009 == 0:
                 send(user, "junk", "rejected")
-            time.sleep(max(began + expected["events_read"] / RATE - time.monotonic(), 0))
+            time.sleep(max(began + expected["events_read"] / rate - time.monotonic(), 0))
         producer.flush()
     expected["undelivered"] = len(failures)
 
@@ -85,7 +85,7 @@ def events_saved(model):
     return checkpoint.document["status"]["events_read"] if checkpoint else 0
 
 
-def run(broker, folder, kills, restarts, store=None, wipes=0, outages=0):
+def run(broker, folder, kills, restarts, store=None, wipes=0, outages=0, rate=RATE):
     """What the last checkpoint holds, and what was sent.
 
     With a `store`, to which the environment must lead, the daemon keeps its model there too. Its disk is then wiped
@@ -100,7 +100,7 @@ def run(broker, folder, kills, restarts, store=None, wipes=0, outages=0):
     with broker.admin() as admin:
         admin.create_topics(["events"], wait_for_metadata=True)
     stop, expected = threading.Event(), Counter(models_begun=1)
-    producer = threading.Thread(target=load, args=(broker.address, stop, expected))
+    producer = threading.Thread(target=load, args=(broker.address, rate, stop, expected))
     producer.start()
     early = range(9, kills, 10)  # These die while they start.
     restart_at, wipe_at = dice.sample(range(kills), restarts), dice.sample(range(1, kills), wipes)

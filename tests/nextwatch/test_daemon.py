@@ -181,7 +181,7 @@ def test_an_absent_broker_is_waited_for():
 
 def test_kills_lost_disks_and_broker_restarts_lose_and_repeat_nothing(s3):
     with broker_or_skip() as own_broker:
-        found, expected = faults.run(own_broker, Path(), kills=4, restarts=1, store=s3, wipes=1)
+        found, expected = faults.run(own_broker, Path(), kills=4, restarts=1, store=s3, wipes=1, rate=300)
     assert found == expected and expected["accepted"] > 5000
 
 
