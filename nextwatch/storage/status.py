@@ -9,6 +9,9 @@ from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.reading import Status as Status
 from nextwatch.storage.reading import StoredModel
 
+# A daemon reports every second. After so many seconds without a report, its rates are unknown; later it has stalled.
+OLD_AFTER, STALLED_AFTER = 30, 300
+
 
 def write_status(directory: ModelDirectory, status: Status) -> None:
     try:
@@ -30,11 +33,18 @@ def read_status(directory: StoredModel) -> Status:
 
 
 def with_ages(status: Status, directory: StoredModel) -> Status:
-    """Add what can change after a report: the pin, and the ages in seconds of the watermark and the newest files."""
+    """Add what can change after a report: the pin, ages in seconds, and what follows from the report's own age."""
     now, status = time.time(), status | {"pinned": directory.pin.get()}
     times = {
         "watermark_delay": status["stream_time"],
         "checkpoint_age": directory.checkpoints.written_at(),
         "publish_age": status.pop("published_at"),
     }
-    return status | {name: None if at is None else round(now - at, 3) for name, at in times.items()}
+    if "reported_at" in status:  # Only a daemon's has it, since a trainer that a program feeds may rightly rest.
+        times["report_age"] = status.pop("reported_at")
+    status |= {name: None if at is None else round(now - at, 3) for name, at in times.items()}
+    if (silence := status.get("report_age", 0)) > OLD_AFTER:
+        status |= {"lag": None, "events_per_second": None}
+    if silence > STALLED_AFTER:
+        status["alerts"] = status["alerts"] | {"stalled": f"the trainer has not moved for {silence:.0f} s"}
+    return status

@@ -27,7 +27,7 @@ from nextwatch.training.policy import LivePolicy
 from nextwatch.training.trainer import Trainer
 
 IDLE_AFTER = 0.5  # seconds of silence after which waiting samples are learned
-LOG_EVERY, STALLED_AFTER = 10, 300  # seconds
+LOG_EVERY = 10  # seconds
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,6 @@ class Daemon:
         self._stored_topics: float = math.inf if start is None else len(progress)
         trainer.pipeline.event_counts.read_from(["kafka", *sorted(topics)])
         self._start_monitor()
-        self._last_poll = time.monotonic()
         self._last_event = self._last_tick = self._team.broadcast(time.monotonic())
         self._counts = deque([(time.monotonic(), trainer.pipeline.event_counts.events_read)], maxlen=6)
         self._logged, self._address = trainer.pipeline.event_counts.events_read, ""
@@ -103,8 +102,7 @@ class Daemon:
         if events is not None:
             self._learn(events)
         self._store_start()
-        self._last_poll = time.monotonic()
-        now = self._team.broadcast(self._last_poll)
+        now = self._team.broadcast(time.monotonic())
         if self._source.caught_up:
             self._policy.served_events = 0  # Nothing is left to read, so there is nothing to wait for.
         if events is not None or not self._source.caught_up:
@@ -166,14 +164,12 @@ class Daemon:
             "quality": self._monitor.figures(),
             "alerts": status["alerts"] | self._monitor.alerts() | trouble,
             "metrics": self._address,
+            "reported_at": time.time(),
         }
 
     def _latest_status(self) -> Status:
         """The last report, for the threads that serve the metrics."""
-        status = with_ages(self._trainer.jobs.reported, self._trainer.directory)
-        if (silence := time.monotonic() - self._last_poll) > STALLED_AFTER:
-            status["alerts"] = status["alerts"] | {"stalled": f"the trainer has not moved for {silence:.0f} s"}
-        return status
+        return with_ages(self._trainer.jobs.reported, self._trainer.directory)
 
     def _log_progress(self) -> None:
         status = self._trainer.jobs.reported

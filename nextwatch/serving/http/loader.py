@@ -40,11 +40,14 @@ class ModelLoader:
     def trouble(self) -> str | None:
         return self._failure or self._directory.slowness()
 
-    def trainer_status(self) -> Status | None:
+    def trainer_status(self) -> tuple[Status | None, list[str]]:
+        """What the trainer reports, if that can be read, and all that an operator should be told."""
         try:
-            return read_status(self._directory)
-        except NextwatchError, OSError:
-            return None
+            status = read_status(self._directory)
+        except (NextwatchError, OSError) as error:
+            return None, [self.trouble or str(error)]
+        stopped = None if status["running"] else "No trainer is running, so the model learns nothing new."
+        return status, list(filter(None, [self.trouble, stopped, *status["alerts"].values()]))
 
     @contextlib.asynccontextmanager
     async def lifespan(self, app: object) -> AsyncIterator[None]:
@@ -80,6 +83,10 @@ class ModelLoader:
         return self._failure
 
     def _sample_status(self) -> None:
-        if (status := self.trainer_status()) and status["running"]:
-            figures = {name: status.get(name) for name in ("events_per_second", "lag", "publish_age")}
-            self.timeline.append({"at": time.time()} | figures | status.get("quality", {}))
+        self.timeline.append({"at": time.time()} | plotted(self.trainer_status()[0]))
+
+
+def plotted(status: Status | None) -> dict[str, Any]:
+    """The figures that the operator's page plots."""
+    status = status or {}
+    return {name: status.get(name) for name in ("events_per_second", "lag", "publish_age")} | status.get("quality", {})

@@ -29,7 +29,7 @@ from nextwatch.core.errors import ConfigError, InputError, NextwatchError
 from nextwatch.options import reasons
 from nextwatch.serving.http.api import routes
 from nextwatch.serving.http.bodies import MAX_BODY
-from nextwatch.serving.http.loader import ModelLoader
+from nextwatch.serving.http.loader import ModelLoader, plotted
 
 _HERE = Path(__file__).parent
 _POLICY = {"Content-Security-Policy": "default-src 'self'; style-src 'unsafe-inline'; frame-ancestors 'none'"}
@@ -134,11 +134,14 @@ def _operator_routes(loader: ModelLoader, registry: prom.CollectorRegistry) -> A
     def status() -> dict[str, Any]:
         """What the page shows."""
         served, timeline = loader.recommender, list(loader.timeline)
+        trainer, alerts = loader.trainer_status()
         return {
             "version": served and served.version,
             "pinned": served and served.pinned,
             "trouble": loader.trouble,
-            "trainer": loader.trainer_status(),
+            "alerts": alerts,
+            "trainer": trainer,
+            "present": plotted(trainer),
             "timeline": timeline[:: -(len(timeline) // 300 + 1)][::-1],
         }
 
