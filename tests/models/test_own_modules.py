@@ -16,6 +16,7 @@ from harness.helpers import SMALL, as_flags, assert_same_state, configured, copi
 from harness.threads import on_ranks
 from nextwatch import ConfigError, Recommender, Trainer
 from nextwatch.core.hashing import key_of
+from nextwatch.models.retrieval.towers import BLOCK
 from nextwatch.storage import snapshot
 from nextwatch.storage.migration import migrated
 from nextwatch.stream.pipeline import Pipeline
@@ -145,7 +146,8 @@ def test_the_history_comes_unpooled_with_a_mask_and_its_gradient_reaches_the_row
     others = [watch(0, "other", item) for item in "wxyz"]
     before = rows_after(*others, *(watch(n, "u", item) for n, item in enumerate("abc")))
     trainer.recommender().retrieve(["u"])
-    assert module.mask.tolist() == [[True] * 3 + [False] * 27] and (module.history[0, :3].numpy() == before[::-1]).all()
+    assert module.mask.tolist() == [[True] * 3 + [False] * 27] * BLOCK  # The one query is repeated to fill a block.
+    assert (module.history[0, :3].numpy() == before[::-1]).all()
     assert (rows_after(watch(1000, "u", "z")) != before).any(axis=1).tolist() == [False, True, False]
 
 
