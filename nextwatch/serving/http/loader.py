@@ -89,4 +89,5 @@ class ModelLoader:
 def plotted(status: Status | None) -> dict[str, Any]:
     """The figures that the operator's page plots."""
     status = status or {}
-    return {name: status.get(name) for name in ("events_per_second", "lag", "publish_age")} | status.get("quality", {})
+    rates = {name: status.get(name) for name in ("events_per_second", "lag", "publish_age")}
+    return {**rates, **status.get("quality", {})}
