@@ -67,6 +67,11 @@ class Recommender:
         """The version of the earlier weights in use, after a rollback or while the trainer's are held back."""
         return self._served.weights
 
+    @property
+    def feeds(self) -> list[str]:
+        """The names that the option `feed` takes."""
+        return list(self._served.config.feeds)
+
     def refresh(self, briefly: bool = False) -> bool:
         """Catch up with the trainer. Returns whether anything changed. `briefly` leaves a long job for later calls."""
         with self._refreshing:
@@ -164,6 +169,19 @@ class Recommender:
             features = self._served.features
             rows = features.catalogue.rows(features.watched(hash_text(self._reader.ids("user_id", [user]))[0]))
             return features.catalogue.ids(rows[::-1]).to_list()
+
+    def knows(self, user: Any) -> bool:
+        """Whether the model holds anything of this user."""
+        with self.lock:
+            return self._served.features.knows(hash_text(self._reader.ids("user_id", [user]))[0])
+
+    def items(self, items: Iterable[Any]) -> pl.DataFrame:
+        """`item_id`, `available` and the attributes of those of these items that the model knows."""
+        with self.lock:
+            catalogue = self._served.features.catalogue
+            rows = catalogue.rows(self._reader.item_keys(list(items)))
+            available = pl.Series("available", ~catalogue.table["items"]["withdrawn"][rows])
+            return self._with_fields([catalogue.ids(rows), available], rows, self._planner.fields)
 
     def user_ids(self, users: Iterable[Any]) -> list[str]:
         """As results spell them: 42, 42.0 and "42" are one id."""

@@ -11,6 +11,7 @@ from nextwatch.storage.reading import StoredModel
 
 # A daemon reports every second. After so many seconds without a report, its rates are unknown; later it has stalled.
 OLD_AFTER, STALLED_AFTER = 30, 300
+STOPPED = "No trainer is running, so the model learns nothing new."
 
 
 def write_status(directory: ModelDirectory, status: Status) -> None:
@@ -29,6 +30,8 @@ def read_status(directory: StoredModel) -> Status:
             starting = " yet; its trainer is starting" if running else ""
             raise NextwatchError(f"{directory.location} holds no model{starting}")
         status = checkpoint.document["status"]
+    if not running:
+        status = status | {"alerts": {"stopped": STOPPED} | status["alerts"]}
     return {"running": running} | with_ages(status, directory)
 
 

@@ -155,6 +155,11 @@ class FeatureStore(Stateful):
         _appeal(self._state(self.users), rows, self.now, appeal, deviation)
         return appeal, deviation
 
+    def knows(self, user: int) -> bool:
+        users = self._unless_forgotten(np.array([user]))
+        [(part, _)] = self._by_rank(users)
+        return bool(part.table.find(users)[0] >= 0)
+
     def watched(self, user: int) -> Array:
         """The keys of the user's recent watches, newest first."""
         users = self._unless_forgotten(np.array([user]))

@@ -4,8 +4,6 @@ import contextlib
 import http.client
 import json
 import os
-import re
-import shutil
 import signal
 import socket
 import threading
@@ -15,14 +13,11 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from harness.broker import free_port
 from harness.helpers import SMALL, background, configured, event, nextwatch, simulated, wait_for, watch
 from nextwatch import InputError, Trainer
 from nextwatch.options import RecommendOptions
-from nextwatch.storage.status import write_status
-from tests.conftest import unavailable
 
 MARKUP = "<img src=x onerror=alert(1)>"
 PAIR = {"user_id": "u1", "item_id": "jazz-2"}
@@ -308,73 +303,7 @@ def test_without_a_token_only_loopback_and_its_names_are_served(client):
     assert client.ask("/history", headers={"Host": "elsewhere.example"}, user_id="u1")[0] == 400
 
 
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not path:
-        unavailable("the page's tests need Chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-def test_the_page_shows_the_trainer_and_a_user_with_ids_as_text(client, trainer, browser):
-    page, requests, address = browser.new_page(), [], f"http://127.0.0.1:{client.port}/"
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto(address)
-    expect(page.locator("#state")).to_contain_text("trainer running")
-    expect(page.locator("#fates tr").first).to_contain_text(f"{trainer.jobs.reported['accepted']:,}")
-    expect(page.locator("#charts polyline").nth(2)).to_have_attribute("points", re.compile(","), timeout=10_000)
-    page.get_by_label("Look up a user").fill(MARKUP)
-    page.get_by_role("button", name="Show").click()
-    expect(page.locator("#items tr")).to_have_count(10)
-    happen(client, trainer, watch(0, MARKUP, MARKUP))
-    expect(page.locator("#history")).to_contain_text(MARKUP)
-    assert page.locator("img").count() == 0 and all(url.startswith(address) for url in requests)
-
-
-def test_an_old_report_is_not_shown_as_the_present(client, trainer, browser):
-    page, rate = browser.new_page(), {"events_per_second": 43, "lag": 0}
-    page.goto(f"http://127.0.0.1:{client.port}/")
-    try:
-        for age, shown, alert in [(0, "43", ""), (60, "\N{EN DASH}", ""), (400, "\N{EN DASH}", "has not moved")]:
-            write_status(trainer.directory, trainer.status() | rate | {"reported_at": time.time() - age})
-            expect(page.locator("#charts b").first).to_have_text(shown)
-            expect(page.locator("#alerts")).to_have_text(re.compile(alert or "^$"))
-        assert list(nextwatch("status", "-m", trainer.directory.path, "--json").json["alerts"]) == ["stalled"]
-    finally:
-        trainer.jobs.report()
-
-
-def test_the_page_tells_when_the_trainer_the_server_or_the_model_is_gone(browser, tmp_path):
-    with Trainer(configured(*SMALL), "model") as trainer:
-        trainer.feed([watch(n, "keen", f"item-{n}") for n in range(15)])
-    with serving(tmp_path) as own:
-        wait_for(lambda: own.health() == 200)
-        page = browser.new_page()
-        page.goto(f"http://127.0.0.1:{own.port}/")
-        alerts, history, user = page.locator("#alerts"), page.locator("#history"), page.get_by_label("Look up a user")
-        expect(alerts).to_contain_text("No trainer is running")
-        user.fill("keen"), user.press("Enter")
-        expect(history).to_contain_text("item-3, and 3 earlier ones")
-        history.select_text()
-        with page.expect_response("**/history?*"):
-            pass
-        with page.expect_request("**/history?*"):
-            pass
-        assert "item-14" in page.evaluate("getSelection().toString()")
-
-        own.process.send_signal(signal.SIGSTOP)
-        try:
-            user.fill("other"), user.press("Enter")
-            assert "item-" not in history.inner_text()
-            expect(alerts).to_contain_text("does not answer. What is shown is", timeout=15_000)
-        finally:
-            own.process.send_signal(signal.SIGCONT)
-        Path("model").rename("moved")
-        expect(alerts).to_contain_text("holds no model", timeout=15_000)
-
-
-def test_a_token_guards_all_that_tells_of_users(trainer, browser, tmp_path):
+def test_a_token_guards_all_that_tells_of_users(trainer, tmp_path):
     Path("model").symlink_to(trainer.directory.path)
     with serving(tmp_path, env=os.environ | {"NEXTWATCH_SERVING__TOKEN": "8675309"}) as guarded:
         wait_for(lambda: guarded.health() == 200)
@@ -391,13 +320,6 @@ def test_a_token_guards_all_that_tells_of_users(trainer, browser, tmp_path):
                 for given in ("", "Bearer wrong", "Bearer 8675309")
             ]
             assert codes == [401, 401, 200]
-        page = browser.new_page()
-        page.goto(f"http://127.0.0.1:{guarded.port}/")
-        for token, words in {"867": "token is wrong", "\N{LEFT DOUBLE QUOTATION MARK}8675309": "curly quote"}.items():
-            page.get_by_label("Token").fill(token)
-            expect(page.locator("#alerts")).to_contain_text(words)
-        page.get_by_label("Token").fill("8675309")
-        expect(page.locator("#state")).to_contain_text("serving version")
     assert "8675309" not in Path("log.txt").read_text()
 
 

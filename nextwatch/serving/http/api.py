@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from nextwatch.options import Form, ItemOptions, RecommendOptions
 from nextwatch.serving.http import bodies
 from nextwatch.serving.http.loader import ModelLoader
+from nextwatch.serving.http.page import item_view, user_view
 from nextwatch.serving.http.request_queue import RequestQueue
 from nextwatch.serving.recommender import RETRIEVED, Recommender
 
@@ -171,5 +172,13 @@ def routes(loader: ModelLoader) -> APIRouter:
     async def history(user_id: str) -> Response:
         """What the user has recently watched, oldest first."""
         return await answer("items", [user_id], Recommender.history)
+
+    @router.get("/page/user", include_in_schema=False)
+    async def page_user(user_id: str, feed: str | None = None) -> Response:
+        return await answer("results", [user_id], lambda recommender, x: [user_view(recommender, x, feed)])
+
+    @router.get("/page/item", include_in_schema=False)
+    async def page_item(item_id: str) -> Response:
+        return await answer("results", [item_id], lambda recommender, x: [item_view(recommender, x)])
 
     return router

@@ -46,8 +46,7 @@ class ModelLoader:
             status = read_status(self._directory)
         except (NextwatchError, OSError) as error:
             return None, [self.trouble or str(error)]
-        stopped = None if status["running"] else "No trainer is running, so the model learns nothing new."
-        return status, list(filter(None, [self.trouble, stopped, *status["alerts"].values()]))
+        return status, list(filter(None, [self.trouble, *status["alerts"].values()]))
 
     @contextlib.asynccontextmanager
     async def lifespan(self, app: object) -> AsyncIterator[None]:

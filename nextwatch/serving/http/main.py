@@ -138,6 +138,7 @@ def _operator_routes(loader: ModelLoader, registry: prom.CollectorRegistry) -> A
         return {
             "version": served and served.version,
             "pinned": served and served.pinned,
+            "feeds": served.feeds if served else [],
             "trouble": loader.trouble,
             "alerts": alerts,
             "trainer": trainer,
