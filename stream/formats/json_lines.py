@@ -9,28 +9,29 @@ import polars as pl
 
 from nextwatch.core.jit import Array
 from nextwatch.stream.formats.batch import EXCERPT, DecodedBatch, Payloads, Projection, coalesce, nulls, too_large
-from nextwatch.stream.formats.json_keys import MAX_DEPTH, REGULAR, TOO_DEEP, scan_keys
+from nextwatch.stream.formats.json_columns import gather_values
+from nextwatch.stream.formats.json_scan import BOOLEAN, MAX_DEPTH, REGULAR, TOO_DEEP, UNPARSED, Scan, scan_lines
 from nextwatch.stream.formats.names import Spellings
 from nextwatch.stream.formats.text import as_text, is_unicode, not_unicode
 
 ISO = "%Y-%m-%dT%H:%M:%S%.fZ"
 _MAX_COLUMNS = 8  # for each field, on average. A column for each of endless spellings would exhaust memory.
-_NEWLINE = ord("\n")
 
 
 def parse_json(payloads: Payloads, positions: Array, projection: Projection, limit: float) -> DecodedBatch:
     """One row for each payload, and one column for each field of `projection` that occurs, in any spelling.
 
-    Polars parses the regular payloads together, and Python parses the others one by one. Both must give the same text
-    for a value. A payload of more than `limit` bytes is an error.
+    Compiled loops read the regular payloads together, and leave nested values, escapes and long floats to Polars.
+    Python parses the other payloads one by one. All must give the same text for a value. A payload of more than
+    `limit` bytes is an error.
     """
-    lines, fields, size = _on_single_lines(payloads), projection.fields, len(payloads)
-    scan, oversized = scan_keys(lines), lines.sizes() > limit
+    fields, size = projection.fields, len(payloads)
+    scan, oversized = scan_lines(payloads), payloads.sizes() > limit
     names = list(filter(str.isprintable, scan.keys.values()))
     spellings, slow = Spellings(names), (scan.flags != REGULAR) | oversized
-    columns = _parse_regular(lines, slow, {name: spellings.of(name) for name in fields}, projection)
+    columns = _parse_regular(payloads, scan, slow, {name: spellings.of(name) for name in fields}, projection)
     rows, parser = np.flatnonzero(slow), _LineParser(projection, limit)
-    records = [parser.parse(row, lines[row], scan.flags[row] >= TOO_DEEP) for row in rows.tolist()]
+    records = [parser.parse(row, payloads[row], scan.flags[row] >= TOO_DEEP) for row in rows.tolist()]
     for name in set().union(*records):
         column = columns[name] if name in columns else nulls(size)
         columns[name] = column.scatter(rows, pl.Series([record.get(name) for record in records], dtype=pl.String))
@@ -56,19 +57,10 @@ def nested_fields(objects: pl.Series, names: list[str]) -> list[pl.Series]:
     return [frame.get_column(name, default=nulls(len(ends))) for name in names]
 
 
-def _on_single_lines(payloads: Payloads) -> Payloads:
-    """Polars needs one object on each line, so it gets a copy of pretty-printed JSON with spaces for the newlines."""
-    if np.count_nonzero(np.frombuffer(payloads.block, np.uint8) == _NEWLINE) == len(payloads):
-        return payloads
-    data = np.frombuffer(payloads.block.replace(b"\n", b" "), np.uint8).copy()
-    data[payloads.ends] = _NEWLINE
-    return Payloads(data.tobytes(), payloads.ends)
-
-
 def _parse_regular(
-    lines: Payloads, slow: Array, spelt: dict[str, list[str]], projection: Projection
+    lines: Payloads, scan: Scan, slow: Array, spelt: dict[str, list[str]], projection: Projection
 ) -> dict[str, pl.Series]:
-    """Parse the lines that are not marked as `slow`, and mark those that Polars fails on or may have got wrong.
+    """Read the lines that are not marked as `slow`, and mark those with a value that only Python reads rightly.
 
     `spelt` has the keys under which each field occurs.
     """
@@ -76,26 +68,28 @@ def _parse_regular(
     if slow.all() or len(keys) > _MAX_COLUMNS * len(spelt):
         slow[:] = True
         return {}
-    block = _blank_out(lines, np.flatnonzero(slow))
+    read, ids = {}, {key for name in projection.ids for key in spelt.get(name, ())}
+    for key, (column, kinds) in zip(keys, gather_values(lines, scan, keys, slow), strict=True):
+        if key in ids:  # As text, true would pass for an id.
+            slow |= kinds == BOOLEAN
+        if len(rows := np.flatnonzero(kinds == UNPARSED)):
+            texts, doubtful = _parse_values(column.gather(rows))
+            column, slow[rows[doubtful]] = column.scatter(rows, texts), True
+        read[key] = column
+    return {name: coalesce([read[key] for key in keys]) for name, keys in spelt.items() if keys}
+
+
+def _parse_values(values: pl.Series) -> tuple[pl.Series, Array]:
+    """The text of each of these JSON values, and which of them Polars has failed on or may have got wrong."""
+    block = ('{"value":' + values.str.replace_all("\n", " ", literal=True) + "}\n").str.join().item().encode()
     try:
-        read = pl.read_ndjson(block, schema=dict.fromkeys(keys or list(spelt)[:1], pl.String)).to_dict()
+        texts = pl.read_ndjson(block, schema={"value": pl.String}).to_series()
     except pl.exceptions.PolarsError:
-        slow[:] = True
-        return {}
-    columns = {name: coalesce([read[key] for key in keys]) for name, keys in spelt.items() if keys}
-    # Polars hides a value's type, drops the escapes of a nested one, and turns half a surrogate pair into a NUL.
-    suspects = [columns[name].is_in(["true", "false"]) for name in projection.ids if name in columns]
-    if b"\\" in block:
-        suspects += [column.str.contains(r"(?s)^[\[{].*[\\\x00-\x1f]|\x00") for column in columns.values()]
-    for suspect in filter(pl.Series.any, suspects):
-        slow[suspect.arg_true().to_numpy()] = True
-    return columns
-
-
-def _blank_out(lines: Payloads, rows: Array) -> bytes:
-    """The block with an empty object in place of each of these lines."""
-    starts, stops = [0, *lines.ends[rows].tolist()], [*(lines.ends - lines.sizes())[rows].tolist(), len(lines.block)]
-    return b"{}".join(lines.block[start:stop] for start, stop in zip(starts, stops, strict=True))
+        return values, np.ones(len(values), bool)
+    if b"\\" not in block:
+        return texts, np.zeros(len(values), bool)
+    # Polars drops the escapes of a nested value, and turns half a surrogate pair into a NUL.
+    return texts, texts.str.contains(r"(?s)^[\[{].*[\\\x00-\x1f]|\x00").fill_null(True).to_numpy()
 
 
 class _LineParser:
@@ -118,7 +112,7 @@ class _LineParser:
                 raise ValueError("the message is empty or a tombstone")
             if too_deep:
                 raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-            event = json.loads(line.decode("utf-8-sig", "surrogateescape"))
+            event = json.loads(line.replace(b"\n", b" ").decode("utf-8-sig", "surrogateescape"))
             if not isinstance(event, dict):
                 raise ValueError("it is not an object")
         except ValueError as error:

@@ -188,15 +188,15 @@ def _split_one(text: str) -> list[str | None]:
 
 def read_list(values: pl.Series) -> pl.Series:
     """Each item is read as a category, and is left out if it is none."""
-    if 0 < 2 * values.count() < len(values):  # Work on lists is slow even where there are none.
-        present = values.is_not_null()
-        return read_list(values.drop_nulls()).gather(where(present, present.cum_sum() - 1))
-    lists = split_list(values)
+    given = values.is_not_null().to_numpy()
+    lists = split_list(values.drop_nulls())  # Work on lists is slow even where there are none.
     items = read_category(lists.explode(empty_as_null=False, keep_nulls=False))
-    ends = np.concatenate([[0], lists.list.len().fill_null(0).to_numpy().cumsum(dtype=np.int64)])
+    ends, absent = np.zeros(len(values) + 1, np.int64), ~given
+    ends[1:][given], absent[given] = lists.list.len().fill_null(0).to_numpy(), lists.is_null().to_numpy()
+    ends = ends.cumsum()
     if items.has_nulls():
         ends = np.concatenate([[0], items.is_not_null().to_numpy().cumsum()])[ends]
-    rebuilt = pa.LargeListArray.from_arrays(ends, items.drop_nulls().to_arrow(), mask=lists.is_null().to_arrow())
+    rebuilt = pa.LargeListArray.from_arrays(ends, items.drop_nulls().to_arrow(), mask=pa.array(absent))
     return pl.Series(values.name, rebuilt)
 
 

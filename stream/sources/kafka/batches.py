@@ -4,16 +4,31 @@ The library still does the protocol, checksums, codecs and transactions. The hoo
 its version is bounded, and why a test compares this with the stock consumer on a real broker.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from kafka.consumer.fetcher import Fetcher
+from kafka.net.transport import KafkaTCPTransport
 from kafka.record.default_records import DefaultRecordBatch
 
 from nextwatch.stream.sources.kafka.records import BATCH, FetchedRecords
 
 NO_EPOCH = -1
+_RECEIVED_AT_ONCE = 2**20  # bytes
+_receive_in_pieces = KafkaTCPTransport._sock_recv
+
+
+def _receive(transport: Any) -> Any:
+    """The library reads 4 kB at a time, and after each must wait for the GIL. It still deals with errors."""
+    with contextlib.suppress(OSError):
+        if data := transport._sock.recv(_RECEIVED_AT_ONCE):
+            return data, None
+    return _receive_in_pieces(transport)
+
+
+KafkaTCPTransport._sock_recv = _receive
 
 
 def in_whole_fetches(consumer: Any) -> Any:
