@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow.parquet
 from nextwatch.config import Config
 from nextwatch.core.errors import ConfigError
 from nextwatch.core.files import replacing
+from nextwatch.core.threads import pipelined
 from nextwatch.stream.formats.decoder import JSON, PARQUET
 from nextwatch.stream.formats.json_lines import ISO, to_json
 from nextwatch.stream.pipeline import Pipeline
@@ -23,27 +25,36 @@ from nextwatch.stream.sources.kafka.source import KafkaSource
 
 def write_frames(frames: Iterable[pl.DataFrame], path: Path) -> int:
     """Write the frames to one file, in the format that its name says. Returns the number of rows."""
-    kind, rows = suffix(path), 0
-    if kind not in (*PARQUET, *JSON, ".csv", ".tsv"):
+    if (kind := suffix(path)) not in (*PARQUET, *JSON, ".csv", ".tsv"):
         raise ConfigError(f"{path}: the name must end in .parquet, .jsonl, .csv or .tsv, and perhaps .gz or .zst")
     with replacing(path) as unfinished, contextlib.ExitStack() as files:
         file = files.enter_context(pa.output_stream(unfinished, CODECS.get(path.suffix.lower())))
-        for number, frame in enumerate(frames):
-            rows += len(frame)
+        parquet: Any = None
+
+        def write(numbered: tuple[int, pl.DataFrame]) -> int:
+            nonlocal parquet
+            number, frame = numbered
             if kind in PARQUET:
-                table = frame.to_arrow()
-                if number == 0:
-                    parquet = files.enter_context(pyarrow.parquet.ParquetWriter(file, table.schema, compression="zstd"))
-                parquet.write_table(table)
-                continue
-            if kind in JSON:
-                text = (to_json(frame) + "\n").str.join("").item()
+                parquet = parquet or files.enter_context(_parquet_writer(file, frame))
+                parquet.write_table(frame.to_arrow())
+            elif kind in JSON:
+                file.write((to_json(frame) + "\n").str.join("").item().encode())
             else:
                 flat = frame.with_columns(pl.col(pl.List(pl.String)).list.join("|"))
                 separator = "," if kind == ".csv" else "\t"
-                text = flat.write_csv(include_header=number == 0, datetime_format=ISO, separator=separator)
-            file.write(text.encode())
-    return rows
+                file.write(flat.write_csv(include_header=not number, datetime_format=ISO, separator=separator).encode())
+            return len(frame)
+
+        return sum(pipelined(write, enumerate(frames)))
+
+
+def _parquet_writer(file: pa.NativeFile, frame: pl.DataFrame) -> pyarrow.parquet.ParquetWriter:
+    """Floats seldom repeat, so a dictionary of them would take much time and save little."""
+    others = [name for name, dtype in frame.schema.items() if not dtype.is_float()]
+    repeating = [*others, *(f"{name}.list.element" for name in others)]
+    return pyarrow.parquet.ParquetWriter(
+        file, frame[:0].to_arrow().schema, compression="zstd", use_dictionary=repeating
+    )
 
 
 def write_samples(

@@ -11,6 +11,7 @@ import pyarrow as pa
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
+from nextwatch.core.threads import pipelined
 from nextwatch.stream.normalise.tokens import tokens_of
 from nextwatch.stream.pipeline import Pipeline
 
@@ -84,11 +85,17 @@ class SampleTable:
     def frames(self, source: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """Run the events through the pipeline, and close all windows at the end."""
         with contextlib.closing(self._ids):
-            for events in source:
-                self._remember(events)
-                parts = [samples.impressions for samples in self._pipeline.in_strides(events, len(events))]
-                yield self._frame(Rows(*map(np.concatenate, zip(*parts, strict=True))))
+            yield from pipelined(self._tabulate, map(self._process, source))
             yield self._frame(self._pipeline.drain().impressions)
+
+    def _process(self, events: pl.DataFrame) -> tuple[pl.DataFrame, list[Rows]]:
+        return events, [samples.impressions for samples in self._pipeline.in_strides(events, len(events))]
+
+    def _tabulate(self, processed: tuple[pl.DataFrame, list[Rows]]) -> pl.DataFrame:
+        """It runs beside the pipeline, so it must read nothing that the pipeline changes."""
+        events, parts = processed
+        self._remember(events)
+        return self._frame(Rows(*map(np.concatenate, zip(*parts, strict=True))))
 
     def _remember(self, events: pl.DataFrame) -> None:
         columns = events.to_dict()
