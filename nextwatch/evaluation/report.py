@@ -11,37 +11,34 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from nextwatch.core.files import replacing
+from nextwatch.evaluation.glossary import explained, why_empty
 from nextwatch.evaluation.measures import K
-from nextwatch.evaluation.tables import difference_table, model_tables
+from nextwatch.evaluation.tables import difference_table, measure_groups
 
-TITLES = {
-    "recall": f"Recall@{K}",
-    "served_recall": f"Served recall@{K}",
-    "mrr": f"MRR@{K}",
-    "new_item_recall": "New-item recall",
-    "served_new_share": "Served slots that are new",
-    "coverage": "Coverage",
-    "served_coverage": "Served coverage",
-    "auc": "AUC",
-    "auc_in_request": "AUC in a request",
-    "ndcg_in_request": "NDCG in a request",
-    "time_ndcg_in_request": "Time NDCG in a request",
-    "xauc": "XAUC",
-    "per_user_loss": "Per-user loss",
-    "pcoc": "PCOC, time",
-    "watch_pcoc": "PCOC, watches",
-}
 _PLOTTED = ("recall", "served_recall", "new_item_recall", "auc", "auc_in_request", "xauc", "per_user_loss", "pcoc")
 
 
 def write_report(results: dict[str, Any], path: Path) -> None:
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    plots = {TITLES[name]: _plot(results, name) for name in _PLOTTED if results["models"]["online"][name] is not None}
-    actions = {name: f"AUC of {name.removesuffix('_auc')}" for name in results["models"]["online"]}
-    tables = {"model_tables": model_tables(results), "difference_table": difference_table(results)}
+    online = results["models"]["online"]
+    page = templates.get_template("report.html").render(
+        results,
+        measures={name: explained(name) for name in online},
+        tables=[_table(results, measures) for measures in measure_groups(results)],
+        difference_table=difference_table(results),
+        plots={name: _plot(results, name) for name in _PLOTTED if online[name] is not None},
+        k=K,
+    )
     with replacing(path) as unfinished:
-        page = templates.get_template("report.html").render(results | tables, titles=actions | TITLES, plots=plots, k=K)
         unfinished.write_text(page, encoding="utf-8")
+
+
+def _table(results: dict[str, Any], measures: list[str]) -> dict[str, Any]:
+    """Its measures; why each empty cell is so; and those reasons in order, by which they are numbered."""
+    models = results["models"]
+    cells = ((model, name) for name in measures for model, row in models.items() if row[name] is None)
+    empty = {cell: why_empty(results, *cell) for cell in cells}
+    return {"measures": measures, "empty": empty, "reasons": list(dict.fromkeys(empty.values()))}
 
 
 def _plot(results: dict[str, Any], measure: str) -> str:

@@ -7,13 +7,18 @@ from nextwatch import console
 
 Rows = list[dict[str, Any]]
 
-_OF_LISTS = ("recall", "served_recall", "mrr", "new_item_recall", "served_new_share", "coverage", "served_coverage")
+OF_LISTS = ("recall", "served_recall", "mrr", "new_item_recall", "served_new_share", "coverage", "served_coverage")
+
+
+def measure_groups(results: dict[str, Any]) -> list[list[str]]:
+    """The measures of the lists, and those of the impressions."""
+    return [list(OF_LISTS), [name for name in results["models"]["online"] if name not in OF_LISTS]]
 
 
 def model_tables(results: dict[str, Any]) -> list[Rows]:
     """One for the lists and one for the impressions, without the rows and columns that have no figure."""
     models, tables = results["models"], []
-    for measures in (_OF_LISTS, [name for name in models["online"] if name not in _OF_LISTS]):
+    for measures in measure_groups(results):
         columns = [name for name in measures if any(row[name] is not None for row in models.values())]
         filled = {model: row for model, row in models.items() if any(row[name] is not None for name in columns)}
         tables.append([{"model": model} | {name: row[name] for name in columns} for model, row in filled.items()])
