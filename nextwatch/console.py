@@ -40,6 +40,8 @@ def print_status(status: Mapping[str, Any], as_json: bool) -> None:
     if not as_json:
         tables = {name: table for name, table in status.items() if isinstance(table, Mapping)}
         lines = {name: ", ".join(f"{key} {printable(x)}" for key, x in table.items()) for name, table in tables.items()}
+        reasons = status.get("rejections", {})  # Release 0.1.0 did not store them.
+        lines["rejections"] = "; ".join(f"{reason} ({count})" for reason, count in reasons.items()) or "none"
         lines["alerts"] = "; ".join(status["alerts"].values()) or "none"
         if status["stream_time"] is not None:
             lines["stream_time"] = iso_time(status["stream_time"])

@@ -29,7 +29,7 @@ def run(config: Config) -> Iterator[tuple[str, pl.DataFrame]]:
                 advance(trainer.pipeline.event_counts.events_read, EVENTS)
         now = events.select(pl.max("ts")).item()
         recommender = trainer.recommender()
-        yield "A new viewer gets what is popular now", recommender.recommend(["you"], 5)
+        yield "A new viewer, who has watched nothing yet", recommender.recommend(["you"], 5)
         seconds = itertools.count(1)
         for topic, count in VISITS:
             videos = recommender.retrieve(["you"], count, only={"tags": topic, "language": "en"})["item_id"]

@@ -21,6 +21,7 @@ def status_of(trainer: Trainer) -> Status:
     }
     return {
         **trainer.counts(),
+        "rejections": pipeline.event_counts.rejections(),
         "stream_time": None if pipeline.clock.now == NO_TIME else pipeline.clock.now / SECOND,
         **summed(team, {"ranks": 1, "users": len(pipeline.features.users.table)}),
         "items": len(pipeline.features.catalogue),

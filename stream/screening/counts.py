@@ -1,6 +1,7 @@
 """Accounts for every event, and notices when nearly all of them are unusable."""
 
 import zlib
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -19,6 +20,7 @@ MIN_DOUBTED = 20  # but no checkpoint passes over as many as this.
 # The share of bad events must be too high over both of these numbers of events. So a shorter burst does not stop a
 # stream that was sound, and no burst does once sound events follow it.
 MEMORIES = (100_000, 1000)
+_REASONS_SHOWN, _REASONS_KEPT = 8, 1000
 
 
 class EventCounts(Stateful):
@@ -33,6 +35,7 @@ class EventCounts(Stateful):
         self._rules = settings.model_dump_json(include={"map", "sources", "input"})
         self.fates, self._reason = np.zeros(len(FATES), np.int64), ""
         self._recent, self._input = np.zeros((len(MEMORIES), 2)), 0
+        self._reasons = Counter[str]()  # It is not stored, so it starts anew with the process.
 
     @property
     def events_read(self) -> int:
@@ -45,6 +48,10 @@ class EventCounts(Stateful):
 
     def counts(self) -> dict[str, int]:
         return {"events_read": self.events_read} | dict(zip(FATES, self.fates.tolist(), strict=True))
+
+    def rejections(self) -> dict[str, int]:
+        """The commonest kinds of reason for which events were rejected or too late, with their counts."""
+        return dict(self._reasons.most_common(_REASONS_SHOWN))
 
     def read_from(self, sources: list[str]) -> None:
         """A sound past excuses a burst of bad events only if that was the same input, read by the same rules."""
@@ -61,6 +68,9 @@ class EventCounts(Stateful):
         if counts[TOO_LATE:].any():
             letters = dead_letters(frame.filter(fates >= TOO_LATE))
             self._reason = commonest(letters["reason"])
+            self._reasons.update(dict(_kinds(letters["reason"]).value_counts().sort("reason").iter_rows()))
+            if len(self._reasons) > _REASONS_KEPT:
+                self._reasons = Counter(dict(self._reasons.most_common(_REASONS_KEPT // 2)))
             if len(self._tombstones):  # An event whose user could not be read has got past the tombstones.
                 unnamed = pl.when(pl.col("user_id").is_null()).then("event")
                 letters = letters.filter(~mentions(letters.select(unnamed).to_series(), self._tombstones.has))
@@ -90,9 +100,14 @@ def _note_recent(events: Array, recent: Array) -> None:
             recent[n, 0], recent[n, 1] = recent[n, 0] * fade + 1, recent[n, 1] * fade + (event.fate >= TOO_LATE)
 
 
+def _kinds(reasons: pl.Series) -> pl.Series:
+    """A reason's kind is what stands before its colon. The value at fault, which may be personal, stands after it."""
+    return reasons.str.extract("^([^:]*)")
+
+
 def commonest(reasons: pl.Series) -> str:
-    """One reason of the commonest kind. A reason's kind is what stands before its colon."""
-    kinds = reasons.str.extract("^([^:]*)")
+    """One reason of the commonest kind."""
+    kinds = _kinds(reasons)
     return str(reasons.filter(kinds == kinds.mode().min())[0])
 
 

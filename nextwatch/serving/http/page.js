@@ -18,8 +18,8 @@ const CHARTS = [
 const FATES = ["accepted", "duplicate", "filtered", "too_late", "rejected"];
 const REFRESH_EVERY = 2000, PATIENCE = 5000; // milliseconds
 const HISTORY_SHOWN = 12;
-let user = null;
 let statusAt = null;
+let feeds = [];
 
 async function ask(path, query = {}) {
   const token = byId("token").value.trim();
@@ -42,21 +42,24 @@ function element(tag, ...children) {
   return made;
 }
 
-// What has not changed is left alone, so that text in it stays selected.
+const withProperties = Object.assign;
+const row = (cells, tag = "td") => element("tr", ...cells.map((cell) => element(tag, ...[cell].flat())));
+const table = (titles, rows) => element("table", element("thead", row(titles, "th")), element("tbody", ...rows.map((cells) => row(cells))));
+const joined = (nodes) => nodes.flatMap((node, n) => (n ? [", ", node] : [node]));
+
+// What has not changed is left alone, so that text in it stays selected, and what was unfolded stays so.
 function show(parent, children) {
   children.forEach((child, n) => {
     const old = parent.childNodes[n];
+    if (old?.open && child.nodeName === "DETAILS") child.open = true;
     if (!old) parent.append(child);
-    else if (!old.isEqualNode(child)) {
-      if (child.nodeName === "TR") show(old, [...child.childNodes]);
-      else old.replaceWith(child);
-    }
+    else if (old.cloneNode().isEqualNode(child.cloneNode())) show(old, [...child.childNodes]);
+    else old.replaceWith(child);
   });
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }
 
 const say = (id, text) => show(byId(id), [new Text(text)]);
-const fill = (id, rows) => show(byId(id), rows.map((row) => element("tr", ...row.map((cell) => element("td", cell)))));
 const raise = (alerts) => show(byId("alerts"), alerts.filter(Boolean).map((alert) => element("li", alert)));
 
 function chart(timeline, present, [name, title, digits]) {
@@ -77,14 +80,30 @@ function chart(timeline, present, [name, title, digits]) {
   return figure;
 }
 
-function showStatus({ version, pinned, alerts, present, trainer, timeline }) {
-  const state = [version ? `serving version ${version}` : "no version yet", trainer?.running ? "trainer running" : "no trainer running"];
+function trainerState(trainer) {
+  if (!trainer?.running) return "no trainer running";
+  const isSilent = "report_age" in trainer && trainer.events_per_second === null;
+  return isSilent ? `trainer silent for ${number(trainer.report_age)} s` : "trainer running";
+}
+
+function rejectionsOf(trainer) {
+  const reasons = Object.entries(trainer.rejections ?? {});
+  if (reasons.length) return table(["reason", "since the trainer started"], reasons.map(([reason, count]) => [reason, number(count)]));
+  return element("p", trainer.rejected + trainer.too_late ? "None since the trainer started. Earlier ones are in its dead-letters.jsonl." : "No event has been rejected.");
+}
+
+function showStatus(status) {
+  const { version, pinned, alerts, present, trainer, timeline } = status;
+  const state = [version ? `serving version ${version}` : "no version yet", trainerState(trainer)];
   if (trainer) state.push(`${number(trainer.users)} users`, `${number(trainer.items)} items`);
   say("state", state.join(" · "));
   raise([pinned && `The weights are those of version ${pinned}.`, ...alerts]);
   show(byId("charts"), CHARTS.map((which) => chart(timeline, present, which)));
-  const row = (fate) => [fate.replace("_", " "), number(trainer[fate]), percent(trainer[fate] / (trainer.events_read || 1))];
-  fill("fates", trainer ? FATES.map(row) : []);
+  const fate = (name) => row([name.replace("_", " "), number(trainer[name]), percent(trainer[name] / (trainer.events_read || 1))]);
+  show(byId("fates"), trainer ? FATES.map(fate) : []);
+  show(byId("rejections"), trainer ? [rejectionsOf(trainer)] : []);
+  feeds = status.feeds;
+  showFeeds();
 }
 
 function showNoStatus(reason) {
@@ -94,27 +113,83 @@ function showNoStatus(reason) {
   for (const figure of document.querySelectorAll("#charts b")) figure.textContent = number(null);
 }
 
-function historyOf(items) {
-  if (!items.length) return "No watches of this user are known. Check the id if you expected some.";
-  const more = items.length > HISTORY_SHOWN ? `, and ${items.length - HISTORY_SHOWN} earlier ones` : "";
-  return `Watched, newest first: ${items.slice(-HISTORY_SHOWN).reverse().join(", ")}${more}`;
+// What is looked up stands after the # of the address, so that items can be links and the browser can go back.
+const wanted = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+const addressOf = (query) => `#${new URLSearchParams(query)}`;
+
+function showFeeds() {
+  show(byId("feed"), [new Option("no feed", ""), ...feeds.map((name) => new Option(`feed: ${name}`, name))]);
+  byId("feed").value = wanted().feed ?? "";
+  byId("feed").hidden = !feeds.length || byId("kind").value !== "user";
 }
 
-async function showUser(asked) {
-  // Items have no title if a feature of users has taken that name.
-  const list = ask("recommend", { user_id: asked, fields: "title" }).catch(() => ask("recommend", { user_id: asked }));
-  const [text, items] = await Promise.all([ask("history", { user_id: asked }), list]).then(
-    ([history, best]) => [historyOf(history.items), best.items],
-    (error) => [error.message, []],
+function link(id, titles) {
+  return withProperties(element("a", titles.get(id) ?? id), { href: addressOf({ item_id: id }), title: id });
+}
+
+// An item's title, with its id and perhaps a remark below it.
+function described(id, titles, remark = []) {
+  const below = [...(titles.has(id) ? [id, remark.length ? " · " : ""] : []), ...remark];
+  return [link(id, titles), element("small", ...below)];
+}
+
+function watchesOf(known, watches, titles) {
+  if (!known) return [element("p", "The model knows nothing of this user, so they get a new user's list. Check the id if you expected more.")];
+  if (!watches.length) return [element("p", "The model knows this user, but no watch of theirs.")];
+  const links = watches.map((id) => link(id, titles));
+  const earlier = links.splice(HISTORY_SHOWN);
+  const parts = [element("p", "Watched, newest first: ", ...joined(links))];
+  if (earlier.length) parts.push(element("details", element("summary", `${earlier.length} earlier`), element("p", ...joined(earlier))));
+  return parts;
+}
+
+function userView({ known, watches, items }, titles) {
+  const why = ({ because }) => (because.length ? ["most like ", ...joined(because.map((id) => link(id, titles)))] : ["chosen without any watch to go by"]);
+  const cells = (item) => [described(item.item_id, titles, why(item)), percent(item.watch_probability), number(item.expected_watch_seconds, 1), number(item.score, 2)];
+  const list = table(["item, and the watches that it is like", "watch probability", "expected seconds", "retrieval score"], items.map(cells));
+  return [
+    element("div", ...watchesOf(known, watches, titles)),
+    element("h3", "Recommended now"),
+    items.length ? withProperties(list, { className: "scores" }) : element("p", "No item is left to recommend."),
+  ];
+}
+
+function itemView({ attributes, items }, titles) {
+  if (!attributes) return [element("p", "The model knows no item with this id.")];
+  const { available, ...rest } = attributes;
+  const given = Object.entries(rest).filter(([, value]) => value !== null);
+  const rows = given.map(([name, value]) => row([name, [value].flat().join(", ")]));
+  const similar = items.map((item) => [described(item.item_id, titles), number(item.similarity, 2)]);
+  return [
+    element("p", available ? "This item can be recommended." : "This item is withdrawn, so it is not recommended."),
+    withProperties(element("table", element("tbody", ...rows)), { id: "attributes" }),
+    element("h3", "Similar items"),
+    similar.length ? table(["item", "similarity"], similar) : element("p", "The model has learned too little of it to tell."),
+  ];
+}
+
+async function showLookup() {
+  const address = location.hash, { item_id, user_id, feed } = wanted();
+  if (!item_id && !user_id) return show(byId("found"), []);
+  const [answer, view] = item_id ? [ask("page/item", { item_id }), itemView] : [ask("page/user", feed ? { user_id, feed } : { user_id }), userView];
+  const parts = await answer.then(
+    ({ results: [found] }) => view(found, new Map(found.titles)),
+    (error) => [element("p", error.message)],
   );
-  if (asked !== user) return; // Another user has been looked up meanwhile.
-  const row = (item) => [item.item_id, item.title ?? "", number(item.score, 2), percent(item.watch_probability), number(item.expected_watch_seconds, 1)];
-  say("history", text);
-  fill("items", items.map(row));
+  if (address === location.hash) show(byId("found"), parts); // Otherwise another has been looked up meanwhile.
+}
+
+function followAddress() {
+  const { item_id, user_id } = wanted();
+  byId("kind").value = item_id ? "item" : "user";
+  byId("id").value = item_id ?? user_id ?? "";
+  showFeeds();
+  show(byId("found"), [element("p", "Looking up…")]);
+  showLookup();
 }
 
 async function update() {
-  const looking = user === null || showUser(user);
+  const looking = showLookup();
   try {
     showStatus(await ask("status"));
     statusAt = Date.now();
@@ -124,15 +199,22 @@ async function update() {
   await looking;
 }
 
-for (const form of ["lookup", "login"]) {
-  byId(form).addEventListener("submit", (event) => {
-    event.preventDefault();
-    user = byId("user").value || null;
-    say("history", user === null ? "" : "Looking up…");
-    fill("items", []);
-    update();
-  });
+function lookUp(event) {
+  event.preventDefault();
+  const [id, feed] = [byId("id").value, byId("feed").value];
+  history.pushState(null, "", addressOf(byId("kind").value === "item" ? { item_id: id } : { user_id: id, feed }));
+  followAddress();
 }
+
+addEventListener("hashchange", followAddress);
+byId("lookup").addEventListener("submit", lookUp);
+byId("feed").addEventListener("change", lookUp);
+byId("kind").addEventListener("change", showFeeds);
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  update();
+});
+followAddress();
 (async function repeat() {
   await update();
   setTimeout(repeat, REFRESH_EVERY);
