@@ -1,15 +1,18 @@
 """The changelog of a table: a ring buffer of the rows that have changed, which any number of readers can follow."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nextwatch.core.jit import Array, inner, kernel
+from nextwatch.core.shared import zeros
 
 RING = 2**20  # entries; a reader that falls further behind is told that every row has changed
 
 
 def new_log() -> Array:
     """int64[RING + 1]: the ring buffer, and last the number of entries ever appended."""
-    return np.zeros(RING + 1, np.int64)
+    return zeros((RING + 1,), np.int64)
 
 
 @inner
@@ -60,6 +63,24 @@ def distinct(rows: Array) -> Array:
     """The sorted distinct rows. `np.unique` hashes, which takes several times as long as this sort."""
     rows = np.sort(rows)
     return rows.compress(np.diff(rows, prepend=-1) != 0)
+
+
+def differing(old: Sequence[Array], new: Sequence[Array]) -> Array:
+    """The rows in which any array of `new` differs from its fellow in `old`, and those that only `new` has."""
+    changed = np.arange(len(new[0])) >= (both := min(len(old[0]), len(new[0])))
+    for pair in zip(old, new, strict=True) if both else ():
+        before, after = (np.ascontiguousarray(array[:both]).view(np.uint8).reshape(both, -1) for array in pair)
+        _mark_differing(before, after, changed)
+    return np.flatnonzero(changed)
+
+
+@kernel
+def _mark_differing(old: Array, new: Array, changed: Array) -> None:
+    for row in range(len(old)):
+        bits = 0
+        for at in range(old.shape[1]):
+            bits |= old[row, at] ^ new[row, at]
+        changed[row] |= bits != 0
 
 
 def gather(array: Array, rows: Array) -> Array:

@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nextwatch.core.changes import Changes, gather, log_all_changed, log_change, log_changes, new_log
+from nextwatch.core.changes import Changes, differing, gather, log_all_changed, log_change, log_changes, new_log
 from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, inner, kernel, prefetch
 from nextwatch.core.rows import regrown, scatter
-from nextwatch.core.state import Resharding, State, Stateful, joined, matching, record
+from nextwatch.core.shared import zeros
+from nextwatch.core.state import Diverged, Resharding, State, Stateful, joined, matching, record
 
-_SLOT = record(key=np.int64, row=np.int64)
+_SLOT = record(key=np.int64, row=np.int32)
 _OWNER = record(key=np.int64, used=np.int64)  # a row's key, and the `tick` of its last use
 # `tick` counts the uses of rows. `hand` is the row at which the next search for one to evict begins.
 _META = record(count=np.int64, limit=np.int64, hand=np.int64, tick=np.int64, evicted=np.int64)
 _EVICTION_SAMPLE = 16  # rows
+_OVERHEAD = _OWNER.itemsize + 4 * _SLOT.itemsize  # bytes for each row, at most
 
 
 class Keys(NamedTuple):
@@ -40,7 +42,7 @@ class KeyedTable(Stateful):
         self.keys = Keys(np.zeros(2, _SLOT), np.zeros(0, _OWNER), np.zeros(1, _META), self.log)
         self._unpublished = Changes(self.log)
         payload = sum(column.itemsize * int(np.prod(column.shape[1:])) for column in columns.values())
-        self.keys.meta["limit"] = max(_EVICTION_SAMPLE, budget // (payload + _OWNER.itemsize + 3 * _SLOT.itemsize))
+        self.keys.meta["limit"] = max(_EVICTION_SAMPLE, budget // (payload + _OVERHEAD))
 
     def __len__(self) -> int:
         return int(self.keys.meta["count"][0])
@@ -68,9 +70,11 @@ class KeyedTable(Stateful):
 
     def reserve(self, extra: int) -> None:
         """Make room for `extra` claims. This may replace the table's arrays, so fetch them afterwards."""
-        count = len(self)
-        if min(count + extra, self.limit) > len(self.keys.owners):
-            self._resize(min((count + extra) * 3 // 2, self.limit), self.keys.owners, self.columns)
+        needed = min(len(self) + extra, self.limit)
+        if needed > len(self.keys.owners):
+            self._resize(min(needed * 3 // 2, self.limit), self.keys.owners, self.columns)
+        if 2 * needed > len(self.keys.slots):
+            self._rehash(needed)
 
     def find(self, keys: Array) -> Array:
         """The row of each key, or -1."""
@@ -97,10 +101,12 @@ class KeyedTable(Stateful):
         return rows, new
 
     def _resize(self, capacity: int, owners: Array, columns: dict[str, Array]) -> None:
-        count = len(self)
-        self.columns = {name: regrown(columns[name], capacity, 0, count) for name in self.columns}
-        slots = np.zeros(1 << (2 * capacity + 1).bit_length(), _SLOT)
-        self.keys = Keys(slots, regrown(owners, capacity, 0, count), self.keys.meta, self.log)
+        for name in self.columns:  # One at a time, so that the table is never held twice.
+            self.columns[name] = regrown(columns[name], capacity, 0, len(self))
+        self.keys = self.keys._replace(owners=regrown(owners, capacity, 0, len(self)))
+
+    def _rehash(self, needed: int) -> None:
+        self.keys = self.keys._replace(slots=zeros((2 << needed.bit_length(),), _SLOT))
         _reindex(self.keys)
 
     def state(self) -> State:
@@ -113,6 +119,7 @@ class KeyedTable(Stateful):
         self.keys.meta["limit"] = max(limit, len(self))
         columns = {name: matching(column, state[name]) for name, column in self.columns.items()}
         self._resize(min(len(self) * 9 // 8, self.limit), state["owners"], columns)
+        self._rehash(len(self))
         log_all_changed(self.log)
 
     def select(self, state: State, old_rank: int, resharding: Resharding) -> State:
@@ -127,9 +134,14 @@ class KeyedTable(Stateful):
         return state
 
     def delta(self) -> State:
-        rows = self._unpublished.take(len(self))
-        arrays = self.columns | {"owners": self.keys.owners}
-        return {name: gather(array, rows) for name, array in arrays.items()} | {"rows": rows, "meta": self.keys.meta}
+        return _rows_of(self.state(), self._unpublished.take(len(self)))
+
+    def delta_to(self, state: State) -> State:
+        own = self.state()
+        names = own.keys() - {"meta"}
+        if state["meta"]["count"][0] < len(self):
+            raise Diverged
+        return _rows_of(state, differing([own[x] for x in names], [matching(own[x], state[x]) for x in names]))
 
     def patch(self, delta: State) -> None:
         rows, meta = delta["rows"], delta["meta"]
@@ -140,6 +152,10 @@ class KeyedTable(Stateful):
         for name, column in self.columns.items():
             scatter(column, rows, delta[name])
         log_changes(self.log, rows)
+
+
+def _rows_of(state: State, rows: Array) -> State:
+    return {name: array if name == "meta" else gather(array, rows) for name, array in state.items()} | {"rows": rows}
 
 
 @inner
@@ -154,7 +170,7 @@ def _slot_of(slots: Array, key: int) -> int:
 @inner
 def find(keys: Keys, key: int) -> int:
     slot = keys.slots[_slot_of(keys.slots, key)]
-    return slot.row if slot.key else -1
+    return np.int64(slot.row) if slot.key else -1  # type: ignore[return-value]
 
 
 @inner

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nextwatch.core.jit import Array, kernel
+from nextwatch.core.shared import zeros
 from nextwatch.core.state import FeatureAxis, Resharding, State, Stateful, joined, matching
 
 
@@ -42,7 +43,7 @@ def sample_axes(axes: dict[str, FeatureAxis], *queues: str) -> dict[str, Feature
 
 def regrown(array: Array, capacity: int, start: int, stop: int) -> Array:
     """A zeroed array of `capacity` rows that begins with `array[start:stop]`."""
-    grown = np.zeros((capacity, *array.shape[1:]), array.dtype)
+    grown = zeros((capacity, *array.shape[1:]), array.dtype)
     assign(grown[: stop - start], array[start:stop])
     return grown
 

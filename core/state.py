@@ -16,6 +16,7 @@ import numpy as np
 
 from nextwatch.core.errors import NextwatchError
 from nextwatch.core.jit import Array
+from nextwatch.core.shared import copy_of
 
 State = dict[str, Array]  # by dotted name
 
@@ -76,6 +77,10 @@ class Resharding:
     traffic: Array | None = None  # this rank's share of the totals of impressions, watches and seconds
 
 
+class Diverged(Exception):
+    """No delta leads to that state, such as one with fewer rows."""
+
+
 class Stateful:
     """A part with state. One that holds arrays in another form than attributes overrides `state` and `restore`."""
 
@@ -91,6 +96,14 @@ class Stateful:
     def delta(self) -> State:
         """What a server's copy needs in order to catch up from the previous call."""
         return self._collect(lambda part: part.delta()) if self.declared else self.state()
+
+    def delta_to(self, state: State) -> State:
+        """The delta that leads from this copy to a whole `state`. It changes nothing, and may raise `Diverged`."""
+        delta = dict(state)
+        for one, value in self._pieces():
+            if isinstance(value, Stateful):
+                delta |= nest(one.name, value.delta_to(unnest(one.name, state)))
+        return delta
 
     def patch(self, delta: State) -> None:
         return self._hand_out(delta, lambda part, own: part.patch(own)) if self.declared else self.restore(delta)
@@ -144,7 +157,7 @@ class Stateful:
             if isinstance(value, Stateful):
                 to_part(value, unnest(one.name, state))
             elif isinstance(value, np.ndarray):
-                setattr(self, one.attribute, matching(value, state[one.name]).copy())
+                setattr(self, one.attribute, copy_of(matching(value, state[one.name])))
             else:
                 setattr(self, one.attribute, state[one.name].item())
 

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import faiss
 import numpy as np
@@ -13,10 +15,11 @@ from nextwatch.core.rows import regrown
 from nextwatch.core.state import State, Stateful
 from nextwatch.index_updater.inverted_lists import InvertedLists
 from nextwatch.index_updater.partition import Partition
-from nextwatch.index_updater.search import REMOVED, Found, exact, exact_among
+from nextwatch.index_updater.search import REMOVED, Found, best_of, exact, exact_among, products
 
 DEPTH = 100  # `nprobe` is tuned for so many results
 FEW = 20_000  # A filter that leaves no more than this is searched exactly.
+UNLOCKED = nullcontext()
 _ROWS_AT_ONCE = 32768
 
 
@@ -46,19 +49,30 @@ class ItemIndex(Stateful):
     def building(self) -> bool:
         return self._building is not None
 
-    def put(self, rows: Array, vectors: Array) -> None:
-        """Add or replace the vectors of these rows, which must be distinct."""
-        self._write(rows, vectors)
-        if self.lists:
-            self.lists.put(rows, vectors)
+    def put(self, rows: Array, vectors: Array, lock: AbstractContextManager[Any] = UNLOCKED) -> None:
+        """Add or replace the vectors of these rows, which must be distinct. One that is not finite removes its row.
+
+        `lock` is held only while the index is written to.
+        """
+        finite = np.isfinite(vectors.sum(axis=1, keepdims=True))
+        vectors = vectors if finite.all() else np.where(finite, vectors, self._removed_vector())
+        lists = self.lists.assign(rows, vectors) if self.lists else rows
+        with lock:
+            self._write(rows, vectors)
+            if self.lists:
+                self.lists.put(rows, vectors, lists)
 
     def remove(self, rows: Array) -> None:
-        self._write(rows, self._removed_vector())
-        if self.lists:
-            self.lists.remove(rows)
+        self.put(rows, np.tile(self._removed_vector(), (len(rows), 1)))
+
+    def holds(self, rows: Array) -> Array:
+        """Whether each of these rows has a vector."""
+        held: Array = rows < self._size
+        held[held] = self._vectors[rows[held], -1] > REMOVED / 2
+        return held
 
     def _removed_vector(self) -> Array:
-        return np.append(np.zeros(self._vectors.shape[1] - 1), REMOVED)
+        return np.append(np.zeros(self._vectors.shape[1] - 1, np.float32), np.float32(REMOVED))
 
     def _write(self, rows: Array, vectors: Array) -> None:
         size = max(self._size, int(rows.max(initial=-1)) + 1)
@@ -73,23 +87,25 @@ class ItemIndex(Stateful):
 
         It finds fewer only if there are fewer.
         """
+        queries = np.ascontiguousarray(queries, np.float32)
         count = self._size if allowed is None else int(np.count_nonzero(allowed))
         k = min(k, count)
         if not (self.lists and k and len(queries)) or (allowed is not None and count <= FEW):
             return self._exact(queries, k, allowed)
         nprobe = int(self.nprobe * max(k / DEPTH, 1) ** 0.5)
-        if allowed is None:
-            found = self.lists.search(queries, k, nprobe)
-        else:
-            found = self.lists.search_among(queries, k, nprobe, allowed[: self._size])
-        if len(short := np.flatnonzero(found.rows[:, -1] < 0)):
-            found.scores[short], found.rows[short] = self._exact(queries[short], k, allowed)
-        return found
+        # The lists' scores are rounded, so they nominate a few more than are wanted.
+        rows = self.lists.nominate(queries, k + k // 16 + 8, nprobe, allowed)
+        return best_of(products(queries, self._vectors, rows), rows, k)
 
     def _exact(self, queries: Array, k: int, allowed: Array | None) -> Found:
         if allowed is None:
             return exact(queries, self.vectors, k)
         return exact_among(queries, self.vectors, np.flatnonzero(allowed[: self._size]), k)
+
+    @property
+    def rebuilt(self) -> bool:
+        """Whether new lists are waiting for `finish_rebuild`."""
+        return self._building is not None and self._building[0].done()
 
     def rebuild(self, partition: Callable[[Array], Partition]) -> None:
         """In the background, partition the vectors and fill new inverted lists. `finish_rebuild` swaps them in."""
@@ -99,13 +115,11 @@ class ItemIndex(Stateful):
 
     def finish_rebuild(self, wait: bool = False) -> bool:
         """Returns whether new lists came into use."""
-        if not (self._building and (wait or self._building[0].done())):
+        if not (self._building and (wait or self.rebuilt)):
             return False
         (built, changes), self._building = self._building, None
         self.lists = built.result()
-        changed = changes.take(self._size)
-        self.lists.remove(changed)
-        _fill(self.lists, self._vectors, changed)
+        _fill(self.lists, self._vectors, changes.take(self._size))
         return True
 
     def state(self) -> State:
@@ -121,10 +135,15 @@ class ItemIndex(Stateful):
     def delta(self) -> State:
         before, self._published = self._published, self.lists.partition if self.lists else None
         partition = self._published._asdict() if self._published and self._published is not before else {}
-        return partition | {"nprobe": np.asarray(self.nprobe)}
+        return partition | {"nprobe": np.asarray(self.nprobe)} if self.lists else {}
+
+    def delta_to(self, state: State) -> State:
+        """A state without lists leaves these as they are: a trainer that has restarted will soon send new ones."""
+        same = state and self.lists and np.array_equal(state["centroids"], self.lists.partition.centroids)
+        return {"nprobe": state["nprobe"]} if same else state
 
     def patch(self, delta: State) -> None:
-        self.nprobe = int(delta["nprobe"])
+        self.nprobe = int(delta.get("nprobe", self.nprobe))
         if "centroids" in delta:
             self.rebuild(lambda _: Partition(delta["centroids"], delta["anchors"]))
 
@@ -142,5 +161,5 @@ def _fill(lists: InvertedLists, vectors: Array, rows: Array) -> None:
         if not threading.main_thread().is_alive():  # The process is waiting to exit.
             raise CancelledError
         some = rows[start : start + _ROWS_AT_ONCE]
-        some = some[vectors[some, -1] > REMOVED / 2]
-        lists.put(some, vectors[some])
+        its_vectors = vectors[some]
+        lists.put(some, its_vectors, lists.assign(some, its_vectors))

@@ -38,22 +38,41 @@ def exact_among(queries: Array, vectors: Array, rows: Array, k: int) -> Found:
     if len(queries) >= _WORTH_A_COPY or k >= len(rows) or not k:
         scores, places = exact(queries, vectors.take(rows, axis=0), k)
     else:
-        scores = np.empty((len(queries), len(rows)), np.float32)
-        _scores(queries, vectors, rows, scores)
+        scores = products(queries, vectors, rows)
         places = np.argpartition(-scores, k, axis=1)[:, :k]
         places = np.take_along_axis(places, np.argsort(-np.take_along_axis(scores, places, axis=1)), axis=1)
         scores = np.take_along_axis(scores, places, axis=1)
     return Found(scores, np.where(scores > REMOVED / 2, np.append(rows, -1)[places], -1))
 
 
+def best_of(scores: Array, rows: Array, k: int) -> Found:
+    """The best `k` of each query's `rows`, which may hold -1."""
+    scores = np.where(rows >= 0, scores, np.float32(REMOVED))
+    best = np.arange(len(rows))[:, None], np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    return Found(scores[best], rows[best])
+
+
+def products(queries: Array, vectors: Array, rows: Array) -> Array:
+    """[queries, k]: the scores of `rows`, which are [k], or [queries, k] if each query has its own.
+
+    Unlike a matrix product, it gives a query the same bits whatever other queries come with it.
+    """
+    scores = np.empty((len(queries), rows.shape[-1]), np.float32)
+    _products(queries, vectors, np.atleast_2d(rows), scores)
+    return scores
+
+
 @vector_kernel
-def _scores(queries: Array, vectors: Array, rows: Array, scores: Array) -> None:
-    for j, row in enumerate(rows):
-        prefetch(vectors, rows[min(j + 8, len(rows) - 1)])
+def _products(queries: Array, vectors: Array, rows: Array, scores: Array) -> None:
+    last = rows.shape[1] - 1
+    for j in range(last + 1):
         for i in range(len(queries)):
-            total = np.float32(0)
-            for d in range(vectors.shape[1]):
-                total += queries[i, d] * vectors[row, d]
+            own = rows[min(i, len(rows) - 1)]
+            if i < len(rows):
+                prefetch(vectors, own[min(j + 1 + 8 // len(rows), last)])
+            query, vector, total = queries[i], vectors[own[j]], np.float32(0)
+            for d in range(len(vector)):
+                total += query[d] * vector[d]
             scores[i, j] = total
 
 

@@ -224,13 +224,14 @@ def serve(
     host: Annotated[str, typer.Option(help="Any but loopback needs serving.token, or --no-token.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
     no_token: Annotated[bool, typer.Option("--no-token", help="Answer anyone who can reach the port.")] = False,
+    workers: Annotated[int | None, typer.Option(min=1, max=1024, help="Default: one for each core.")] = None,
 ) -> None:
     """Answer over HTTP, following the trainer."""
     stop = console.stop_on_signal()
     settings = common.configure(service=True)
     from nextwatch.serving.http.main import serve
 
-    serve(model, settings, host, port, no_token, stop)
+    serve(model, settings, host, port, no_token, stop, workers)
 
 
 @command

@@ -5,7 +5,9 @@ go stale slowly, as shared embeddings move and popularity decays, so a sweep rep
 """
 
 import math
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +17,8 @@ from nextwatch.core.rows import regrown
 from nextwatch.core.schedule import Schedule
 from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import Stateful, stored
-from nextwatch.index_updater.index import ItemIndex
-from nextwatch.index_updater.search import REMOVED, Found
+from nextwatch.index_updater.index import UNLOCKED, ItemIndex
+from nextwatch.index_updater.search import products
 from nextwatch.index_updater.settings import IndexSettings
 from nextwatch.index_updater.tuning import Tuner
 from nextwatch.models.retrieval.towers import Towers
@@ -42,20 +44,33 @@ class Indexer(Stateful):
         self.refreshed_at = NO_TIME
         self._touched, self._learned = Changes(features.catalogue.table.log), Changes(towers.items.table.log)
         self._cursor = self._backlog = 0
+        self._waiting = np.zeros(0, np.int64)  # changed rows that `refresh_members` has left for `refresh`
         self._exact_up_to, self._tuning, self._tuned_at = settings.exact_up_to, Schedule(TUNE_EVERY, 0.05), NO_TIME
 
-    def refresh(self, briefly: bool = False) -> None:
-        """Replace the vectors that have changed or are due. With `briefly`, this call sweeps at most STRIDE rows."""
+    def refresh(self, briefly: bool = False, lock: AbstractContextManager[Any] = UNLOCKED) -> None:
+        """Replace the vectors that have changed or are due. With `briefly`, this call sweeps at most STRIDE rows.
+
+        `lock` is held only while the index is written to, and not while the vectors are computed.
+        """
         size, now = len(self._features.catalogue), self._features.now
-        if self._touched or self._learned or now != self.refreshed_at:
+        if self._touched or self._learned or len(self._waiting) or now != self.refreshed_at:
             share = 1 if size <= STRIDE else abs(now - self.refreshed_at) / self._sweep
             self._backlog, self.refreshed_at = min(self._backlog + math.ceil(size * share), size), now
         count = min(self._backlog, STRIDE) if briefly else self._backlog
         swept = (self._cursor + np.arange(count)) % max(size, 1)
         self._cursor, self._backlog = (self._cursor + count) % max(size, 1), self._backlog - count
         rows = distinct(np.concatenate([self._changed(), swept, np.arange(len(self.index), size)]))
-        for start in range(0, len(rows), STRIDE):
-            self._put(rows[start : start + STRIDE])
+        self._put(rows, lock)
+
+    def refresh_members(self) -> None:
+        """The part of `refresh` that cannot wait: add the items that have come, and remove those that have gone."""
+        if len(self._features.catalogue) <= STRIDE:  # Its scores are served as they are, so they cannot wait either.
+            return self.refresh()
+        table, self._waiting = self._features.catalogue.table, self._changed()
+        rows = self._waiting[self._waiting < len(self.index)]
+        gone = table["items"]["withdrawn"][rows]
+        wrong = (self.index.holds(rows) == gone) | (self.keys[rows] != table.owners[rows])
+        self._put(np.concatenate([rows[wrong], np.arange(len(self.index), len(table))]), UNLOCKED)
 
     @property
     def large(self) -> bool:
@@ -88,27 +103,29 @@ class Indexer(Stateful):
         """Compute all vectors after `begin`. Rows that have changed since then are assigned to lists anew."""
         self.index.finish_rebuild(wait=True)
         if self.index.lists:
-            self.index.lists.remove(self._changed())
+            self.index.lists.unassign(self._changed())
         self.refresh()
         self._backlog = 0
 
     def _changed(self) -> Array:
         catalogue, embeddings = self._features.catalogue.table, self._towers.items.table
         learned = catalogue.find(embeddings.owners[self._learned.take(len(embeddings))])
-        return distinct(np.concatenate([self._touched.take(len(catalogue)), learned[learned >= 0]]))
+        waiting, self._waiting = self._waiting, self._waiting[:0]
+        return distinct(np.concatenate([waiting, self._touched.take(len(catalogue)), learned[learned >= 0]]))
 
-    def _put(self, rows: Array) -> None:
+    def _put(self, rows: Array, lock: AbstractContextManager[Any]) -> None:
         table = self._features.catalogue.table
         if len(self.keys) < len(table):
             self.keys, self.popularity = (
                 regrown(array, len(table) * 3 // 2, 0, len(array)) for array in (self.keys, self.popularity)
             )
-        keys, self.popularity[rows] = self._features.items(rows)
-        self.keys[rows] = keys[:, 0]
-        vectors = self._towers.item_vectors(keys, self.popularity[rows])
-        gone = table["items"]["withdrawn"][rows] | ~np.isfinite(vectors.sum(axis=1))
-        self.index.remove(rows[gone])
-        self.index.put(rows[~gone], vectors[~gone])
+        for start in range(0, len(rows), STRIDE):
+            some = rows[start : start + STRIDE]
+            keys, self.popularity[some] = self._features.items(some)
+            self.keys[some] = keys[:, 0]
+            vectors = self._towers.item_vectors(keys, self.popularity[some])
+            vectors[table["items"]["withdrawn"][some], -1] = np.nan
+            self.index.put(some, vectors, lock)
 
     def unchanged(self) -> Array | None:
         """For an index that is not kept fresh: which of its items are still available. None if all are."""
@@ -120,17 +137,9 @@ class Indexer(Stateful):
         """The current vectors of these rows, which may be newer than those in the index."""
         return self._towers.item_vectors(*self._features.items(rows))
 
-    def search(self, queries: Array, k: int, allowed: Array | None = None) -> Found:
-        """A large index may be a little stale, so what it finds is scored again with the current vectors."""
-        scores, rows = self.index.search(queries, k, allowed)
-        if len(self.index) <= STRIDE or not rows.size:
-            return Found(scores, rows)
-        step = max(STRIDE // k, 1)
-        for some in (slice(start, start + step) for start in range(0, len(rows), step)):
-            vectors = self.vectors(rows[some].clip(min=0).ravel()).reshape(*rows[some].shape, -1)
-            scores[some] = np.where(rows[some] >= 0, np.einsum("qkd,qd->qk", vectors, queries[some]), REMOVED)
-        order = np.argsort(-scores, axis=1, kind="stable")
-        return Found(np.take_along_axis(scores, order, axis=1), np.take_along_axis(rows, order, axis=1))
+    def scores(self, queries: Array, rows: Array) -> Array:
+        """Of each query with its row, by the current vectors. Those in a large index may be a little stale."""
+        return products(queries, self.vectors(rows), np.arange(len(rows))[:, None])[:, 0]
 
 
 def _some_queries(towers: Towers, features: FeatureStore, random: np.random.Generator, count: int) -> Array:

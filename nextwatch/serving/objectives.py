@@ -4,7 +4,6 @@ import numbers
 from collections.abc import Mapping
 
 import numpy as np
-import polars as pl
 
 from nextwatch.core.errors import InputError
 from nextwatch.core.jit import Array
@@ -32,6 +31,5 @@ class Objectives:
     def values(self, predictions: Array) -> Array:
         return np.asarray((self._worths[:, None] * predictions).sum(axis=0))
 
-    def columns(self, predictions: Array, values: Array) -> list[pl.Series]:
-        columns = zip([*self._names, "value"], [*predictions, values], strict=True)
-        return [pl.Series(name, column, nan_to_null=True) for name, column in columns]
+    def columns(self, predictions: Array, values: Array) -> dict[str, Array]:
+        return dict(zip([*self._names, "value"], [*predictions, values], strict=True))

@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from nextwatch.config import Config
 from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array
 from nextwatch.core.nesting import check_shape
-from nextwatch.index_updater.search import REMOVED, Found
+from nextwatch.index_updater.search import Found
 from nextwatch.indexer import STRIDE
 from nextwatch.options import ItemOptions, RecommendOptions, RetrieveOptions, UserOptions
 from nextwatch.serving import similarity
@@ -30,6 +31,9 @@ from nextwatch.stream.normalise.requests import RequestReader, used_columns
 RETRIEVED = 200  # by default
 _PAIRS_AT_ONCE, _USERS_AT_ONCE = 16384, 512  # They bound the memory of a large batch.
 
+Columns = dict[str, pl.Series | Array]
+Item = dict[str, Any]
+
 
 class Recommender:
     """Two-stage recommendation: the towers and the index retrieve candidates, and the ranker orders them.
@@ -42,13 +46,15 @@ class Recommender:
     def __init__(self, served: Servable, prepare: Callable[[], None] = lambda: None) -> None:
         """`prepare` is called before each call that searches, to bring the index up to date."""
         self._prepare, self.lock, self._refreshing = prepare, threading.RLock(), threading.Lock()
-        self._use(served)
+        self._use(served, self.lock)
 
-    def _use(self, served: Servable) -> None:
+    def _use(self, served: Servable, lock: AbstractContextManager[Any]) -> None:
         reader = RequestReader(served.config, served.features.schema)
         planner = Planner(served, reader)
         planner.check_feeds()
-        self._served, self._reader, self._planner, self._steps = served, reader, planner, Steps(served, planner.filters)
+        with lock:
+            self._served, self._reader, self._planner = served, reader, planner
+            self._steps = Steps(served, planner.filters)
 
     @classmethod
     def open(cls, path: str | Path, config: Config | None = None) -> Recommender:
@@ -72,15 +78,20 @@ class Recommender:
         """The names that the option `feed` takes."""
         return list(self._served.config.feeds)
 
-    def refresh(self, briefly: bool = False) -> bool:
-        """Catch up with the trainer. Returns whether anything changed. `briefly` leaves a long job for later calls."""
+    @property
+    def served(self) -> Servable:
+        return self._served
+
+    def refresh(self, briefly: bool = False, lock: AbstractContextManager[Any] | None = None) -> bool:
+        """Catch up with the trainer. Returns whether anything changed. `briefly` leaves a long job for later calls.
+
+        The model is changed under `lock`, for a caller that has other readers of it than this object.
+        """
         with self._refreshing:
-            before, version = self._served, self.version
-            served = before.caught_up(self.lock, briefly)
-            if served is not before:
-                with self.lock:
-                    self._use(served)
-            return served is not before or served.version != version
+            before, version, lock = self._served.name, self.version, lock or self.lock
+            while (served := self._served.caught_up(lock, briefly)) is not self._served:
+                self._use(served, lock)
+            return (served.name, served.version) != (before, version)
 
     def recommend(self, users: Iterable[Any], k: int | None = None, **options: Any) -> pl.DataFrame:
         """Each user's page of `k` items, 10 by default, in the order of their `value`. See `RecommendOptions`."""
@@ -88,18 +99,26 @@ class Recommender:
         with self.lock:
             self._prepare()
             plan = self._planner.plan(asked)
-            batches = self._batches(users, plan)
-            return pl.concat(self._pages(ids, plan, self._steps.recommend(batch)) for ids, batch in batches)
+            return pl.concat(self._pages(ids, plan, self._steps.recommend(x)) for ids, x in self._batches(users, plan))
 
-    def recommend_each(self, requests: Sequence[tuple[Any, RecommendOptions]]) -> list[list[dict[str, Any]]]:
-        """The items for each pair of a user and their options. It gives what `recommend` does, in less time."""
+    def recommend_each(self, requests: Sequence[tuple[Any, RecommendOptions]]) -> list[tuple[str, list[Item]]]:
+        """For each pair of a user and their options: their id as results spell it, and what `recommend` would give."""
         with self.lock:
             self._prepare()
-            names = [repr(options) for _, options in requests]  # 1 equals True, but they are different ids.
-            distinct = dict(zip(names, (options for _, options in requests), strict=True))
-            plans = {name: self._planner.plan(options) for name, options in distinct.items()}
-            batches = self._batches([user for user, _ in requests], *(plans[name] for name in names))
-            return [items for ids, batch in batches for items in self._items(ids, batch)]
+            ids, plans = self._reader.ids("user_id", [user for user, _ in requests]), self._plans(requests)
+            step = min((_users_at_once(plan) for plan in plans), default=1)
+            users, pages = hash_text(ids), []
+            for some in (slice(start, start + step) for start in range(0, len(plans), step)):
+                pages += self._steps.recommend(self._steps.batch(users[some], plans[some]))
+            return list(zip(ids.to_list(), self._items(users, plans, pages), strict=True))
+
+    def _plans(self, requests: Sequence[tuple[Any, RecommendOptions]]) -> list[Plan]:
+        """Equal options get the same plan. They are compared as text: 1 equals True, but they are different ids."""
+        distinct, plans = {id(options): options for _, options in requests}, dict[str, Plan]()
+        names = {key: repr(options) if len(distinct) > 1 else "" for key, options in distinct.items()}
+        for key, name in names.items():
+            plans[name] = plans.get(name) or self._planner.plan(distinct[key])
+        return [plans[names[id(options)]] for _, options in requests]
 
     def retrieve(self, users: Iterable[Any], k: int | None = None, **options: Any) -> pl.DataFrame:
         """Each user's best `k`, 200 by default, by the `score` of the towers alone. See `RetrieveOptions`."""
@@ -107,9 +126,8 @@ class Recommender:
         with self.lock:
             self._prepare()
             plan = self._planner.plan(asked)._replace(candidates=asked.k or RETRIEVED, exploration=0)
-            steps = self._steps
-            found = ((ids, steps.retrieve(batch, steps.filter(batch))) for ids, batch in self._batches(users, plan))
-            return pl.concat(self._table(ids, lists, plan.fields) for ids, lists in found)
+            found = ((ids, self._steps.candidates(batch)) for ids, batch in self._batches(users, plan))
+            return pl.concat(_frame(_owners(ids, lists) | self._table(lists, plan.fields, {})) for ids, lists in found)
 
     def score(
         self, pairs: Any, *, objectives: Mapping[str, float] | None = None, keep_pairs: bool = True
@@ -129,9 +147,9 @@ class Recommender:
                 some = asked.between(start, start + _PAIRS_AT_ONCE)
                 requests, request_of = self._reader.distinct(some)
                 parts.append(self._steps.predict(some, towers.query_vectors(features.queries(requests)), request_of))
-            known = pl.Series("known", features.catalogue.table.find(asked.head["item"]) >= 0)
+            known = features.catalogue.table.find(asked.head["item"]) >= 0
             predictions = np.hstack(parts)
-            answer = pl.DataFrame([*goals.columns(predictions, goals.values(predictions)), known])
+            answer = _frame(goals.columns(predictions, goals.values(predictions)) | {"known": known})
             return raw.frame.with_columns(answer) if keep_pairs else answer
 
     def similar(self, item: Any, k: int | None = None, **options: Any) -> pl.DataFrame:
@@ -142,7 +160,7 @@ class Recommender:
             plan, catalogue = self._planner.plan(asked), self._served.features.catalogue
             own = catalogue.rows(self._reader.item_keys([item]))
             cosines, rows = similarity.nearest(self._served.model.indexer, own, plan.k, plan.eligible)
-            return self._with_fields([catalogue.ids(rows), pl.Series("similarity", cosines)], rows, plan.fields)
+            return _frame(self._described(rows, {"similarity": cosines}, plan.fields))
 
     def user_vectors(self, users: Iterable[Any], **options: Any) -> pl.DataFrame:
         """`user_id` and `vector`, whose product with an item's vector is the `score`. See `UserOptions`."""
@@ -155,12 +173,11 @@ class Recommender:
         """`item_id`, `vector` and the attributes of each item that can be recommended."""
         with self.lock:
             self._prepare()
-            catalogue, indexer = self._served.features.catalogue, self._served.model.indexer
-            available = np.flatnonzero(indexer.index.vectors[:, -1] > REMOVED / 2)
-            parts = []
+            indexer, parts = self._served.model.indexer, []
+            available = np.flatnonzero(indexer.index.holds(np.arange(len(indexer.index))))
             for rows in np.split(available, range(STRIDE, len(available), STRIDE)):
-                columns = [catalogue.ids(rows), _vectors(indexer.vectors(rows))]
-                parts.append(self._with_fields(columns, rows, self._planner.fields))
+                vectors = _vectors(indexer.vectors(rows))
+                parts.append(_frame(self._described(rows, {"vector": vectors}, self._planner.fields)))
             return pl.concat(parts)
 
     def history(self, user: Any) -> list[str]:
@@ -180,8 +197,8 @@ class Recommender:
         with self.lock:
             catalogue = self._served.features.catalogue
             rows = catalogue.rows(self._reader.item_keys(list(items)))
-            available = pl.Series("available", ~catalogue.table["items"]["withdrawn"][rows])
-            return self._with_fields([catalogue.ids(rows), available], rows, self._planner.fields)
+            available = ~catalogue.table["items"]["withdrawn"][rows]
+            return _frame(self._described(rows, {"available": available}, self._planner.fields))
 
     def user_ids(self, users: Iterable[Any]) -> list[str]:
         """As results spell them: 42, 42.0 and "42" are one id."""
@@ -191,35 +208,37 @@ class Recommender:
         """The `k` of these options, which may be their feed's."""
         return self._planner.page_size(options)
 
-    def _batches(self, users: Iterable[Any], *plans: Plan) -> Iterator[tuple[pl.Series, Batch]]:
-        """Give one plan for all users, or one for each. There is at least one batch, so an empty answer has columns."""
-        ids, pairs = self._reader.ids("user_id", users), max(plan.candidates * (1 + len(plan.boosts)) for plan in plans)
-        step, each = min(max(_PAIRS_AT_ONCE // pairs, 1), _USERS_AT_ONCE), itertools.cycle(plans)
+    def _batches(self, users: Iterable[Any], plan: Plan) -> Iterator[tuple[pl.Series, Batch]]:
+        """There is at least one batch, so an empty answer has columns."""
+        ids, step = self._reader.ids("user_id", users), _users_at_once(plan)
         for start in range(0, max(len(ids), 1), step):
             some = ids[start : start + step]
-            yield some, self._steps.batch(hash_text(some), list(itertools.islice(each, len(some))))
+            yield some, self._steps.batch(hash_text(some), [plan] * len(some))
 
-    def _items(self, users: pl.Series, batch: Batch) -> list[list[dict[str, Any]]]:
-        """Each request's page, as dictionaries. Requests with the same plan share a frame, which is slow to make."""
-        pages, alike, items = self._steps.recommend(batch), defaultdict(list), dict[int, list[dict[str, Any]]]()
-        for i, plan in enumerate(batch.plans):
+    def _items(self, users: Array, plans: list[Plan], pages: list[Scored]) -> list[list[Item]]:
+        """Each request's page, as dictionaries. Requests with the same plan share their columns."""
+        alike, items = defaultdict(list), dict[int, list[Item]]()
+        for i, plan in enumerate(plans):
             alike[id(plan)].append(i)
         for which in alike.values():
-            frame = self._pages(users.gather(which), batch.plans[which[0]], [pages[i] for i in which])
-            rows = frame[:, 1:].iter_rows(named=True)
+            columns = self._columns(users[which], plans[which[0]], [pages[i] for i in which])
+            rows = (dict(zip(columns, row, strict=True)) for row in zip(*map(_listed, columns.values()), strict=True))
             items |= {i: list(itertools.islice(rows, len(pages[i].rows))) for i in which}
         return [items[i] for i in range(len(pages))]
 
     def _pages(self, users: pl.Series, plan: Plan, pages: list[Scored]) -> pl.DataFrame:
+        return _frame(_owners(users, pages) | self._columns(hash_text(users), plan, pages))
+
+    def _columns(self, users: Array, plan: Plan, pages: list[Scored]) -> Columns:
         none = np.zeros((0, self._served.model.ranker.settings.outputs), np.float32)
         predictions = np.concatenate([none, *(page.predictions for page in pages)])
         values = np.concatenate([none[:, 0], *(page.values for page in pages)], dtype=np.float32)
-        columns = plan.objectives.columns(predictions.T, values)
+        columns: Columns = {**plan.objectives.columns(predictions.T, values)}
         if plan.explain:
-            requests = zip(hash_text(users), pages, strict=True)
+            requests = zip(users, pages, strict=True)
             because = [ids for user, page in requests for ids in self._because(user, plan, page.rows)]
-            columns.append(pl.Series("because", because, pl.List(pl.String)))
-        return self._table(users, pages, plan.fields, *columns)
+            columns["because"] = pl.Series(because, dtype=pl.List(pl.String))
+        return self._table(pages, plan.fields, columns)
 
     def _because(self, user: int, plan: Plan, rows: Array) -> list[list[str]]:
         features, catalogue = self._served.features, self._served.features.catalogue
@@ -229,20 +248,33 @@ class Recommender:
         reasons = similarity.reasons(self._served.model.indexer, rows, watched)
         return [catalogue.ids(some).to_list() for some in reasons]
 
-    def _table(
-        self, users: pl.Series, lists: Sequence[Found | Scored], fields: list[str], *more: pl.Series
-    ) -> pl.DataFrame:
+    def _table(self, lists: Sequence[Found | Scored], fields: list[str], more: Columns) -> Columns:
         rows = np.concatenate([np.zeros(0, np.int64), *(one.rows for one in lists)])
         scores = np.concatenate([np.zeros(0, np.float32), *(one.scores for one in lists)])
-        owners = users.gather(np.repeat(np.arange(len(lists)), [len(one.rows) for one in lists]))
-        items = self._served.features.catalogue.ids(rows)
-        return self._with_fields([owners, items, pl.Series("score", scores), *more], rows, fields)
+        return self._described(rows, {"score": scores} | more, fields)
 
-    def _with_fields(self, columns: list[pl.Series], rows: Array, fields: list[str]) -> pl.DataFrame:
-        """An attribute that has the name of one of `columns` becomes `item_NAME`."""
-        taken = {column.name for column in columns}
-        attributes = (self._served.features.catalogue.readable(name, rows) for name in fields)
-        return pl.DataFrame([*columns, *(x.alias(f"item_{x.name}") if x.name in taken else x for x in attributes)])
+    def _described(self, rows: Array, more: Columns, fields: list[str]) -> Columns:
+        """`item_id`, `more` and `fields`. An attribute that has the name of one of `more` becomes `item_NAME`."""
+        catalogue = self._served.features.catalogue
+        attributes = {f"item_{name}" if name in more else name: catalogue.readable(name, rows) for name in fields}
+        return {"item_id": catalogue.ids(rows), **more, **attributes}
+
+
+def _users_at_once(plan: Plan) -> int:
+    return min(max(_PAIRS_AT_ONCE // (plan.candidates * (1 + len(plan.boosts))), 1), _USERS_AT_ONCE)
+
+
+def _owners(users: pl.Series, lists: Sequence[Found | Scored]) -> Columns:
+    return {"user_id": users.gather(np.repeat(np.arange(len(lists)), [len(one.rows) for one in lists]))}
+
+
+def _frame(columns: Mapping[str, pl.Series | Array]) -> pl.DataFrame:
+    return pl.DataFrame([pl.Series(name, column, nan_to_null=True) for name, column in columns.items()])
+
+
+def _listed(column: pl.Series | Array) -> list[Any]:
+    """As a frame would give it."""
+    return column.to_list() if isinstance(column, pl.Series) else [x if x == x else None for x in column.tolist()]
 
 
 def _vectors(vectors: Array) -> pl.Series:

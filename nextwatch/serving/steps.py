@@ -53,7 +53,18 @@ class Steps:
         eligible = self.filter(batch)
         found = self.retrieve(batch, eligible)
         scored = self.score(batch, found)
-        return self.shape(batch, eligible, scored)
+        return self._rescored(batch, self.shape(batch, eligible, scored))
+
+    def candidates(self, batch: Batch) -> list[Found]:
+        """The first two steps alone."""
+        found = self._rescored(batch, self.retrieve(batch, self.filter(batch)))
+        return [Found(*(x[np.argsort(-one.scores, kind="stable")] for x in one)) for one in found]
+
+    def _rescored[T: (Found, Scored)](self, batch: Batch, lists: Sequence[T]) -> list[T]:
+        """The index only nominates. The scores that are given come from the version that answers."""
+        rows, request_of, spans = _joined(lists)
+        scores = self._model.indexer.scores(batch.vectors[request_of, 0], rows)
+        return [one._replace(scores=scores[span]) for one, span in zip(lists, spans, strict=True)]
 
     def filter(self, batch: Batch) -> list[Eligible]:
         """What each plan allows, less what its user has hidden or watched."""
@@ -85,7 +96,7 @@ class Steps:
     def _search(self, queries: Array, k: int, eligible: Sequence[Eligible]) -> list[Found]:
         """All of `eligible` have the same mask and `_spare`."""
         depth, results = k + _spare(eligible[0]), []
-        found = self._model.indexer.search(queries, depth, eligible[0].allowed)
+        found = self._model.indexer.index.search(queries, depth, eligible[0].allowed)
         for scores, rows, one in zip(*found, eligible, strict=True):
             kept = np.flatnonzero(one.has(rows))[:k]
             results.append(Found(scores[kept], rows[kept]))
@@ -93,15 +104,13 @@ class Steps:
 
     def score(self, batch: Batch, found: Sequence[Found]) -> list[Scored]:
         """The ranker's predictions, and what they are worth with boosts and with the bonus of exploration."""
-        sizes = [len(one.rows) for one in found]
-        rows = np.concatenate([np.zeros(0, np.int64), *(one.rows for one in found)])
-        request_of, trained, results = np.repeat(np.arange(len(found)), sizes), self._model.ranker.samples, []
+        (rows, request_of, spans), trained, results = _joined(found), self._model.ranker.samples, []
+        found = found if trained else self._rescored(batch, found)
         pairs = batch.events.take(request_of)
         pairs.head["item"] = keys = self._features.catalogue.table.owners[rows]
         predictions = self.predict(pairs, batch.vectors, request_of, batch.watches.take(request_of))
         exploring = any(plan.exploration for plan in batch.plans)
         uncertainty = self._explorer.uncertainty(rows) if exploring else np.zeros(len(rows), np.float32)
-        spans = itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *sizes]).tolist()))
         for plan, user, one, span in zip(batch.plans, batch.events.head["user"].tolist(), found, spans, strict=True):
             factors = np.ones(len(one.rows))
             for mask, factor in plan.boosts:
@@ -133,6 +142,14 @@ class Steps:
                 page.fill(candidates)
             pages.append(page.items())
         return pages
+
+
+def _joined(lists: Sequence[Found | Scored]) -> tuple[Array, Array, list[slice]]:
+    """The rows of all these lists, the list of each row, and where each list is among the rows."""
+    sizes = [len(one.rows) for one in lists]
+    spans = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+    rows = np.concatenate([np.zeros(0, np.int64), *(one.rows for one in lists)])
+    return rows, np.repeat(np.arange(len(lists)), sizes), list(spans)
 
 
 def _spare(eligible: Eligible) -> int:

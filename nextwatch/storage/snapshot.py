@@ -5,6 +5,8 @@ stored as bytes. The metadata holds the format's number, a JSON document, and ea
 """
 
 import json
+import mmap
+import os
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -19,6 +21,7 @@ from nextwatch.core.state import State
 from nextwatch.stream.features.layout import COMPUTED
 
 FORMAT = 2
+MAP_ABOVE = 64 * 2**20  # bytes; a larger file is mapped, so that its pages are only cache
 
 Document = dict[str, Any]
 
@@ -76,17 +79,15 @@ def read(path: Path, with_state: bool = True, origin: str | None = None) -> Snap
     `origin` is the name to go by, if that is not `path`.
     """
     origin = origin or str(path)
-    path.open().close()  # safetensors reports a file that it may not read as missing.
     try:
-        with safetensors.safe_open(path, "numpy") as file:
+        with path.open("rb") as raw, safetensors.safe_open(f"/dev/fd/{raw.fileno()}", "numpy") as file:
             metadata = file.metadata() or {}
             contents = _contents(origin, metadata)
-            state = {}
+            state, blobs = {}, _blobs(raw) if with_state else {}
             for name, (description, shape, checksum) in contents["arrays"].items() if with_state else ():
-                blob = _bytes(file.get_tensor(name))
-                if crc32c.crc32c(blob) != checksum:
+                if crc32c.crc32c(blobs[name]) != checksum:
                     raise ValueError(f"the checksum of {name} is wrong")
-                state[name] = blob.view(np.lib.format.descr_to_dtype(description)).reshape(shape)
+                state[name] = blobs[name].view(np.lib.format.descr_to_dtype(description)).reshape(shape)
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise Damaged(f"{origin} is damaged ({error})") from None
     if state and int(metadata["format"]) < FORMAT:
@@ -99,6 +100,17 @@ def read(path: Path, with_state: bool = True, origin: str | None = None) -> Snap
 def read_open(file: IO[bytes], origin: str, with_state: bool = True) -> Snapshot:
     """From an open file, which need not have a name any longer. safetensors reads only by path."""
     return read(Path(f"/dev/fd/{file.fileno()}"), with_state, origin)
+
+
+def _blobs(file: IO[bytes]) -> dict[str, Array]:
+    """The bytes of each tensor. safetensors would copy them, so a large file would be held in memory twice."""
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    del header["__metadata__"]
+    if os.fstat(file.fileno()).st_size > MAP_ABOVE:
+        data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8, offset=file.tell())
+    else:
+        data = np.fromfile(file, np.uint8)
+    return {name: data[slice(*tensor["data_offsets"])] for name, tensor in header.items()}
 
 
 def _bytes(array: Array) -> Array:

@@ -11,7 +11,7 @@ from nextwatch.core.keyed import KeyedTable, Keys, claim
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import FeatureAxis, State, Stateful, nest, record, stored, unnest
 from nextwatch.stream.features import popularity
-from nextwatch.stream.features.texts import TextColumn, as_text, packed
+from nextwatch.stream.features.texts import TextColumn, as_text, packed, unpacked
 from nextwatch.stream.schema import Schema
 
 # `updated` dates the attributes, and `decided` dates `withdrawn`. `named` is set once the item's id has been kept.
@@ -151,6 +151,13 @@ class Catalogue(Stateful):
     def delta(self) -> State:
         delta = super().delta()
         return delta | self._pack(delta["table.rows"])
+
+    def delta_to(self, state: State) -> State:
+        delta = super().delta_to(state)
+        for prefix in (name.removesuffix("offsets") for name in state if name.endswith("offsets")):
+            texts = unpacked({name: state[prefix + name] for name in ("offsets", "text")})
+            delta |= {prefix + name: array for name, array in packed(texts.gather(delta["table.rows"])).items()}
+        return delta
 
     def patch(self, delta: State) -> None:
         super().patch(delta)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nextwatch.core.changes import Changes, gather, log_change, new_log
+from nextwatch.core.changes import Changes, differing, gather, log_change, new_log
 from nextwatch.core.jit import Array, Record, inner, kernel, prefetch
 from nextwatch.core.keyed import KeyedTable, Keys, claim, find, release, stale_row, touch
 from nextwatch.core.rows import regrown, scatter
@@ -129,6 +129,11 @@ class Users(Stateful):
         pages = self._unpublished.take(self._pool["used"][0])
         changed = {"pages": gather(self._pages, pages), "older": gather(self._older, pages)}
         return nest("table", self.table.delta()) | changed | {"changed": pages, "pool": self._pool}
+
+    def delta_to(self, state: State) -> State:
+        own, names = self.state(), ("pages", "older")
+        pages = differing([own[name] for name in names], [state[name] for name in names])
+        return super().delta_to(state) | {name: gather(state[name], pages) for name in names} | {"changed": pages}
 
     def patch(self, delta: State) -> None:
         self.table.patch(unnest("table", delta))

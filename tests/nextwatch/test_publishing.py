@@ -24,6 +24,7 @@ from harness.helpers import (
 )
 from nextwatch import NextwatchError, Recommender, Trainer, indexer
 from nextwatch.core.hashing import key_of
+from nextwatch.core.keyed import KeyedTable
 from nextwatch.evaluation.monitor import Monitor
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.kept import roll_back, thin_out
@@ -346,7 +347,7 @@ def test_a_reload_that_fails_is_tried_again(events, trainer, monkeypatch):
     with Trainer(configured(*BY_HAND), "model") as second:
         second.feed(events[10_000:11_000])
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(indexer.Indexer, "fill", mock.Mock(side_effect=MemoryError))
+        patch.setattr(KeyedTable, "delta_to", mock.Mock(side_effect=MemoryError))
         reader.refresh()
     assert reader.refresh() and reader.version == second.publisher.version
 

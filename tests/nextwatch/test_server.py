@@ -274,7 +274,7 @@ def test_a_batch_gives_each_request_what_recommend_does(trainer):
     options = [{}, {"after": "jazz-2", "explain": True}, {"only": {"item_id": []}}, {"context": {"scene": "home"}}]
     requests = [(f"u{n}", options[n % 4]) for n in range(20)]
     found = recommender.recommend_each([(user, RecommendOptions(**one)) for user, one in requests])
-    assert found == [recommender.recommend([user], **one).drop("user_id").to_dicts() for user, one in requests]
+    assert found == [(user, recommender.recommend([user], **x).drop("user_id").to_dicts()) for user, x in requests]
 
 
 def test_a_second_signal_ends_a_server_that_waits_for_a_caller():

@@ -10,16 +10,20 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import joblib
 import prometheus_client as prom
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -30,6 +34,8 @@ from nextwatch.options import reasons
 from nextwatch.serving.http.api import routes
 from nextwatch.serving.http.bodies import MAX_BODY
 from nextwatch.serving.http.loader import ModelLoader, plotted
+from nextwatch.serving.http.request_queue import RequestQueue
+from nextwatch.serving.http.shortcut import Shortcut
 
 _HERE = Path(__file__).parent
 _POLICY = {"Content-Security-Policy": "default-src 'self'; style-src 'unsafe-inline'; frame-ancestors 'none'"}
@@ -39,7 +45,10 @@ _TOO_LARGE = f"the body may be at most {MAX_BODY} bytes"
 log = logging.getLogger(__name__)
 
 
-def serve(path: str | Path, config: Config, host: str, port: int, no_token: bool, stop: threading.Event) -> None:
+def serve(
+    path: str | Path, config: Config, host: str, port: int, no_token: bool, stop: threading.Event, workers: int | None
+) -> None:
+    """This process speaks HTTP and follows the trainer. `workers` others compute the answers."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
         guarded = config.serving.token is not None or no_token
@@ -53,19 +62,21 @@ def serve(path: str | Path, config: Config, host: str, port: int, no_token: bool
         raise NextwatchError(f"cannot listen on {bracketed(host)}:{port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     name, registry = bracketed(host), prom.CollectorRegistry()
-    app = _build_app(ModelLoader(path, config), config, registry)
+    loader = ModelLoader(path, config, workers or joblib.cpu_count())  # It heeds a container's quota.
+    app: ASGIApp = Shortcut(_build_app(loader, config, registry), loader, partial(_admits, config))
     if not guarded:  # Else a web page could reach this port under a name of its own.
-        app.add_middleware(TrustedHostMiddleware, allowed_hosts=[name, "localhost", "127.0.0.1", "[::1]"])
+        app = TrustedHostMiddleware(app, allowed_hosts=[name, "localhost", "127.0.0.1", "[::1]"])
     log.info("listening on http://%s:%d", name, listener.getsockname()[1])
     options = uvicorn.Config(
         _TimingMiddleware(app, registry),
         log_level="warning",
         access_log=False,
+        proxy_headers=False,  # Nothing reads the caller's address.
         timeout_keep_alive=75,
         timeout_graceful_shutdown=5,
     )
     gc.freeze()  # Else a body of many small lists has the collector go through all of torch, again and again.
-    sys.setswitchinterval(0.0005)  # An answer gives up the GIL hundreds of times, and would wait 5 ms to get it back.
+    sys.setswitchinterval(0.0005)  # The thread that applies a version would wait 5 ms each time that it needs the GIL.
 
     class Server(uvicorn.Server):
         """Stops by the same rules as the other commands."""
@@ -80,12 +91,16 @@ def serve(path: str | Path, config: Config, host: str, port: int, no_token: bool
     Server(options).run([listener])
 
 
+def _admits(config: Config, token: str) -> bool:
+    wanted = config.serving.token
+    return not wanted or secrets.compare_digest(token.encode(), wanted.get_secret_value().encode())
+
+
 def _build_app(loader: ModelLoader, config: Config, registry: prom.CollectorRegistry) -> FastAPI:
     async def authorise(
         given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
     ) -> None:
-        wanted, token = config.serving.token, given.credentials if given else ""
-        if wanted and not secrets.compare_digest(token.encode(), wanted.get_secret_value().encode()):
+        if not _admits(config, given.credentials if given else ""):
             raise HTTPException(401, "give the header `Authorization: Bearer TOKEN`", {"WWW-Authenticate": "Bearer"})
 
     app = FastAPI(
@@ -102,9 +117,9 @@ def _build_app(loader: ModelLoader, config: Config, registry: prom.CollectorRegi
 
     @app.get("/healthz")
     async def health(response: Response) -> dict[str, Any]:
-        """200 once there is a version to answer from."""
-        response.status_code = 200 if loader.recommender else 503
-        return {"healthy": loader.recommender is not None, "following": loader.trouble is None}
+        """200 while there is a version to answer from, and a worker to answer."""
+        response.status_code = 200 if loader.queue.ready else 503
+        return {"healthy": loader.queue.ready > 0, "following": loader.trouble is None}
 
     @app.get("/", include_in_schema=False)
     def page() -> Response:
@@ -120,6 +135,7 @@ def _build_app(loader: ModelLoader, config: Config, registry: prom.CollectorRegi
 def _operator_routes(loader: ModelLoader, registry: prom.CollectorRegistry) -> APIRouter:
     router = APIRouter()
     prom.ProcessCollector(registry=registry)
+    registry.register(_WorkerCollector(loader.queue))
     version = prom.Gauge("nextwatch_serving_version", "The version that is served.", registry=registry)
     version.set_function(lambda: loader.recommender.version if loader.recommender else 0)
     following = prom.Gauge("nextwatch_serving_following", "0 while newer versions cannot be loaded.", registry=registry)
@@ -147,6 +163,23 @@ def _operator_routes(loader: ModelLoader, registry: prom.CollectorRegistry) -> A
         }
 
     return router
+
+
+class _WorkerCollector(Collector):
+    def __init__(self, queue: RequestQueue) -> None:
+        self._queue = queue
+
+    def collect(self) -> Iterator[prom.Metric]:
+        yield GaugeMetricFamily("nextwatch_serving_workers", "Workers that can answer.", self._queue.ready)
+        yield CounterMetricFamily("nextwatch_worker_restarts", "Workers that were replaced.", self._queue.restarts)
+        families: dict[str, prom.Metric] = {}
+        for number, worker in list(self._queue.workers.items()):
+            for one in prom.ProcessCollector(
+                "nextwatch_worker", partial(int, worker.process.pid), registry=None
+            ).collect():
+                family = families.setdefault(one.name, prom.Metric(one.name, one.documentation, one.type))
+                family.samples += [sample._replace(labels={"worker": str(number)}) for sample in one.samples]
+        yield from families.values()
 
 
 async def _explain(request: Request, error: Exception) -> Response:

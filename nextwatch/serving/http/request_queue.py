@@ -1,86 +1,196 @@
-"""Shares the model among requests: small ones share a batch, and a large one holds up neither them nor the loop."""
+"""Shares the workers among requests: small ones share a batch, and a large one does not hold them up."""
 
 import asyncio
 import contextlib
-import threading
+import itertools
+import logging
+import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import AsyncIterator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fastapi import HTTPException
 
+from nextwatch.serving.http.answers import WARM_UP
+from nextwatch.serving.http.worker import Work, Worker
+
 BATCH = 16  # A larger one saves little, and its first request waits for its last.
 MAX_SMALL, MAX_LARGE = 512, 64  # requests that may wait
+TIMEOUT, RESTART_AFTER = 60, 0.5  # seconds; a worker that takes longer over a batch is replaced
+TRIES = 2  # A request may be what ends its workers.
+
+log = logging.getLogger(__name__)
+
+
+def unavailable(reason: str | None) -> HTTPException:
+    return HTTPException(503, reason, {"Retry-After": "1"})
+
+
+@dataclass
+class _Job:
+    work: Work
+    request: Any
+    result: asyncio.Future[Any]
+    tries: int = 0
+
+
+class _Gate:
+    """A readers-writer lock. Readers enter it; a writer closes it, and so waits for those inside."""
+
+    def __init__(self) -> None:
+        self._inside, self._open, self._empty = 0, asyncio.Event(), asyncio.Event()
+        self._empty.set()
+
+    async def __aenter__(self) -> None:
+        while not self._open.is_set():
+            await self._open.wait()
+        self._inside += 1
+        self._empty.clear()
+
+    async def __aexit__(self, *error: object) -> None:
+        self._inside -= 1
+        if not self._inside:
+            self._empty.set()
+
+    async def close(self) -> None:
+        self._open.clear()
+        await self._empty.wait()
+
+    def open(self) -> None:
+        self._open.set()
 
 
 class RequestQueue:
-    """A work queue with one thread. A large request is cut into steps, and other requests run between them."""
+    """A work queue for `count` processes, which it keeps alive. All its methods run on the event loop.
 
-    def __init__(self) -> None:
-        self._thread, self._large = ThreadPoolExecutor(1, "answer"), asyncio.Lock()
-        self._room = {False: MAX_SMALL, True: MAX_LARGE}
+    The workers read one copy of the model, so that changes only between `pause` and `resume`. The queue starts paused.
+    """
+
+    def __init__(self, count: int, memory: int) -> None:
+        self._count, self._memory = count, memory
+        self.workers: dict[int, Worker] = {}
+        self.restarts = 0
+        self._description: Sequence[bytes] = ()
+        self._waiting, self._news = deque[_Job](), asyncio.Event()
+        self._unanswered, self._large = {False: 0, True: 0}, asyncio.Lock()
+        # What takes long holds a gate of its own, so that batches go on while a new version waits for it.
+        self._long, self._batch = _Gate(), _Gate()
+
+    @property
+    def ready(self) -> int:
+        """How many workers can answer."""
+        return sum(worker.ready for worker in list(self.workers.values()))
+
+    async def pause(self) -> None:
+        await self._long.close()
+        await self._batch.close()
+
+    def resume(self, description: Sequence[bytes]) -> None:
+        self._description = description
+        self._long.open()
+        self._batch.open()
+        self._news.set()
+
+    async def ask(self, work: Work, request: Any) -> Any:
+        """The requests that have come while the workers were busy go together, so none waits for a batch to fill."""
+        with self._place(large=False):
+            return await self._submit(work, request)
+
+    async def ask_in_parts(self, work: Work, parts: Sequence[Any]) -> list[Any]:
+        """All results are of one version. Large requests go one at a time, so that a new version waits for only one."""
+        if len(parts) == 1:
+            return [await self.ask(work, parts[0])]
+        results = []
+        with self._place(large=True):
+            async with self._large, self._long:
+                for some in itertools.batched(parts, self._count, strict=False):
+                    # Each has its own copy of `work`, so that no two share a batch.
+                    results += await asyncio.gather(*(self._submit(partial(work), part) for part in some))
+        return results
 
     @contextlib.contextmanager
     def _place(self, large: bool) -> Iterator[None]:
-        if not self._room[large]:
-            raise HTTPException(503, "too many requests are waiting; try again", {"Retry-After": "1"})
-        self._room[large] -= 1
+        if self._unanswered[large] >= (MAX_LARGE if large else MAX_SMALL):
+            raise unavailable("too many requests are waiting; try again")
+        self._unanswered[large] += 1
         try:
             yield
         finally:
-            self._room[large] += 1
+            self._unanswered[large] -= 1
 
-    async def run[T](self, lock: threading.RLock, step: Callable[[Any], T], parts: Sequence[Any]) -> list[T]:
-        """The result of `step` for each part. `lock` is held throughout, so all results are of one version.
+    def _submit(self, work: Work, request: Any) -> asyncio.Future[Any]:
+        self._waiting.append(job := _Job(work, request, asyncio.get_running_loop().create_future()))
+        self._news.set()
+        return job.result
 
-        The lock is re-entrant and all steps share one thread, so other requests are not shut out. Large requests go one
-        at a time: if they overlapped, the lock might never be free for a new version.
-        """
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        with ThreadPoolExecutor(self._count, "wait") as threads:
+            tasks = [asyncio.create_task(self._keep_alive(number, threads)) for number in range(self._count)]
+            try:
+                yield
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
 
-        def locked(part: Any) -> T:
-            with lock:
-                return step(part)
+    async def _keep_alive(self, number: int, threads: ThreadPoolExecutor) -> None:
+        while True:
+            try:
+                with contextlib.closing(Worker(self._memory)) as worker:
+                    self.workers[number], feeding = worker, asyncio.create_task(self._feed(worker))
+                    feeding.add_done_callback(lambda _, worker=worker: worker.process.kill())  # type: ignore[misc]
+                    try:
+                        status = await asyncio.wrap_future(threads.submit(worker.process.wait))
+                    finally:
+                        del self.workers[number]
+                        feeding.cancel()
+                log.error("worker %d has ended with status %d; starting another", number, status)
+            except OSError as error:
+                log.error("worker %d cannot start: %s; trying again", number, error)
+            self.restarts += 1
+            await asyncio.sleep(RESTART_AFTER)
 
-        with self._place(large=len(parts) > 1):
-            if len(parts) == 1:
-                return [await asyncio.wrap_future(self._thread.submit(locked, parts[0]))]
-            async with self._large:
-                self._thread.submit(lock.acquire)
-                try:
-                    return [await asyncio.wrap_future(self._thread.submit(step, part)) for part in parts]
-                finally:
-                    self._thread.submit(lock.release)
+    async def _feed(self, worker: Worker) -> None:
+        with contextlib.suppress(EOFError, OSError):  # It has died, or has timed out.
+            await worker.connect()
+            async with self._long:  # It loads the compiled loops, which takes a second.
+                await worker.call(self._description, *WARM_UP)
+            worker.ready = True
+            while True:
+                while not self._waiting and worker.description is self._description:
+                    self._news.clear()
+                    await self._news.wait()
+                async with self._batch, asyncio.timeout(TIMEOUT):
+                    await self._answer(worker, self._take())
 
-    def batched[R, T](self, work: Callable[[list[R]], list[T]]) -> Callable[[R], Awaitable[T]]:
-        """From a function of many requests, make one of a single request.
+    def _take(self) -> list[_Job]:
+        """The first jobs that have the same work. It is only a fair share, so that no other worker is left idle."""
+        most = min(math.ceil(self._unanswered[False] / self.ready), BATCH)
+        jobs = [self._waiting.popleft()] if self._waiting else []
+        while self._waiting and len(jobs) < most and self._waiting[0].work is jobs[0].work:
+            jobs.append(self._waiting.popleft())
+        return jobs
 
-        The requests that have come while the thread was busy go together, so none ever waits for a batch to fill.
-        """
-        waiting: deque[tuple[R, Future[T]]] = deque()
+    async def _answer(self, worker: Worker, jobs: list[_Job]) -> None:
+        try:
+            results = await worker.call(self._description, jobs[0].work if jobs else None, [x.request for x in jobs])
+        except BaseException:
+            for job in reversed(jobs):
+                job.tries += 1
+                if job.tries < TRIES:
+                    self._waiting.appendleft(job)
+                else:
+                    _settle(job.result, unavailable("a worker has ended while answering; try again"))
+            self._news.set()
+            raise
+        for job, result in zip(jobs, results, strict=True):
+            _settle(job.result, result)
 
-        def take() -> None:
-            taken = [waiting.popleft() for _ in range(min(len(waiting), BATCH))]
-            _answer(work, [(request, future) for request, future in taken if future.set_running_or_notify_cancel()])
 
-        async def ask(request: R) -> T:
-            with self._place(large=False):
-                waiting.append((request, future := Future[T]()))
-                self._thread.submit(take)
-                return await asyncio.wrap_future(future)
-
-        return ask
-
-
-def _answer[R, T](work: Callable[[list[R]], list[T]], batch: list[tuple[R, Future[T]]]) -> None:
-    """A batch that fails is halved, so that only the request at fault gets the error."""
-    try:
-        results = work([request for request, _ in batch]) if batch else []
-    except Exception as error:
-        if len(batch) == 1:
-            return batch[0][1].set_exception(error)
-        for half in (batch[::2], batch[1::2]):
-            _answer(work, half)
-    else:
-        for (_, future), result in zip(batch, results, strict=True):
-            future.set_result(result)
+def _settle(future: asyncio.Future[Any], result: Any) -> None:
+    if not future.cancelled():
+        (future.set_exception if isinstance(result, Exception) else future.set_result)(result)
