@@ -133,7 +133,7 @@ def test_a_long_history_unfolds_and_its_text_stays_selected(page, trainer):
     for _ in range(2):
         with page.expect_response("**/page/user?*"):
             pass
-    assert page.evaluate("getSelection().toString()").strip() == earlier.inner_text() == "item-2, item-1, item-0"
+    assert page.evaluate("getSelection().toString()").strip() == earlier.inner_text() == "item-2 · item-1 · item-0"
 
 
 def test_users_text_stays_text_and_fits_a_phone(page, trainer):

@@ -45,7 +45,7 @@ function element(tag, ...children) {
 const withProperties = Object.assign;
 const row = (cells, tag = "td") => element("tr", ...cells.map((cell) => element(tag, ...[cell].flat())));
 const table = (titles, rows) => element("table", element("thead", row(titles, "th")), element("tbody", ...rows.map((cells) => row(cells))));
-const joined = (nodes) => nodes.flatMap((node, n) => (n ? [", ", node] : [node]));
+const joined = (nodes) => nodes.flatMap((node, n) => (n ? [" · ", node] : [node]));
 
 // What has not changed is left alone, so that text in it stays selected, and what was unfolded stays so.
 function show(parent, children) {
@@ -144,9 +144,9 @@ function watchesOf(known, watches, titles) {
 }
 
 function userView({ known, watches, items }, titles) {
-  const why = ({ because }) => (because.length ? ["most like ", ...joined(because.map((id) => link(id, titles)))] : ["chosen without any watch to go by"]);
+  const why = ({ because: [closest] }) => (closest ? ["most like ", element("q", link(closest, titles))] : ["chosen without any watch to go by"]);
   const cells = (item) => [described(item.item_id, titles, why(item)), percent(item.watch_probability), number(item.expected_watch_seconds, 1), number(item.score, 2)];
-  const list = table(["item, and the watches that it is like", "watch probability", "expected seconds", "retrieval score"], items.map(cells));
+  const list = table(["item, and the watch that it is most like", "watch probability", "expected seconds", "retrieval score"], items.map(cells));
   return [
     element("div", ...watchesOf(known, watches, titles)),
     element("h3", "Recommended now"),
