@@ -1,9 +1,11 @@
 """Chooses the format of a source's bytes. Files and topics both decode through here, and name no format themselves."""
 
+import copy
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO
 
 import numpy as np
@@ -27,6 +29,8 @@ BLOCK = 8 * 2**20  # About this many characters of a text file are decoded at on
 
 _MAGIC = {b"PAR1": "parquet", avro.MAGIC: "avro"}  # how the files of each binary format begin
 _JSON_START = re.compile(r"\{|\[\s*(\{|\]\s*$)")
+
+Deferred = Callable[[], DecodedBatch]  # It holds a block's bytes, and decodes them when it is called.
 
 
 def binary_format(content: IO[bytes]) -> str | None:
@@ -54,14 +58,16 @@ class Decoder:
         told = self._format or BINARY_SUFFIXES.get(suffix)
         return binary_format(content) or (None if told in ("csv", "json") else told)
 
-    def decode_file(self, content: pa.NativeFile, binary_format: str | None, suffix: str) -> Iterator[DecodedBatch]:
+    def decode_file(self, content: pa.NativeFile, binary_format: str | None, suffix: str) -> Iterator[Deferred]:
+        """Each block of the file. A binary format is decoded at once, as that is how its blocks are found."""
         if binary_format == "protobuf":
             raise InputError("Protobuf is read from topics only, as it has no standard file format")
-        if binary_format == "avro":
-            return avro.read_avro(content, self._projection)
-        return read_parquet(content) if binary_format else self._decode_text(content, suffix)
+        if not binary_format:
+            return self._decode_text(content, suffix)
+        batches = avro.read_avro(content, self._projection) if binary_format == "avro" else read_parquet(content)
+        return (partial(copy.copy, batch) for batch in batches)
 
-    def _decode_text(self, content: pa.NativeFile, suffix: str) -> Iterator[DecodedBatch]:
+    def _decode_text(self, content: pa.NativeFile, suffix: str) -> Iterator[Deferred]:
         try:
             file = io.TextIOWrapper(content, self._encoding, errors="surrogateescape")
         except LookupError as error:
@@ -73,23 +79,21 @@ class Decoder:
             blocks = _line_blocks(head, file, self._limit)
             yield from read_delimited(blocks, self._projection.includes, self._limit, self._columns, self._separator)
         elif is_one_per_line(start):
-            yield from self._decode_lines(_line_blocks(head, file, self._limit))
+            yield from (partial(self._decode_lines, *block) for block in _line_blocks(head, file, self._limit))
         else:
-            for objects, numbers in _numbered(split_objects(start, file.read, self._limit)):
-                yield self._parse(objects, numbers)
+            yield from (
+                partial(self._parse, *block) for block in _numbered(split_objects(start, file.read, self._limit))
+            )
 
-    def _decode_lines(self, blocks: Iterator[Block]) -> Iterator[DecodedBatch]:
-        for lines, numbers in blocks:
-            filled = list(map(bytes.strip, lines))
-            numbers = numbers[np.fromiter(map(bool, filled), bool, len(filled))] if b"" in filled else numbers
-            if not (lines := list(filter(None, filled))):
-                continue
-            batch = self._parse(lines, numbers)
-            if batch.errors:  # A line that is no object may be several.
-                split = [whole_objects(line) if row in batch.errors else [line] for row, line in enumerate(lines)]
-                if (objects := list(itertools.chain.from_iterable(split))) != lines:
-                    batch = self._parse(objects, numbers.repeat(list(map(len, split))))
-            yield batch
+    def _decode_lines(self, lines: list[bytes], numbers: Array) -> DecodedBatch:
+        filled = list(map(bytes.strip, lines))
+        numbers = numbers[np.fromiter(map(bool, filled), bool, len(filled))] if b"" in filled else numbers
+        batch = self._parse(lines := list(filter(None, filled)), numbers)
+        if batch.errors:  # A line that is no object may be several.
+            split = [whole_objects(line) if row in batch.errors else [line] for row, line in enumerate(lines)]
+            if (objects := list(itertools.chain.from_iterable(split))) != lines:
+                batch = self._parse(objects, numbers.repeat(list(map(len, split))))
+        return batch
 
     def _parse(self, objects: list[bytes], positions: Array) -> DecodedBatch:
         return parse_json(Payloads.of(objects), positions, self._projection, self._limit)

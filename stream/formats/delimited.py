@@ -1,10 +1,12 @@
 """Reads CSV and TSV as people save them. Every cell stays text; a broken row takes no neighbour with it."""
 
 import codecs
+import copy
 import csv
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -32,8 +34,11 @@ def read_delimited(
     limit: int,
     columns: Sequence[str] = (),
     separator: str | None = None,
-) -> Iterator[DecodedBatch]:
-    """Unless `columns` are given, the header is the line that has the most names for which `is_known` is true."""
+) -> Iterator[Callable[[], DecodedBatch]]:
+    """For each block, a function that gives its rows.
+
+    Unless `columns` are given, the header is the line that has the most names for which `is_known` is true.
+    """
     if (first := next(blocks, None)) is None:
         return
     csv.field_size_limit(max(csv.field_size_limit(), int(limit)))
@@ -51,10 +56,18 @@ def read_delimited(
         if count > 1:
             raise InputError(f"{count} columns are named {name!r}; rename or remove all but one")
     lines, numbers = first[0][at + 1 :], first[1][at + 1 :]
-    for following in itertools.chain(blocks, [None]):
-        stop = len(lines) - (MAX_CELL_LINES if following else 0)  # A quoted cell may go on in the next block.
+
+    def rows(lines: list[bytes], numbers: Array, stop: int) -> tuple[DecodedBatch, int]:
         batch, used = _read(lines, numbers, stop, _names(header), separator, limit)
-        yield _without_idle_rows(batch, header)
+        return _without_idle_rows(batch, header), used
+
+    for following in itertools.chain(blocks, [None]):
+        if b'"' in b"".join(lines):  # A quoted cell may go on in the next block, and only reading this one tells.
+            batch, used = rows(lines, numbers, len(lines) - (MAX_CELL_LINES if following else 0))
+            yield partial(copy.copy, batch)
+        else:
+            used = len(lines)
+            yield partial(lambda *block: rows(*block)[0], lines, numbers, used)
         if following:
             lines, numbers = lines[used:] + following[0], np.concatenate([numbers[used:], following[1]])
 

@@ -272,7 +272,7 @@ def test_what_is_appended_while_a_log_is_read_is_left_for_the_next_replay():
     with file.opened():
         saved("a.log", lines(0, 5))
         Path("a.log").rename("a.log.1")
-        assert pl.concat(file.events([]))["item_id"].to_list() == names(0, 3)
+        assert pl.concat(read() for read in file.blocks([]))["item_id"].to_list() == names(0, 3)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

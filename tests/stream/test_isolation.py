@@ -55,7 +55,7 @@ def table(text, delimiter=",", block=10**6, **rules):
     normaliser, lines = reader(live=False, **rules), text.replace("|", delimiter).encode().split(b"\n")
     numbers = np.arange(1, len(lines) + 1)
     blocks = ((lines[at : at + block], numbers[at : at + block]) for at in range(0, len(lines), block))
-    raws = [raw for raw in read_delimited(blocks, normaliser.projection.includes, 2**20) if len(raw.frame)]
+    raws = [raw for read in read_delimited(blocks, normaliser.projection.includes, 2**20) if len((raw := read()).frame)]
     normaliser.check_columns(raws[0].frame.columns)
     return pl.concat([normaliser.normalise(raw) for raw in raws], how="diagonal")
 

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from nextwatch.core.errors import InputError
+from nextwatch.core.team import Team
 from nextwatch.stream.schema import FILTERED, REJECTED
 from nextwatch.stream.screening.clock import Clock, timing_of
 from nextwatch.stream.screening.counts import MIN_DOUBTED, commonest, is_too_bad, nearly_all_bad
@@ -46,6 +47,18 @@ class Tally:
         """Whether most of it is too late, or its usual traffic reaches back to where events are too late."""
         usual = np.median([count for period, count in self.periods.items() if period >= 0] or [0])
         return self.late >= MIN_DOUBTED and (2 * self.late > self.judged or self.periods[-1] > STRAGGLERS * usual)
+
+
+def summed(team: Team, tallies: Sequence[Tally]) -> list[Tally]:
+    """From each rank's tallies of its share of the rows, those of the whole files."""
+    own = [(one.rejected, one.reason, one.judged, list(one.periods.items()), one.file.columns) for one in tallies]
+    wholes = []
+    for tally, *shares in zip(tallies, *team.all_gather(own), strict=True):
+        rejected, reasons, judged, periods, columns = zip(*shares, strict=True)
+        tally.file.columns = max(columns)  # Only a rank that has read the file's first block knows them.
+        all_periods = sum((Counter(dict(one)) for one in periods), Counter[int]())
+        wholes.append(Tally(tally.file, sum(judged), sum(rejected), all_periods, reasons[np.argmax(rejected)]))
+    return wholes
 
 
 def check(tallies: Sequence[Tally], settings: InputSettings, optional_maps: Collection[str]) -> None:

@@ -1,12 +1,13 @@
 """Opens a log file, and passes its bytes through the decoder and the normaliser a block at a time."""
 
 import contextlib
+import functools
 import io
 import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Buffer, Collection, Iterator
+from collections.abc import Buffer, Callable, Collection, Iterator
 from concurrent.futures import Executor, Future
 from pathlib import Path
 from urllib.parse import urlencode
@@ -16,7 +17,7 @@ import pyarrow as pa
 
 from nextwatch.core.errors import InputError
 from nextwatch.stream.formats.batch import DecodedBatch
-from nextwatch.stream.formats.decoder import Decoder
+from nextwatch.stream.formats.decoder import Decoder, Deferred
 from nextwatch.stream.formats.names import canonical
 from nextwatch.stream.normalise.normaliser import Normaliser
 from nextwatch.stream.normalise.values import read_text
@@ -88,23 +89,49 @@ class LogFile:
         return pa.CompressedInputStream(self.stored(), self.codec) if self.codec else self.stored()
 
     def batches(self) -> Iterator[DecodedBatch]:
-        content = (
-            self._file if self.binary_format == "parquet" and not self.codec else self.content()
-        )  # `_file` can seek.
-        for batch in self._decoder.decode_file(content, self.binary_format, suffix(self.path)):
-            batch.frame = self._with_folders(batch.frame)
-            yield batch
+        return map(self._decoded, self._undecoded())
 
-    def events(self, optional_maps: Collection[str]) -> Iterator[pl.DataFrame]:
+    def blocks(self, optional_maps: Collection[str]) -> Iterator[Callable[[], pl.DataFrame]]:
+        """For each block of the file, a function that gives its events. It may be called later, or not at all.
+
+        The first block is always read before another, since the normaliser learns from it how the file is written.
+        """
+
         with self.named_in_errors():
-            for number, batch in enumerate(self.batches()):
-                if number == 0 and batch.keys is not None:  # With no header, the fields are checked row by row.
-                    self.columns = [*batch.keys, *self._from_folders] or ["none"]
-                elif number == 0:
-                    self.check_header(batch.frame.columns, optional_maps)
-                    self._mention_unused(batch.frame.columns)
-                if len(batch.frame):
-                    yield self.normaliser.normalise(batch)
+            undecoded = self._undecoded()
+            if head := next(undecoded, None):
+                yield (first := functools.cache(lambda: self._events(head, optional_maps)))
+                yield from (functools.partial(self._events_after, first, decode) for decode in undecoded)
+
+    def _events_after(self, first: Callable[[], pl.DataFrame], decode: Deferred) -> pl.DataFrame:
+        first()
+        return self._events(decode)
+
+    def _events(self, decode: Deferred, optional_maps: Collection[str] | None = None) -> pl.DataFrame:
+        """`optional_maps` is given for the first block, whose fields are then checked."""
+        with self.named_in_errors():
+            batch = self._decoded(decode)
+            if optional_maps is not None:
+                self._check_fields(batch, optional_maps)
+            return self.normaliser.normalise(batch) if len(batch.frame) else pl.DataFrame()
+
+    def _undecoded(self) -> Iterator[Deferred]:
+        can_seek = self.binary_format == "parquet" and not self.codec
+        return self._decoder.decode_file(
+            self._file if can_seek else self.content(), self.binary_format, suffix(self.path)
+        )
+
+    def _decoded(self, decode: Deferred) -> DecodedBatch:
+        batch = decode()
+        batch.frame = self._with_folders(batch.frame)
+        return batch
+
+    def _check_fields(self, first: DecodedBatch, optional_maps: Collection[str]) -> None:
+        if first.keys is not None:  # With no header, the fields are checked row by row.
+            self.columns = [*first.keys, *self._from_folders] or ["none"]
+        else:
+            self.check_header(first.frame.columns, optional_maps)
+            self._mention_unused(first.frame.columns)
 
     def _with_folders(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Add the columns of the partition. A row's own value takes precedence over its folder's."""
