@@ -24,6 +24,7 @@ import numba
 import numpy as np
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 KEPT = 2  # versions of each module's code, so that an old and a new install can share a folder
@@ -39,7 +40,7 @@ class CodeCache(NullCache):  # type: ignore[misc]
         self._folders = [root / function.__module__ / _version(function.__module__) for root in _roots()]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        rtsys.initialize(context)  # numba's own cache also imports all that compiling needs, which takes far longer.
         for folder in self._folders:
             path = folder / self._file_name(signature, context.codegen())
             with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), path.open("rb") as file:

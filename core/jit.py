@@ -1,11 +1,14 @@
 """The decorators that compile hot loops with numba, and two processor instructions that numba lacks."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numba
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -37,9 +40,33 @@ def _cached[F: Callable[..., Any]](function: F, **options: Any) -> F:
     return cast(F, compiled)
 
 
+class _OnlyLinked(JITCodeLibrary):  # type: ignore[misc]
+    """The LLVM code of an inner function. Each kernel that calls it copies it, and optimises and compiles the whole.
+
+    numba would also do that for each inner function by itself, which takes long and gives code that nothing runs.
+    """
+
+    codegen = SimpleNamespace(set_env=lambda name, environment: None)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        return 0
+
+
+class _InnerCompiler(Compiler):  # type: ignore[misc]
+    def __init__(self, typing: Any, target: Any, library: None, *rest: Any) -> None:
+        super().__init__(typing, target, _OnlyLinked(target.codegen(), "inner"), *rest)
+
+
 def inner[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that only kernels call. Calling it from Python crashes the process."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(F, numba.njit(no_cpython_wrapper=True, pipeline_class=_InnerCompiler, **_OPTIONS)(function))
 
 
 def inlined[F: Callable[..., Any]](function: F) -> F:

@@ -1,5 +1,6 @@
 """A streaming trainer for YouTube-style recommenders."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -17,4 +18,10 @@ def __getattr__(name: str) -> Any:
     """Import on first use: torch takes seconds to load, and `nextwatch --help` must not wait for it."""
     if name not in __all__:
         raise AttributeError(f"module 'nextwatch' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"nextwatch.{_HOMES.get(name, 'core.errors')}"), name)
+    was_enabled = gc.isenabled()
+    gc.disable()  # Imports make many objects and no garbage, and the collector would search them again and again.
+    try:
+        return getattr(importlib.import_module(f"nextwatch.{_HOMES.get(name, 'core.errors')}"), name)
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
 import contextlib
+import gc
 import importlib.metadata
 import inspect
 import json
@@ -400,6 +402,7 @@ def simulate(
 def main() -> None:
     # Unless a command has its own way to stop, SIGTERM unwinds it as Ctrl-C does, so no half-written file is left.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    atexit.register(gc.freeze)  # Otherwise the exit takes a second, to collect all that torch and numba have made.
     try:
         app(prog_name="nextwatch")
     except (NextwatchError, OSError) as error:
