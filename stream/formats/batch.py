@@ -73,6 +73,7 @@ class DecodedBatch:
     has_field: Callable[[str], Array] | None = None  # If rows can omit a field: which rows have it, even as a null.
     keys: list[str] | None = None  # If there is no header: all the names seen. The next batch may have others.
     decimal_point: bool = False  # The format writes its own numbers with a point, whatever the locale.
+    implicit: Collection[str] = ()  # the columns in which a zero may be a value that was never set, as in proto3
 
     def text_of(self, row: int) -> bytes:
         if self.texts:

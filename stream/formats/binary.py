@@ -68,6 +68,7 @@ class BinaryReader:
                 if SCHEMA in projection.fields:
                     fields.setdefault(SCHEMA, pl.repeat(record.name, len(at), eager=True))
                 batch = table_batch(fields, origins, list(record.parts))
+                batch.implicit = [name for name, part in record.parts.items() if part.omits_zero]
                 for row, error in unreadable.items():
                     batch.errors |= dict.fromkeys(range(*np.searchsorted(origins, [row, row + 1])), error)
                 yield batch

@@ -136,6 +136,7 @@ class Normaliser:
         read = {name: forget if name == "forget" else self._fields.read(name, columns, checks) for name in self._kinds}
         fields = {name: column for name, column in read.items() if column is not None}
         kinds = np.where(is_forget, np.uint8(USER), self._types(fields, checks))
+        self._drop_unset(fields, kinds, Spellings(batch.implicit))
         self._check(fields, kinds, checks)
         if is_forget.any():
             self._keep_forgets(fields, checks)
@@ -149,6 +150,14 @@ class Normaliser:
             self._mapping_check.observe(columns, checks.fates)
         frame = pl.DataFrame(fields | {"_fate": pl.Series(checks.fates)} | checks.error_columns(self._table))
         return frame.with_columns(_source=pl.lit(self.name, pl.Categorical), _catalogue=self.catalogue)
+
+    def _drop_unset(self, fields: dict[str, pl.Series], kinds: Array, implicit: Spellings) -> None:
+        """Where all events share one proto3 message, each has a zero in every field that was meant for another type."""
+        for field in ("available", "duration_seconds", "published_at", "age"):
+            if field in fields and implicit.of(self._origin(field) or ""):
+                column = fields[field]
+                is_set = column | pl.Series(kinds == ITEM) if field == "available" else column != 0
+                fields[field] = values.where(is_set, column)
 
     def _keep_forgets(self, fields: dict[str, pl.Series], checks: Validation) -> None:
         """Accept each `forget` that has a user, whatever else is wrong. Without a valid time, it dates from now."""

@@ -10,11 +10,14 @@ from pathlib import Path
 import pytest
 from google.protobuf.message import DecodeError
 
+from harness.helpers import START, configured
 from harness.registry import proto_classes
 from nextwatch.stream.formats.batch import Payloads, Projection
 from nextwatch.stream.formats.binary import BadSchema
 from nextwatch.stream.formats.protobuf_schema import ProtobufFile
 from nextwatch.stream.formats.spans import Spans
+from nextwatch.stream.normalise.normaliser import Normaliser
+from nextwatch.stream.settings import SourceSettings
 
 NUMBERS = {
     "bool": [False, True],
@@ -247,3 +250,21 @@ def test_a_wrong_schema_is_explained_and_a_reference_is_never_written_outside_it
         with pytest.raises(BadSchema, match="a reference cannot be named"):
             ProtobufFile.registered(PROTO2, {name: PROTO2})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("label", "on_impression"), [("", None), ("optional", False)])
+def test_a_zero_that_may_never_have_been_set_says_nothing_of_the_item(label, on_impression):
+    classes, file = compiled(
+        'syntax = "proto3"; message Event { string type = 1; int64 ts = 2; string user_id = 3; string item_id = 4; '
+        f"{label} bool available = 5; int32 duration_seconds = 6; int64 published_at = 7; int32 age = 8; }}"
+    )
+    sent = [{"type": "impression"}, {"type": "item"}, {"type": "watch", "available": True, "age": 30}]
+    common = {"ts": START, "user_id": "u", "item_id": "a", "available": False}
+    messages = Payloads.of([classes("Event")(**common | one).SerializeToString() for one in sent])
+    rules = Normaliser(configured(), "topic", SourceSettings(), live=True)
+    [batch] = file.by_name("Event").read(Spans.of(messages), rules.projection)
+    assert rules.normalise(batch).select("available", "duration_seconds", "published_at", "age").rows() == [
+        (on_impression, None, None, None),
+        (False, None, None, None),
+        (True, None, None, 30),
+    ]
