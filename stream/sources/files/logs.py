@@ -160,8 +160,8 @@ class LogFile:
         unused = [name for name in columns if not self._is_used(name)]
         if unused and self.normaliser.reads_only_watches(columns):
             log.warning(
-                "%s has no `type` or `watched`, so every row counts as a watch. If one of %s says whether it was, "
-                "give --map watched=COLUMN, and train in a new directory.",
+                "%s has no `type` or `watched`, so every row counts as a watch. If another column says whether it was, "
+                "give --map watched=COLUMN, and train in a new directory. The unused columns are: %s.",
                 *(self.path, ", ".join(unused)),
             )
 
