@@ -19,6 +19,11 @@ class Due(NamedTuple):
     event: int  # that of its last sample
 
 
+def is_busy(batch: Rows) -> bool:
+    """By most of its samples, as one that was delayed tells of an earlier time."""
+    return bool(2 * np.count_nonzero(batch.head["busy"]) > batch.size)
+
+
 class Batcher(Stateful):
     """Buffers samples until there are `batch_size` of them, or the oldest has waited `max_wait` in stream time.
 
@@ -30,7 +35,8 @@ class Batcher(Stateful):
 
     def __init__(self, empty: Rows, settings: ModelSettings, forget: Callable[[Array], None]) -> None:
         self._pending, self._forget = SampleQueue("at", **empty._asdict()), forget
-        self._size, self._wait = settings.batch_size, micros(settings.max_wait)
+        self.sizes = settings.batch_size, max(settings.batch_size, settings.busy_batch_size)
+        self._wait = micros(settings.max_wait)
 
     def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
         state = super().combine(selected, resharding)
@@ -42,17 +48,18 @@ class Batcher(Stateful):
         """Each batch that is due by `now`."""
         self._pending.push(*samples)
         while len(self._pending):
-            batch = Rows(*self._pending.live()).between(0, self._size)
+            pending = Rows(*self._pending.live())
+            batch = pending.between(0, full := self.sizes[bool(pending.head["busy"][0])])
             released, events = batch.head["at"], batch.head["event"]
             start, deadline = int(released[0]), int(released[0]) + self._wait
             # A batch also ends where the watermark has gone back.
             size = int(np.append((start <= released) & (released < deadline), False).argmin())
             batch = self._without_forgotten(batch.between(0, size))
-            if size == len(self._pending) < self._size and start <= now < deadline and not flush:
+            if size == len(self._pending) < full and start <= now < deadline and not flush:
                 return
             self._pending.drop(size)
             if batch.size:
-                yield batch, Due(int(released[-1]) if size == self._size else min(deadline, now), int(events[size - 1]))
+                yield batch, Due(int(released[-1]) if size == full else min(deadline, now), int(events[size - 1]))
 
     def _without_forgotten(self, rows: Rows) -> Rows:
         """Forgotten users' rows are also blanked in the buffer itself, so that no checkpoint holds them."""

@@ -16,6 +16,7 @@ Spans = dict[str, Span]
 
 class ModelSettings(Settings):
     table: ClassVar[str]  # its name in the settings
+    busy_batch_size: ClassVar[int] = 1  # the least, on a busy stream
 
     module: str | None = None
     layers: list[Width] = Field([256, 128, 64], min_length=1, max_length=16)
@@ -25,6 +26,7 @@ class ModelSettings(Settings):
     embedding_rate: float = Field(0.05, gt=0)
     min_count: int = Field(2, ge=1, le=100)
     mixed_precision: bool = True
+    rehearsal: float | None = Field(None, ge=0, le=100)
 
     @property
     def outputs(self) -> int:
@@ -38,7 +40,6 @@ class RetrievalSettings(ModelSettings):
     dimension: Width = 64
     token_dimension: Width = 16
     learning_rate: float = Field(0.0006, gt=0)
-    rehearsal: float | None = Field(None, ge=0, le=100)
     rehearsal_size: int | None = Field(None, ge=1)
     rehearse_embeddings: bool | None = None
     example_age: bool = True
@@ -51,10 +52,10 @@ class RetrievalSettings(ModelSettings):
 
 class RankerSettings(ModelSettings):
     table = "ranker"
+    busy_batch_size = 1024  # Its samples have waited for a window already, so another second does not matter.
 
     dimension: Width = 8
     learning_rate: float = Field(0.0004, gt=0)
-    rehearsal: float = Field(1, ge=0, le=100)
     rehearsal_size: int = Field(131072, ge=1)
     loss: Literal["corrected", "paper"] = "corrected"
     _actions: list[str] = PrivateAttr([])

@@ -56,6 +56,7 @@ class ModelTrainer(Stateful, ABC):
 
     def clear_rehearsal(self) -> None:
         self._replay.drop(len(self._replay))
+        self._replay.reserve(0)  # This gives its memory back.
 
     def _usable(self, samples: Rows) -> Rows:
         return samples
@@ -66,7 +67,7 @@ class ModelTrainer(Stateful, ABC):
         self._served.set_buffers(self._network.buffers())
 
     def _precision(self, size: int) -> torch.autocast:
-        return mixed_precision(self.settings.mixed_precision and size == self.settings.batch_size)
+        return mixed_precision(self.settings.mixed_precision and size in self._batcher.sizes)
 
     @abstractmethod
     def _learn_batch(self, batch: Rows, now: int, random: np.random.Generator) -> None: ...

@@ -1,8 +1,10 @@
 """The model that is served, and the learner that trains it."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from nextwatch.stream.join.output import SHOWN
 from nextwatch.stream.pipeline import Samples
 
 QUERY_BLOCK = 96  # for `Network.predict`, so that training gets the same result however the stream is cut
+THREADS_ABOVE = 512  # outputs of the join. For fewer, a thread costs more than it saves.
 
 
 class Model(Stateful):
@@ -60,22 +63,21 @@ class _TowerScores:
     """Scores each new impression with the towers as they were when it was shown, before they learned of its watch."""
 
     def __init__(self, towers: Towers, samples: Samples) -> None:
-        self._towers, self._samples, self._done = towers, samples, 0
+        self._towers, self.samples, self._done = towers, samples, 0
         self._events = samples.shown.head["event"].copy()
         shown = samples.outputs["event"][samples.outputs["kind"] == SHOWN]
         self._times = np.maximum.accumulate(samples.events["now"][shown])
-        self._scores = np.zeros((samples.shown.size, len(towers.layout.tower_scores)), np.float32)
+        self.scores = np.zeros((samples.shown.size, len(towers.layout.tower_scores)), np.float32)
 
     def catch_up(self, due: Due) -> None:
         """Call before each step of the towers."""
         self._score(int(max(self._events.searchsorted(due.event, "right"), self._times.searchsorted(due.time))))
 
     def finish(self) -> None:
-        self._score(len(self._scores))
-        self._samples.set_tower_scores(self._scores)
+        self._score(len(self.scores))
 
     def _score(self, stop: int) -> None:
-        samples = self._samples
+        samples = self.samples
         while (start := self._done) < stop:
             first = samples.query_of[start]
             self._done = end = min(int(samples.query_of.searchsorted(first + QUERY_BLOCK)), stop)
@@ -84,7 +86,7 @@ class _TowerScores:
                 samples.shown.between(start, end),
             )
             vectors = self._towers.query_vectors(queries, QUERY_BLOCK)
-            self._scores[start:end] = self._towers.scores(pairs, vectors, samples.query_of[start:end] - first)
+            self.scores[start:end] = self._towers.scores(pairs, vectors, samples.query_of[start:end] - first)
 
 
 class Learner(Stateful):
@@ -100,35 +102,40 @@ class Learner(Stateful):
     def learn(
         self, stream: Iterable[Samples], before: Callable[[Samples], None] = lambda samples: None, flush: bool = False
     ) -> None:
-        """Train on each part of the stream in turn. The ranker has most to do, so it gets a thread of its own.
+        """Train on each part of the stream in turn. `before` is called for each, while no model is training.
 
-        It needs the towers' scores, so it runs one part behind them. `before` is called while neither is training.
-        Another thread shares the towers' rehearsal, which is most of the work on a quiet stream.
+        Three parts are under way at once: while this thread takes one from the stream, the towers learn the one before
+        it, and the ranker, which needs their scores, the one before that. A fourth thread shares the towers' rehearsal,
+        which is most of the work on a quiet stream.
         """
         threads = max(self._threads // 2, 1)
         with (
             threads_at(threads),
-            ThreadPoolExecutor(1, "ranker", torch.set_num_threads, (threads,)) as worker,
             self.towers.second_thread() if self._threads > 1 else contextlib.nullcontext(),
+            ThreadPoolExecutor(2, "learner", torch.set_num_threads, (threads,)) as workers,
         ):
-            ranking: Future[None] | None = None
-            scored: Samples | None = None
-            for samples in stream:
-                if ranking:
-                    ranking.result()
-                before(samples)
-                if scored and self._threads > 1 and scored.impressions.size > self.ranker.settings.batch_size:
-                    ranking = worker.submit(self.ranker.learn, scored.impressions, scored.now, flush)
-                elif scored:
-                    self.ranker.learn(scored.impressions, scored.now, flush)
-                scores = _TowerScores(self._model.towers, samples)
-                self.towers.learn(samples.watches, samples.now, flush, scores.catch_up)
-                scores.finish()
-                scored = samples
-            if ranking:
-                ranking.result()
-            if scored:
-                self.ranker.learn(scored.impressions, scored.now, flush)
+            running: list[Future[None]] = []
+            last: _TowerScores | None = None
+            for samples in itertools.chain(stream, [None]):
+                while running:
+                    running.pop().result()
+                jobs = []
+                if last:
+                    last.samples.set_tower_scores(last.scores, samples)
+                    jobs.append(partial(self.ranker.learn, last.samples.impressions, last.samples.now, flush))
+                if samples:
+                    before(samples)
+                    last = _TowerScores(self._model.towers, samples)
+                    jobs.append(partial(self._learn_towers, last, flush))
+                if self._threads > 1 and samples and len(samples.outputs) > THREADS_ABOVE:
+                    running = [workers.submit(job) for job in jobs]
+                else:
+                    for job in jobs:
+                        job()
+
+    def _learn_towers(self, scores: _TowerScores, flush: bool) -> None:
+        self.towers.learn(scores.samples.watches, scores.samples.now, flush, scores.catch_up)
+        scores.finish()
 
     @property
     def batches(self) -> int:

@@ -52,9 +52,9 @@ class Samples(NamedTuple):
     query_of: Array  # for each of `shown`, its row of `queries`
     pending: PendingSamples
 
-    def set_tower_scores(self, scores: Array) -> None:
-        """Fill in the features of `shown` that come from the towers. Call it before the pipeline takes more events."""
-        self.pending.set_tower_scores(self.shown, scores, self.impressions)
+    def set_tower_scores(self, scores: Array, following: Samples | None) -> None:
+        """Fill in the features of `shown` that come from the towers. The pipeline may be one stride further on."""
+        self.pending.set_tower_scores(self.shown, scores, [part.impressions for part in (self, following) if part])
 
 
 class Pipeline(Stateful):

@@ -58,7 +58,7 @@ class SamplingSettings(Settings):
     """Which impressions become training samples, and with what weight."""
 
     conflict: Literal["keep_positive", "drop_both"] = "keep_positive"
-    negative_ratio: float = Field(8, gt=0)
+    negative_ratio: float | None = Field(None, gt=0)
     user_negative_ratio: float = Field(float("inf"), gt=0)
     idle_user_keep: float = Field(1, ge=0, le=1)
     watching_users_only: bool = False

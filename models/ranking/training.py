@@ -10,6 +10,7 @@ from torch import Tensor
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows, SampleQueue, sample_axes
 from nextwatch.core.state import FeatureAxis, Scope, record, stored
+from nextwatch.models.batching import is_busy
 from nextwatch.models.layers.devices import to_host
 from nextwatch.models.layers.embeddings import EmbeddingTrainer
 from nextwatch.models.losses import logistic_loss, watch_time_loss
@@ -85,8 +86,11 @@ class RankerTrainer(ModelTrainer):
         return samples.take(np.flatnonzero(~(samples.head["unheard"] | samples.head["early"])))
 
     def _learn_batch(self, batch: Rows, now: int, random: np.random.Generator) -> None:
-        self._credit += self._ranker.settings.rehearsal * batch.size
-        self._learn_fresh(batch, random)
+        passes = float(not is_busy(batch)) if self.settings.rehearsal is None else self.settings.rehearsal
+        self._credit += passes * batch.size
+        if not passes:
+            self.clear_rehearsal()
+        self._learn_fresh(batch, random, remember=passes > 0)
         while self._credit >= self.settings.batch_size and len(self._replay):
             self._step(*self._rehearsed(self.settings.batch_size, random))
 
@@ -96,7 +100,7 @@ class RankerTrainer(ModelTrainer):
         theirs = np.isin(head["user"], users)
         inputs[theirs] = labels[theirs] = biases[theirs] = head["user"][theirs] = 0
 
-    def _learn_fresh(self, batch: Rows, random: np.random.Generator) -> None:
+    def _learn_fresh(self, batch: Rows, random: np.random.Generator, remember: bool) -> None:
         ranker, head = self._ranker, batch.head
         new, acted = ~head["late"], _action_bits(head, len(self._actions))
         labels = _labels(head, acted)
@@ -113,9 +117,9 @@ class RankerTrainer(ModelTrainer):
             taken = head["audit"] @ acted
             ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1], taken, int(head["at"][-1]))
         # A partial batch is filled up with rehearsed samples.
-        spare = min(self.settings.batch_size - batch.size, int(self._credit), len(self._replay))
-        fresh = [self._network.tensor(array) for array in (inputs, labels, biases)]
-        filled = [torch.cat(pair) for pair in zip(fresh, self._rehearsed(spare, random), strict=True)]
+        filled = fresh = [self._network.tensor(array) for array in (inputs, labels, biases)]
+        if (spare := min(self.settings.batch_size - batch.size, int(self._credit), len(self._replay))) > 0:
+            filled = [torch.cat(pair) for pair in zip(fresh, self._rehearsed(spare, random), strict=True)]
         gradients = self._step(filled[0].requires_grad_(), filled[1], filled[2].requires_grad_())
         if gradients is None:
             labels[:] = 0
@@ -123,7 +127,7 @@ class RankerTrainer(ModelTrainer):
             self._embeddings.update(lookup, gradients[0])
             self._position.trainer.update(positions, gradients[1])
             ranker.samples += int(np.count_nonzero(head["weight"][new]))
-        if ranker.settings.rehearsal:
+        if remember:
             self._remember(batch, to_host(fresh[0].half()), labels, biases)
 
     def _remember(self, batch: Rows, inputs: Array, labels: Array, biases: Array) -> None:

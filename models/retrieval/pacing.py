@@ -18,7 +18,7 @@ _WINDOW = 8192  # The newest watches, which stand for the present.
 
 
 class Pacer(Stateful):
-    """Watches are rehearsed many times only while all three of these hold:
+    """On a busy stream, watches are not rehearsed. They are rehearsed many times only while all of these hold:
 
     - They are scarce. A token bucket that fills with stream time pays for the passes.
     - The towers generalise: their gain on rehearsed watches is not far above that on new ones. A gain is how much
@@ -51,10 +51,12 @@ class Pacer(Stateful):
         drift = 1 - float(np.fmin(popularity / rehearsed.head["popularity"], 1).mean())
         self._drift += _share(rehearsed.size) * (drift - self._drift)
 
-    def passes(self, watches: int, now: int) -> float:
+    def passes(self, watches: int, now: int, busy: bool) -> float:
         """How many older watches to rehearse for each of these new ones."""
         if self._settings.rehearsal is not None:
             return self._settings.rehearsal
+        if busy:
+            return 0
         elapsed = 0 if self._filled_at == NO_TIME else max(now - self._filled_at, 0) / SECOND
         self._tokens, self._filled_at = min(self._tokens + ALLOWANCE * elapsed, SAVED_UP), now
         if self._rehearsed_gain - self._new_gain > MAX_GAP or self._drift > MAX_DRIFT:
@@ -69,6 +71,8 @@ class Pacer(Stateful):
 
     def buffer_size(self, held: int, passes: float) -> int:
         """Many passes over a short buffer would overfit it. So it grows with those, and otherwise saves the memory."""
+        if not passes:
+            return 0
         return self._settings.rehearsal_size or (LONG_BUFFER if passes >= MANY_PASSES else max(held, SHORT_BUFFER))
 
 

@@ -16,6 +16,7 @@ from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows, SampleQueue, sample_axes
 from nextwatch.core.settings import SECOND
 from nextwatch.core.state import FeatureAxis, Scope, stored
+from nextwatch.models.batching import is_busy
 from nextwatch.models.layers.embeddings import EmbeddingTrainer, Lookup
 from nextwatch.models.layers.optimiser import Gradients
 from nextwatch.models.losses import MASKED, sampled_softmax
@@ -100,9 +101,9 @@ class TowerTrainer(ModelTrainer):
         self._history.admit(batch.keys[:, 0])
         self._tokens.admit(np.hstack([batch.keys[:, start:stop] for start, stop in towers.token_spans.values()]))
         towers.quantiles.observe(batch.values, random)
-        passes, held = self._pacer.passes(batch.size, now), len(self._replay)
+        passes, held = self._pacer.passes(batch.size, now, is_busy(batch)), len(self._replay)
         self._replay.push(*batch)
-        self._replay.drop(len(self._replay) - max(self._pacer.buffer_size(held, passes), size))
+        self._replay.drop(len(self._replay) - max(self._pacer.buffer_size(held, passes), size, NEGATIVES))
 
         watches = Rows(*self._replay.live())
         steps, self._credit = divmod(self._credit + passes * batch.size, size)

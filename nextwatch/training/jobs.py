@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from nextwatch.core.allocator import trim_heap
 from nextwatch.core.schedule import Schedule
 from nextwatch.storage.status import Status, write_status
 from nextwatch.training.erasure import COPIES
@@ -13,7 +14,7 @@ from nextwatch.training.policy import BATCH_SHARE
 if TYPE_CHECKING:
     from nextwatch.training.trainer import Trainer
 
-REPORT_EVERY, INDEX_EVERY, ERASE_EVERY = 1, 1, 60  # seconds
+REPORT_EVERY, INDEX_EVERY, ERASE_EVERY, TRIM_EVERY = 1, 1, 60, 5  # seconds
 
 
 class Jobs:
@@ -29,6 +30,7 @@ class Jobs:
         self._indexing = Schedule(INDEX_EVERY)
         self._checkpointing = Schedule(config.checkpoint.every, team=team)
         self._erasing = Schedule(ERASE_EVERY, team=team)
+        self._trimming = Schedule(TRIM_EVERY, share=0.01)
         self._reporting = Schedule(REPORT_EVERY, team=team)
         self.get_status: Callable[[], Status] = trainer.status  # The daemon's has more figures.
         self.reported: Status = {}
@@ -49,6 +51,7 @@ class Jobs:
                 self._checkpointing.run_if_due(lambda: trainer.checkpoint(wait=False))
             self._erasing.run_if_due(self._erase)
         self._reporting.run_if_due(self.report)
+        self._trimming.run_if_due(trim_heap)
 
     def after_feed(self, events: pl.DataFrame) -> None:
         """Publish too, as no other feed may follow for a long time. A withdrawal or a forget is never put off."""

@@ -33,7 +33,7 @@ from nextwatch.training.policy import BatchPolicy
 from nextwatch.training.publisher import Publisher
 from nextwatch.training.reporting import status_of, summed
 
-STRIDE = 4096  # events that go through the pipeline while the ranker learns the ones before
+STRIDE = 4096  # events that go through the pipeline while the models learn the ones before
 
 
 class Trainer:

@@ -45,6 +45,7 @@ IMPRESSION_SAMPLE = record(
     early=np.bool_,  # its video may still be playing, so the ranker waits; see stream/join/delayed.py
     delayed=np.bool_,  # it stands for its early rows, once the wait is over
     unheard=np.bool_,  # its watch may have been lost in an outage
+    busy=np.bool_,  # see stream/sampling/sampler.py
     forget=np.bool_,  # not a sample, but a notice that this user is to be forgotten
 )
 WATCH_SAMPLE = record(
@@ -53,6 +54,7 @@ WATCH_SAMPLE = record(
     at=np.int64,
     user=np.int64,
     chosen=np.int64,  # when its impression was shown, or else `ts`
+    busy=np.bool_,  # see stream/sampling/sampler.py
     repeat=np.bool_,  # an action has changed the weight of a watch that had its sample before
     forget=np.bool_,  # not a sample, but a notice that this user is to be forgotten
     item_age=np.float32,  # seconds since the item was published, or else first seen

@@ -7,7 +7,7 @@ import numpy as np
 
 from nextwatch.core.changes import Changes, differing, gather, log_change, new_log
 from nextwatch.core.jit import Array, Record, inner, kernel, prefetch
-from nextwatch.core.keyed import KeyedTable, Keys, claim, find, release, stale_row, touch
+from nextwatch.core.keyed import KeyedTable, Keys, claim, find, release, touch
 from nextwatch.core.rows import regrown, scatter
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import FeatureAxis, Resharding, Scope, State, Stateful, nest, record, stored, unnest
@@ -43,6 +43,7 @@ ENTRY = record(
 PAGE_KEYS = PAGE * ENTRY.itemsize // 8  # so many bare keys fit in a page
 MERGE_PAGES = 16  # A merge frees pages as it takes them, but may be so many ahead.
 HEAD = record(updated=np.int64, newest=(np.int32, HISTORIES), length=(np.int32, HISTORIES))
+_EVICTION_SAMPLE = 16  # users
 _POOL = record(used=np.int64, limit=np.int64, free=np.int64)  # Page 0 stands for "none".
 
 
@@ -61,7 +62,7 @@ class UserArrays(NamedTuple):
 
 
 class Users(Stateful):
-    """The users' part of the feature store, bounded by evicting those who have been idle longest.
+    """The users' part of the feature store, bounded by evicting what it has of those who have been idle longest.
 
     `table` has a row for each user: the profile's categories `tokens` int64[users, slots], its `numbers`
     float32[users, numbers], the sums of its `outcomes` float32[users, sums, 2 + actions], and `heads`, which give
@@ -98,7 +99,8 @@ class Users(Stateful):
         used = int(self._pool["used"][0])
         self._pool["limit"] = limit = max(self._page_limit, used)
         if min(used + entries, limit) > len(self._older):
-            capacity = min((used + entries) * 3 // 2, limit)
+            # Pages take no memory until they are used, whereas a late copy would double what they take.
+            capacity = limit if used + entries > limit // 16 else 2 * (used + entries)
             self._pages, self._older = (regrown(array, capacity, 0, used) for array in (self._pages, self._older))
         columns = self.table["heads"], self.table["tokens"], self.table["numbers"], self.table["outcomes"]
         pages = self._pages, self._pages.view(np.int64), self._older, self._pool
@@ -264,16 +266,48 @@ def _shorten(users: UserArrays, head: Record, kind: int, page_size: int) -> int:
 def _new_page(users: UserArrays, row: int) -> int:
     pool = users.pool[0]
     while not pool.free and pool.used >= pool.limit:
-        victim = stale_row(users.keys)
-        if victim != row:
-            _erase(users, victim)
-        touch(users.keys, victim)  # so that `stale_row` finds someone else next time
+        _evict(users, row)
     page = pool.free or pool.used
     if pool.free:
         pool.free = users.older[page]
     else:
         pool.used += 1
     return page  # type: ignore[no-any-return]
+
+
+@inner
+def _evict(users: UserArrays, spared: int) -> None:
+    """Free some pages. Of the next few users who have any, the idlest who has impressions loses those.
+
+    Only if none has impressions is the idlest erased. Successive calls go round the whole table.
+    """
+    meta, owners, sampled, victim, shown = users.keys.meta[0], users.keys.owners, 0, -1, False
+    for _ in range(meta.count):
+        row, meta.hand = meta.hand, (meta.hand + 1) % meta.count
+        lengths = users.heads[row].length
+        if row != spared and lengths.any():
+            has_impressions, sampled = lengths[IMPRESSIONS] > 0, sampled + 1
+            if victim < 0 or (not has_impressions, owners[row].used) < (not shown, owners[victim].used):
+                victim, shown = row, has_impressions
+            if sampled == _EVICTION_SAMPLE:
+                break
+    if shown:
+        _drop_impressions(users, victim)
+    else:
+        _erase(users, victim)
+    log_change(users.keys.log, victim)
+
+
+@inner
+def _drop_impressions(users: UserArrays, row: int) -> None:
+    """They take most of the room, and say least of a user. The watches then count as having had no impression."""
+    _free_from(users, _detach(users.heads[row], IMPRESSIONS))
+    page = users.heads[row].newest[WATCHES]
+    while page:
+        for entry in users.pages[page]:
+            entry.watches = 0
+        log_change(users.log, page)
+        page = users.older[page]
 
 
 @inner

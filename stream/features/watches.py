@@ -59,7 +59,7 @@ def _fill_head(sample: Record, output: Record, event: Record, item: Record) -> N
     sample.item_age = (sample.chosen - (item.published or item.arrived)) / SECOND
     gain = action_factor(output.action_weight) * (not output.hidden)
     gain -= action_factor(output.earlier_action_weight) * (sample.repeat and not output.earlier_hidden)
-    sample.event = output.event
+    sample.event, sample.busy = output.event, output.busy
     sample.emphasis = gain * (output.scene_weight * output.damping) * output.weight
 
 

@@ -50,4 +50,5 @@ OUTPUT = record(
     weight=np.float32,  # 1 / the chance that it is trained on; 0 if it is not
     audit=np.float32,  # 1 / the chance that it is trained on or drawn for calibration; 0 if neither
     damping=np.float32,  # below 1 for an abnormally active user
+    busy=np.bool_,  # its model gets so many watches that it need not make the most of each
 )

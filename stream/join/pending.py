@@ -60,14 +60,15 @@ class PendingSamples(Stateful):
         repeats = Rows(*self._repeats.live())
         repeats.anonymise(self._forgotten.among(repeats.head))
 
-    def set_tower_scores(self, shown: Rows, scores: Array, released: Rows) -> None:
-        """Write `scores` [shown, scores] into the newest samples, `shown`, and their copies here and in `released`."""
+    def set_tower_scores(self, shown: Rows, scores: Array, released: Sequence[Rows]) -> None:
+        """Write `scores` [shown, scores] into the samples `shown`, and into their copies here and in `released`."""
         if shown.size:
             columns, numbers = self._layout.tower_scores, shown.head["number"].copy()
             shown.values[:, columns] = scores
-            newest = [Rows(*queue.live()).between(-shown.size, len(queue)) for queue in (self._open, self._kept)]
-            for rows in (*newest, released):
-                new = np.flatnonzero(rows.head["number"] >= numbers[0])
+            edges = numbers[[0, -1]] + [0, 1]
+            held = [Rows(*queue.live()).between(*queue.count_before(edges)) for queue in (self._open, self._kept)]
+            for rows in (*held, *released):
+                new = np.flatnonzero((edges[0] <= rows.head["number"]) & (rows.head["number"] < edges[1]))
                 rows.values[np.ix_(new, columns)] = scores[np.searchsorted(numbers, rows.head["number"][new])]
 
     def process(self, outputs: Array, events: Rows, shown: Rows) -> Rows:
@@ -141,7 +142,7 @@ class PendingSamples(Stateful):
         rows = np.searchsorted(numbers, head["number"][due])
         found = numbers[rows] == head["number"][due]
         np.fmax.at(samples.values[:, : values.shape[1]], rows[found], values[due[found]])
-        for name in ("weight", "audit", "damping", "unheard"):
+        for name in ("weight", "audit", "damping", "unheard", "busy"):
             samples.head[name] = outputs[name]
         samples.head["at"] = events["now"][outputs["event"]]
         self._kept.push(*samples)

@@ -45,9 +45,9 @@ class SpilledSamples(_OfUsers[SampleQueue]):
 
     def samples(self, numbers: Array) -> tuple[Rows, Array]:
         """Copies of the samples with these numbers, from memory or from disk, and which of the numbers have one."""
-        places = self._queue.find(numbers)
+        places = self.queue.find(numbers)
         held, missing = np.flatnonzero(places >= 0), np.flatnonzero(places < 0)
-        rows, wanted = taken(self._queue.named(), places[held]), numbers[missing]
+        rows, wanted = taken(self.queue.named(), places[held]), numbers[missing]
         if read := self.find(wanted, wanted, wanted):
             known = read["head"]["number"]
             by_number = np.argsort(known)
@@ -100,7 +100,7 @@ class SpilledEntries(_OfUsers[Queue]):
             searches(join, events, pairs, identities, since)
         asked, again = np.flatnonzero(pairs), np.flatnonzero(identities * of_forgotten)
         both, keys = np.concatenate([asked, again]), np.concatenate([pairs[asked], identities[again]])
-        rows = self.find(keys, since[both], tags=identities[both]) or taken(self._queue.named(), asked[:0])
+        rows = self.find(keys, since[both], tags=identities[both]) or taken(self.queue.named(), asked[:0])
         head = rows["head"]
         erased = set(head[["identity", "ts"]][head["user"] == 0].tolist())
         for i in again.tolist():

@@ -59,8 +59,10 @@ class Spiller(Stateful):
         entries.expire(now, before, self._join.closed)
         waiting.drop(np.flatnonzero(waiting.files["high"] < self._join.closing))
         kept.expire(now, before)
-        for part in self.parts:
-            part.spill(now, self._join.closed if part is entries else None)
+        fingerprints.spill(now)
+        entries.spill(now, len(entries.queue) - self._join.closed)
+        for samples in (waiting, kept):
+            samples.spill(now, self.period)  # The newest may still lack their tower scores.
         while fingerprints.size + entries.size > _KEYS_SHARE * self._budget:
             oldest = min((fingerprints, entries), key=lambda part: part.files["written"].min(initial=now + 1))
             oldest.drop(np.array([0]))

@@ -8,7 +8,7 @@ import numpy as np
 from nextwatch.core.hashing import draw
 from nextwatch.core.jit import Array, Record, inner, kernel
 from nextwatch.core.keyed import KeyedTable, Keys, claim, release
-from nextwatch.core.settings import NO_TIME, micros
+from nextwatch.core.settings import NO_TIME, SECOND, micros
 from nextwatch.core.state import Scope, Stateful, record, stored
 from nextwatch.stream.join.output import CLOSED, CORRECTED, FORGOTTEN, PLAYED, REWEIGHTED, SHOWN
 from nextwatch.stream.settings import StreamSettings
@@ -17,6 +17,9 @@ AUDIT_SHARE = 0.1  # Every impression reaches the calibration with at least this
 MIN_CHANCE = 0.001  # bounds the weights
 OVER_BUDGET = 0.25  # scales the chance of a user who has had all the negatives of `user_negative_ratio`
 NORMAL_ACTIVITY = 200  # Nobody is abnormal with fewer samples than this in one user window.
+BUSY = 200  # watches a second of stream time. Beyond that, new samples teach more than further work on each would.
+BUSY_MEMORY = 65536  # the watches over which that rate is taken
+NEGATIVE_RATIO, BUSY_NEGATIVE_RATIO = 8.0, 2.0  # unless it is set
 _RANKER, _RETRIEVAL = range(2)
 
 _USER = record(
@@ -30,13 +33,22 @@ _USER = record(
     has_watched=np.bool_,
 )
 # Totals of the whole stream. Decisions use only those of `past` instants, so the order within one does not matter.
-_TOTALS = record(instant=np.int64, current_size=np.int64, past=(np.float64, 4), current=(np.float64, 4))
+_TOTALS = record(
+    instant=np.int64,
+    current_size=np.int64,
+    past=(np.float64, 4),
+    current=(np.float64, 4),
+    watched_at=np.int64,  # the clock at the latest watch
+    watches=np.float64,  # the recent ones, and the seconds that they took to come
+    seconds=np.float64,
+)
 _POSITIVES, _NEGATIVES, _ACTIVITY, _USERS = range(4)
 
 
 class _Rules(NamedTuple):
     seed: int
     negative_ratio: float
+    busy_negative_ratio: float
     user_negative_ratio: float
     idle_user_keep: float
     max_per_user: float
@@ -58,7 +70,8 @@ class Sampler(Stateful):
         sampling = settings.sampling
         self._rules = _Rules(
             settings.seed,
-            float(sampling.negative_ratio),
+            float(sampling.negative_ratio or NEGATIVE_RATIO),
+            float(sampling.negative_ratio or BUSY_NEGATIVE_RATIO),
             float(sampling.user_negative_ratio),
             0.0 if sampling.watching_users_only else float(sampling.idle_user_keep),
             float(sampling.max_per_user or math.inf),
@@ -70,7 +83,7 @@ class Sampler(Stateful):
         self._totals["past"][:, _POSITIVES] = 10  # A head start: nothing is dropped before the rate is known.
 
     def weigh(self, outputs: Array, events: Array) -> None:
-        """Fill in `weight`, `audit` and `damping` of the join's outputs. `events` are the heads of their events."""
+        """Fill in the last fields of the join's outputs. `events` are the heads of their events."""
         self._users.reserve(len(outputs))
         _weigh(self._users.keys, self._users["user"], self._totals, outputs, events, self._rules)
 
@@ -100,9 +113,9 @@ def _weigh(keys: Keys, users: Array, totals: Array, outputs: Array, events: Arra
         if output.kind in (SHOWN, CORRECTED):  # Popularity and counters must be protected from bots too.
             output.damping = _damping(user.seen[_RANKER], totals[_RANKER], rules)
         elif output.kind == CLOSED:
-            _weigh_impression(output, user, totals[_RANKER], rules)
+            _weigh_impression(output, user, totals[_RANKER], events[output.event], rules)
         else:
-            _weigh_watch(output, user, totals[_RETRIEVAL], events[output.event].ts, rules)
+            _weigh_watch(output, user, totals[_RETRIEVAL], events[output.event], rules)
 
 
 @inner
@@ -120,7 +133,8 @@ def _decay(user: Record, ts: int, window: int) -> None:
 
 
 @inner
-def _weigh_impression(output: Record, user: Record, totals: Record, rules: _Rules) -> None:
+def _weigh_impression(output: Record, user: Record, totals: Record, event: Record, rules: _Rules) -> None:
+    output.busy = _is_busy(totals, output.watched, event.now)
     _count_activity(user, _RANKER, output.ts, totals, rules)
     output.damping = _damping(user.seen[_RANKER], totals, rules)
     positive = output.watched or output.acted != 0
@@ -129,7 +143,7 @@ def _weigh_impression(output: Record, user: Record, totals: Record, rules: _Rule
         chance = 0.0
     totals.current[_POSITIVES if positive else _NEGATIVES] += 0 if output.unheard else chance
     if not positive:
-        wanted = rules.negative_ratio * (totals.past[_POSITIVES] + 0.1)
+        wanted = (rules.busy_negative_ratio if output.busy else rules.negative_ratio) * (totals.past[_POSITIVES] + 0.1)
         chance *= min(max(wanted / (totals.past[_NEGATIVES] + 1e-9), MIN_CHANCE), 1.0)
         user.spent += chance
     random, audited = draw(rules.seed, output.identity), max(chance, AUDIT_SHARE)
@@ -149,13 +163,25 @@ def _user_chance(user: Record, rules: _Rules) -> float:
 
 
 @inner
-def _weigh_watch(output: Record, user: Record, totals: Record, ts: int, rules: _Rules) -> None:
+def _weigh_watch(output: Record, user: Record, totals: Record, event: Record, rules: _Rules) -> None:
+    output.busy = _is_busy(totals, output.kind == PLAYED, event.now)
     if output.kind == PLAYED:
-        _count_activity(user, _RETRIEVAL, ts, totals, rules)
+        _count_activity(user, _RETRIEVAL, event.ts, totals, rules)
         user.has_watched = True
         user.watched += output.sample != 0 and not output.earlier_watched
     output.damping = _damping(user.seen[_RETRIEVAL], totals, rules)
     output.weight = output.audit = user.seen[_RETRIEVAL] <= rules.max_per_user
+
+
+@inner
+def _is_busy(totals: Record, watched: bool, now: int) -> bool:
+    """Count the watch, if it is one. A young model is never busy, as it has few samples however fast they come."""
+    if watched:
+        elapsed = min(max(now - totals.watched_at, 0) / SECOND, 86400) if totals.watches else 0
+        totals.watches += 1 - totals.watches / BUSY_MEMORY
+        totals.seconds += elapsed - totals.seconds / BUSY_MEMORY
+        totals.watched_at = now
+    return bool(totals.watches > max(BUSY * totals.seconds, BUSY_MEMORY / 2))
 
 
 @inner

@@ -19,7 +19,7 @@ def generalising(**settings):
 
 def passes_at(rate, **settings):
     pacer = generalising(**settings)
-    return [pacer.passes(256, int(n * 256 / rate * SECOND)) for n in range(100)][-1]
+    return [pacer.passes(256, int(n * 256 / rate * SECOND), False) for n in range(100)][-1]
 
 
 def test_passes_follow_the_rate_of_watches_unless_they_are_set():
@@ -31,8 +31,8 @@ def test_passes_follow_the_rate_of_watches_unless_they_are_set():
 
 def test_a_burst_after_a_quiet_month_gets_only_an_hour_of_allowance():
     pacer = generalising()
-    pacer.passes(1, 0)
-    extra = sum(pacer.passes(10_000, 30 * 86400 * SECOND) - FEWEST_PASSES for _ in range(100))
+    pacer.passes(1, 0, False)
+    extra = sum(pacer.passes(10_000, 30 * 86400 * SECOND, False) - FEWEST_PASSES for _ in range(100))
     assert 10_000 * extra == pytest.approx(3600 * 256)
 
 
@@ -83,7 +83,7 @@ def test_drift_alone_stops_rehearsal(shift, passes):
     head["popularity"], items = 0.01, np.arange(len(head))[:, None] % 100
     pacer = generalising()
     pacer.observe_drift(Rows(head, items + shift, None), Rows(head, items, None))
-    assert [pacer.passes(1, now * SECOND) for now in (0, 1)][-1] == passes
+    assert [pacer.passes(1, now * SECOND, False) for now in (0, 1)][-1] == passes
 
 
 def test_a_second_thread_changes_nothing():

@@ -33,9 +33,8 @@ class Labels(NamedTuple):
 def encoded(rows: State, labels: Labels) -> pa.Buffer:
     """The file of these rows, which are parallel arrays by name."""
     layout = [(name, np.lib.format.dtype_to_descr(array.dtype), array.shape[1:]) for name, array in rows.items()]
-    table = _as_bytes(rows)
-    block = _rows_in_block(table.shape[1])
-    return _file(json.dumps(layout), _packed(table, block), *_indexes(labels, np.arange(len(table)), block))
+    block = _rows_in_block(sum(array[0].nbytes for array in rows.values()))
+    return _file(json.dumps(layout), _packed(rows, block), *_indexes(labels, np.arange(len(labels.keys)), block))
 
 
 class Segment:
@@ -76,7 +75,7 @@ class Segment:
         rows = np.flatnonzero(np.isin(np.arange(len(self.keys)) // self._block, numbers))
         columns, blocks = self.read(rows), self._blocks(np.arange(-(-len(self.keys) // self._block)))
         added = _indexes(change(columns), rows, self._block)
-        for number, block in zip(numbers, _packed(_as_bytes(columns), self._block), strict=True):
+        for number, block in zip(numbers, _packed(columns, self._block), strict=True):
             blocks[number] = block
         others = (index[~np.isin(rows_in(index) // self._block, numbers)] for index in (self.keys, self.users))
         return _file(self._layout, blocks, *map(np.concatenate, zip(others, added, strict=True)))
@@ -96,14 +95,13 @@ def _rows_in_block(width: int) -> int:
     return max(_BLOCK // width, 1)
 
 
-def _as_bytes(rows: State) -> Array:
-    """uint8[rows, bytes of all columns]"""
-    return np.hstack([np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8) for array in rows.values()])
-
-
-def _packed(table: Array, block: int) -> list[bytes]:
-    packer = zstd.ZstdCompressor(options=_PACKING)
-    return [packer.compress(table[at : at + block].data, packer.FLUSH_FRAME) for at in range(0, len(table), block)]
+def _packed(rows: State, block: int) -> list[bytes]:
+    """Each row's columns lie side by side. They are put so a few blocks at a time, which then stay in the cache."""
+    columns = [np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8) for array in rows.values()]
+    packer, step = zstd.ZstdCompressor(options=_PACKING), 16 * block
+    tables = (np.hstack([column[at : at + step] for column in columns]) for at in range(0, len(columns[0]), step))
+    blocks = (table[at : at + block] for table in tables for at in range(0, len(table), block))
+    return [packer.compress(one.data, packer.FLUSH_FRAME) for one in blocks]
 
 
 def _indexes(labels: Labels, rows: Array, block: int) -> tuple[Array, Array]:

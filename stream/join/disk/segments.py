@@ -35,7 +35,7 @@ class Segments[Q: Queue = Queue](Stateful):
     arrival = "arrived"  # the field of `head` that has the time when a row entered the queue
 
     def __init__(self, folder: SegmentFolder, queue: Q, size: int) -> None:
-        self._folder, self._queue, self.files = folder, queue, np.zeros(0, _FILE)
+        self._folder, self.queue, self.files = folder, queue, np.zeros(0, _FILE)
         self._rows = min(max(size // queue.row_bytes, _MIN_ROWS), MAX_ROWS // 2)
 
     def labels(self, head: Array) -> Labels:
@@ -56,23 +56,23 @@ class Segments[Q: Queue = Queue](Stateful):
     def names(self) -> list[str]:
         return [name.decode() for name in self.files["name"].tolist()]
 
-    def spill(self, now: int, count: int | None = None) -> None:
-        """Write as many whole segments as the first `count` rows of the queue fill."""
-        for _ in range((len(self._queue) if count is None else count) // self._rows):
-            rows = {name: column[: self._rows] for name, column in self._queue.named().items()}
+    def spill(self, now: int, newest: int = 0) -> None:
+        """Write as many whole segments as the queue fills, without so many of its `newest` rows."""
+        for _ in range((len(self.queue) - newest) // self._rows):
+            rows = {name: column[: self._rows] for name, column in self.queue.named().items()}
             for name in rows["head"].dtype.names or ():
                 if name.endswith("link"):  # Those of `Chains` mean nothing on disk, and differ after a restart.
                     rows["head"][name] = 0
             self.files = np.concatenate([self.files, self._write(rows, now)])
-            self._queue.drop(self._rows)
+            self.queue.drop(self._rows)
 
     def expire(self, now: int, before: int, count: int | None = None) -> None:
         """Drop the segments, and those of the first `count` rows of the queue, that came before this time."""
         np.minimum(self.files["written"], now, out=self.files["written"])  # The clock may have been misled then.
         self.drop(np.flatnonzero(self.files["written"] < before))
-        arrivals = self._queue.live()[0][self.arrival][:count]
+        arrivals = self.queue.live()[0][self.arrival][:count]
         if len(arrivals) and arrivals[0] < before:
-            self._queue.drop(int(np.append(arrivals < before, False).argmin()))
+            self.queue.drop(int(np.append(arrivals < before, False).argmin()))
 
     def drop(self, which: Array) -> None:
         for name in self.files["name"][which].tolist():
@@ -104,7 +104,7 @@ class Segments[Q: Queue = Queue](Stateful):
         def content(segment: Segment) -> pa.Buffer | None:
             return segment.changed(rows, erased) if len(rows := search(segment.users, users)) else None
 
-        self.erase(self._queue.named())
+        self.erase(self.queue.named())
         for n, name in enumerate(self.names):
             if changed := self._folder.read(name, content):
                 self.files["name"][n] = new = self._folder.write(changed)
