@@ -91,8 +91,8 @@ class Layout(Protocol):
     watch_axes: dict[str, FeatureAxis]
     impression_axes: dict[str, FeatureAxis]
     tower_scores: Array  # the values of an impression that `Towers.scores` gives
-    prior: int  # the value of an impression that is a first estimate of its lift
     actions: list[str]  # one for each bit of an impression's `acted`
 
+    def priors(self, values: Array) -> Array: ...
     def blank_watches(self, size: int) -> Rows: ...
     def blank_impressions(self, size: int) -> Rows: ...

@@ -31,8 +31,8 @@ class Ranker(Stateful):
     """Ranking: for pairs of a user and an item, predicts the chance of a watch, its time, and each action's chance.
 
     One module gives [pairs, 2 + actions]: the logit of a watch, the log of the seconds that a watch lasts, and the
-    logit of each action. All are relative to `base`, the values for an average impression, and the first also to
-    the `priors`.
+    logit of each action. All are relative to `base`, the values for an average impression, and the first two also
+    to the `priors`.
     """
 
     embeddings: Embeddings = stored("embeddings")
@@ -57,15 +57,18 @@ class Ranker(Stateful):
     def feature_axes(self) -> dict[str, FeatureAxis]:
         return super().feature_axes() | {"base": FeatureAxis(self.settings.output_names, UNLEARNED)}
 
+    @property
+    def prior_weight(self) -> float:
+        return min((self.samples - self._prior_since) / PRIOR_RAMP, 1)
+
     def priors(self, pairs: Rows) -> Array:
-        """[pairs]: the log of the lift that the counters expect. The module learns only what they miss."""
-        weight = min((self.samples - self._prior_since) / PRIOR_RAMP, 1)
-        return np.asarray(weight * np.log(np.nan_to_num(pairs.values[:, self.layout.prior], nan=1)))
+        """[pairs, 2]: the first two logits as the counters expect them. The module learns only what they miss."""
+        return self.prior_weight * self.layout.priors(pairs.values)
 
     def logits(self, inputs: Array, priors: Array, block: int | None = None) -> Array:
         """The module's logits before calibration, but with z, the log of the expected watch time, as the second."""
         logits: Array = self.network.predict(inputs, block) + self.base
-        logits[:, 0] += priors
+        logits[:, :2] += priors
         logits = logits.clip(-MAX_LOGIT, MAX_LOGIT)
         if self.settings.loss == "corrected":
             logits[:, 1] += np.log(sigmoid(logits[:, 0]))

@@ -50,8 +50,8 @@ def _labels(head: Array, acted: Array) -> Array:
 class RankerTrainer(ModelTrainer):
     """Trains the ranker with a logistic loss for each outcome.
 
-    The replay buffer holds each sample's inputs [samples, width], labels and `biases` [samples, 2], which are its
-    position bias and its prior. So rehearsal trains only the dense layers, on the embeddings as they were before the
+    The replay buffer holds each sample's inputs [samples, width], labels and `biases` [samples, 3], which are its
+    position bias and priors. So rehearsal trains only the dense layers, on the embeddings as they were before the
     sample. An embedding that has been trained on a label leaks it, and the layers would learn to trust it too much.
     """
 
@@ -68,7 +68,7 @@ class RankerTrainer(ModelTrainer):
             head=np.zeros(0, _REHEARSED),
             inputs=np.zeros((0, len(served.inputs.labels)), np.float16),
             labels=np.zeros((0, len(self._label_names)), np.float32),
-            biases=np.zeros((0, 2), np.float32),
+            biases=np.zeros((0, 3), np.float32),
         )
         super().__init__(served, ranker.layout.blank_impressions(0), replay)
         rate, count = settings.embedding_rate, settings.min_count
@@ -112,7 +112,7 @@ class RankerTrainer(ModelTrainer):
         biases = np.column_stack([positions.pooled, ranker.priors(batch)])
         self._update_base(labels)
         with self._precision(batch.size):
-            logits = ranker.logits(inputs, biases[:, 1])
+            logits = ranker.logits(inputs, biases[:, 1:])
         if np.isfinite(logits).all():
             taken = head["audit"] @ acted
             ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1], taken, int(head["at"][-1]))
@@ -150,6 +150,7 @@ class RankerTrainer(ModelTrainer):
         per = watched + 1 if self._ranker.settings.loss == "corrected" else unwatched
         odds = (taken + 0.1) / (np.maximum(exposures - taken, 0) + 1)
         self._ranker.base[:] = np.log([(watched + 1) / unwatched, (seconds + 1) / per, *odds])
+        self._ranker.base[1] -= self._ranker.prior_weight * math.log((seconds + 1) / (watched + 1))  # The prior has it.
 
     def _rehearsed(self, size: int, random: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
         self._credit -= size
@@ -165,8 +166,8 @@ class RankerTrainer(ModelTrainer):
         logits = outputs + self._network.tensor(ranker.base)
         exposure, watched, seconds = labels.T[:3]
         negatives = watched if self._ranker.settings.loss == "corrected" else exposure - watched
-        loss = logistic_loss(logits[:, 0] + biases.sum(dim=1), exposure, watched)
-        loss = loss + TIME_SHARE * watch_time_loss(logits[:, 1], negatives, seconds)
+        loss = logistic_loss(logits[:, 0] + biases[:, :2].sum(dim=1), exposure, watched)
+        loss = loss + TIME_SHARE * watch_time_loss(logits[:, 1] + biases[:, 2], negatives, seconds)
         if self._actions:
             loss = loss + logistic_loss(logits[:, 2:] + biases[:, :1], labels[:, 3::2], labels[:, 4::2])
         gradients = self.optimiser.step(loss, len(labels), [inputs, biases] if inputs.requires_grad else [])

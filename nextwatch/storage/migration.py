@@ -154,7 +154,7 @@ def _checkpoint(old: State, blank: State, config: Config) -> State:
     state = blank | {name: _recast(array, blank[name].dtype) for name, array in old.items()}
     state[f"{_JOIN}.keys"] = np.zeros((len(entries), blank[f"{_JOIN}.keys"].shape[1]), np.int64)
     state[f"{_JOIN}.values"] = np.full((len(entries), blank[f"{_JOIN}.values"].shape[1]), np.nan, np.float32)
-    state["learner.ranker.rehearsal.biases"] = np.zeros((len(old[_REHEARSED]), 2), np.float32)
+    state["learner.ranker.rehearsal.biases"] = np.zeros((len(old[_REHEARSED]), 3), np.float32)
     state[_REHEARSED]["number"], users = old[_REHEARSED], np.append(entries["user"], 0)
     for name in (*_SAMPLES, _REHEARSED):  # The user of an impression that has left the join is not known.
         state[name]["user"] = users[(state[name]["number"] - old[f"{_JOIN}.first"]).clip(-1)]

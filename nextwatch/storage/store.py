@@ -93,6 +93,13 @@ class SnapshotStore(SnapshotReader):
             self._team.barrier()
             self._remove_leftovers()
 
+    def stop_syncing(self) -> None:
+        """Leave the next snapshot to the kernel, which halves the wait, if there is one for a power cut to leave."""
+        for number in self.numbers()[:1]:
+            for name in listed(self.folder, f"{number:09d}.*"):  # It may itself have been left to the kernel.
+                sync(self.folder / name)
+            self._durable = False
+
     def _remove_leftovers(self) -> None:
         if self._team.leads:
             numbers, parts = set(self.numbers()), listed(self.folder, f"{_NUMBER}.*.safetensors")

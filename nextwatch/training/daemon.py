@@ -85,8 +85,9 @@ class Daemon:
             self._check_input(MIN_DOUBTED)
             trainer.publisher.abandon_writes()
             trainer.directory.checkpoints.abandon()  # The last one replaces it, and a stop must not wait for both.
-            trainer.checkpoint(wait=False)
-            trainer.directory.checkpoints.finish_write(wait=True)
+            if stop.is_set() and not len(trainer.eraser.forgets.records):  # Erasing a user removes earlier checkpoints.
+                trainer.directory.checkpoints.stop_syncing()
+            trainer.checkpoint_to_disk()
             if trainer.mirror:  # Whatever does not reach the bucket in time is still in Kafka.
                 trainer.mirror.stops_quickly = stop.is_set()
 

@@ -161,8 +161,7 @@ class Trainer:
         self.gate.clear()
         self.publisher.lineage = None  # No delta can lead from the last version to these weights.
         self.on_rewind()
-        self.checkpoint(wait=False)
-        self.directory.checkpoints.finish_write(wait=True)
+        self.checkpoint_to_disk()
         if self.team.leads:
             self.directory.rewind.clear()
 
@@ -199,6 +198,11 @@ class Trainer:
             self.directory.checkpoints.finish_write(wait)
             if wait and self.mirror:
                 self.mirror.flush("checkpoints")
+
+    def checkpoint_to_disk(self) -> None:
+        """Wait for the disk, but not for the bucket."""
+        self.checkpoint(wait=False)
+        self.directory.checkpoints.finish_write(wait=True)
 
     def _document(self) -> Document:
         return {"held": self.gate.held, "status": status_of(self), "forgets": self.eraser.forgets.total}

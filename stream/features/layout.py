@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from nextwatch.core.errors import ConfigError
+from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows, blank_rows
 from nextwatch.core.state import FeatureAxis, record
+from nextwatch.stream.features.counters import PRIOR_WATCHES
 from nextwatch.stream.features.featurise import Places
 from nextwatch.stream.features.offsets import spans
 from nextwatch.stream.features.outcomes import action_numbers
@@ -17,6 +19,10 @@ from nextwatch.stream.schema import Schema
 COLUMNS = ("history", "weight", "emphasis", "late", "earlier_seconds", "earlier_emphasis")  # of the samples file
 
 _READ_BY_NAME = ("previous_impressions", "likely_watches")
+_PRIORS_FROM = (
+    *("all_factors", "scene_watch_rate", "scene_dwell", "item_watch_lift", "item_dwell_lift"),
+    *("duration_scene_watch_lift", "duration_scene_dwell_lift", "item_factor_watches"),
+)
 
 # The features that this code computes. Snapshots record them, so that later code can fit a stored model to its own.
 Computed = dict[str, Any]
@@ -106,7 +112,7 @@ class Layout:
             for name in computed["ranker_numbers"] + action_numbers(self.actions)
         ]
         self.tower_scores = len(given) + np.array([RANKER_NUMBERS.index(name) for name in TOWER_SCORES])
-        self.prior = len(given) + RANKER_NUMBERS.index("all_factors")
+        self._priors_from = len(given) + np.array([RANKER_NUMBERS.index(name) for name in _PRIORS_FROM])
         self.watch_values = [a.name for a in schema.numbers if a.owner != "item"] + computed["tower_numbers"]
         self.impression_keys = _labels("", self.item | self.profile | {"history": self.history})
         self.watch_keys = self.impression_keys + _labels("", self.lists) + _labels("negative", self.item)
@@ -115,6 +121,16 @@ class Layout:
         self.watch_axes = _axes(self.watch_keys, self.watch_values)
         if taken := {*COLUMNS, *_READ_BY_NAME, *computed["tower_numbers"], *lists} & schema.kinds.keys():
             raise ConfigError(f"features.{min(taken)}: nextwatch computes a feature of that name; rename it with --map")
+
+    def priors(self, values: Array) -> Array:
+        """[impressions, 2]: what the counters expect, as logs. These are a watch's lift, and the seconds that it lasts.
+
+        An item that has had few watches is taken to be like others of its duration.
+        """
+        lift, rate, dwell, item_watch, item_dwell, like_watch, like_dwell, watches = values[:, self._priors_from].T
+        unknown = PRIOR_WATCHES / (watches + PRIOR_WATCHES)
+        typical = dwell / rate * (item_dwell / item_watch + unknown * (like_dwell / like_watch - 1))
+        return np.nan_to_num(np.column_stack([np.log(lift), np.sqrt(typical.clip(min=0))]))
 
     def blank_impressions(self, size: int) -> Rows:
         return blank_rows(size, IMPRESSION_SAMPLE, self.places.lists, len(self.impression_values))

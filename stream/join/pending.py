@@ -102,11 +102,8 @@ class PendingSamples(Stateful):
 
     def _durations(self, samples: Rows) -> Array:
         """Where a video's is not given, it is guessed from how long the counters expect a watch of it to be."""
-        given, dwell = (
-            samples.values[:, DURATION],
-            samples.values[:, self._layout.impression_values.index("likely_dwell_per_watch")],
-        )
-        return np.where(np.isnan(given), 3 * np.expm1(np.sqrt(dwell.clip(0, 200))), given)
+        given, log_seconds = samples.values[:, DURATION], self._layout.priors(samples.values)[:, 1]
+        return np.where(np.isnan(given), 3 * np.expm1(log_seconds), given)
 
     def _with_notices(self, samples: Rows, places: Array, forgets: Array, outputs: Array, events: Rows) -> Rows:
         """Put a row for each forgotten user among the samples. `places` and `forgets` are rows of `outputs`."""

@@ -2,6 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from benchmarks import films
 from harness.helpers import SMALL, START, clean, configured, event, shown, simulated, time_passes, watch
 from nextwatch import Trainer
 from nextwatch.stream.formats.frames import decode_frame
@@ -69,6 +70,11 @@ def test_predictions_are_calibrated_at_any_watch_rate(rate, size):
 def test_predictions_are_calibrated_under_every_sampler(rule):
     events = traffic(0.2, 200_000).with_columns(action=pl.when(pl.col("watch_seconds") > 20).then(pl.lit("like")))
     assert pcoc(events, f"sampling.{rule}") == pytest.approx((1, 1), abs=0.03)
+
+
+def test_a_young_model_tells_films_from_clips_though_no_event_gives_a_duration():
+    with Trainer(configured(*QUICK), "model") as trainer:
+        assert films.pcoc(trainer, 100_000, 48, 0, with_durations=False) == pytest.approx((1, 1), abs=0.1)
 
 
 def test_the_papers_loss_overestimates_by_one_over_the_unwatched_share():

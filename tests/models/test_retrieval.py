@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness import example_age
-from harness.helpers import SMALL, START, configured, event, shown, time_passes, watch
+from harness.helpers import SMALL, START, configured, event, shown, shown, time_passes, watch
 from nextwatch import Trainer
 from nextwatch.models.losses import sampled_softmax
 
@@ -139,6 +139,15 @@ def test_stale_items_and_users_make_room_and_leave_nothing_behind():
     assert recommender.history(0) == [] and recommender.history(9999) == ["7999"]
     assert recommender.history(9900) == ["7920"]
     assert recommender.retrieve(["new"], 1000)["item_id"].cast(int).min() > 6000
+
+
+def test_impressions_make_room_before_any_watch_is_forgotten():
+    watches = [watch(user, user, f"w{user}") for user in range(200)]
+    impressions = [shown(200 + n / 10, n // 200 % 200, n, watched=False) for n in range(40_000)]
+    with Trainer(configured(*SMALL, "memory.users=600kB"), "model") as trainer:
+        trainer.feed(watches + impressions)
+        assert trainer.status()["occupancy"]["users"] == 1
+        assert [trainer.recommender().history(user) for user in range(200)] == [[f"w{user}"] for user in range(200)]
 
 
 def recommended_after(events, *rules, context=None):

@@ -60,12 +60,12 @@ def test_the_towers_scores_are_from_before_they_learned_of_the_watch():
     assert [concordance(heads["watched"], score) for score in scores.T] == pytest.approx([0.5] * 3, abs=0.02)
 
 
-@pytest.mark.parametrize("wait", ["20s", "1h"])
-def test_the_towers_scores_do_not_depend_on_how_the_stream_is_cut(wait):
+@pytest.mark.parametrize("rule", ["retrieval.max_wait=20s", "retrieval.max_wait=1h", "memory.join=400kB"])
+def test_the_towers_scores_do_not_depend_on_how_the_stream_is_cut(rule):
     events = pages(600, by_taste)
-    whole, _, scores = learned_samples(events, 4096, f"retrieval.max_wait={wait}")
-    cut, _, others = learned_samples(events, 37, f"retrieval.max_wait={wait}")
-    np.testing.assert_array_equal(scores, others)
+    whole, _, scores = learned_samples(events, 4096, rule)
+    cut, _, others = learned_samples(events, 37, rule)
+    assert np.isfinite(scores).all() and (scores == others).all()
     assert_same_state(whole, cut)
 
 
