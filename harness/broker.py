@@ -210,7 +210,9 @@ def cached(name, build):
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            build(Path(scratch)).rename(folder)
+            built = build(Path(scratch))
+            if not folder.exists():  # Another test process may have been quicker.
+                built.rename(folder)
     return folder
 
 
