@@ -9,7 +9,7 @@ import polars as pl
 
 from nextwatch.config import Config
 from nextwatch.core.buckets import is_url
-from nextwatch.core.errors import ConfigError, InputError, NextwatchError
+from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.core.team import ALONE, Team
 from nextwatch.distributed.agreement import check_agreement
 from nextwatch.distributed.synchroniser import Synchroniser
@@ -106,17 +106,14 @@ class Trainer:
 
         `on_progress` can stop the replay by returning false. Returns whether it reached the end.
         """
-        files, done = find_logs(self.config, logs, items, users), 0
+        files = find_logs(self.config, logs, items, users)
         chunk = CHUNK if self.team.size == 1 else self.team.size * self.config.ranks.merge_every
-        replay = Replay(self.config, files, self.checkpoints.files, self.pipeline.clock, chunk)
+        replay = Replay(self.config, files, self.checkpoints.files, self.pipeline.clock, chunk, self.team)
         with self.guard.mutex, self.publisher.keeper.paused(), replay:  # One rollback then undoes the whole replay.
-            if not self.team.alike(replay.digests):
-                raise InputError("the ranks have found different logs; every node must see the same files")
             for events in replay:
                 self.learn(events)
                 self.jobs.run_due()
-                done += len(events)
-                if not self.team.everyone(on_progress(done, replay.total)):
+                if not self.team.everyone(on_progress(replay.done, replay.total)):
                     return False
         self.checkpoints.changes += 1  # The files are now marked as finished.
         return True

@@ -112,11 +112,6 @@ class Replay:
     def __exit__(self, *exception: object) -> None:
         self._sorter.close()
 
-    @property
-    def digests(self) -> list[str]:
-        """The digests of the files that have something new to read."""
-        return list(self._tracker.reading)
-
     def __iter__(self) -> Iterator[pl.DataFrame]:
         """The progress counts a frame as taken from the moment it is yielded."""
         self._progress |= self._tracker.reading
