@@ -15,6 +15,7 @@ from nextwatch.core.state import Scope, State, Stateful, nest, stored, unnest
 from nextwatch.stream.features.layout import COMPUTED, Computed
 from nextwatch.stream.features.popularity import new_mixture
 from nextwatch.stream.features.store import FeatureStore
+from nextwatch.stream.join.aliases import Aliases
 from nextwatch.stream.join.dedup import Dedup
 from nextwatch.stream.join.disk.folder import SegmentFolder
 from nextwatch.stream.join.forgotten import Forgotten
@@ -69,6 +70,7 @@ class Pipeline(Stateful):
     clock: Clock = stored("clock", Scope.SHARED)
     _dedup: Dedup = stored("dedup")
     _join: Join = stored("join")
+    aliases: Aliases = stored("aliases", Scope.USER)
     outage: Outage = stored("outage")
     _sampler: Sampler = stored("sampler")
     pending: PendingSamples = stored("pending")
@@ -86,6 +88,7 @@ class Pipeline(Stateful):
         self.segments, self._forgotten = SegmentFolder(), Forgotten()
         self._dedup = Dedup(self.segments, settings.memory.join)
         self._join = Join(settings, self.features.schema, self.segments, self._forgotten)
+        self.aliases = Aliases(settings.memory.join // 32)
         self.outage = Outage(settings.join)
         self._sampler = Sampler(settings, settings.memory.users // 8)
         self.pending = PendingSamples(settings, self.features.layout, self.segments, self._forgotten)
@@ -193,6 +196,7 @@ class Pipeline(Stateful):
 
     def _run(self, events: Rows) -> Samples:
         self._dedup.mark(events)
+        self.aliases.note(events.head)
         outputs = self._join.process(events, self.tombstones.has(events.head["user"].copy()))
         self.outage.mark(outputs, events.head)
         self._sampler.weigh(outputs, events.head)

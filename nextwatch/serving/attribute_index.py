@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.changes import Changes, distinct
+from nextwatch.core.hashing import hash_text
 from nextwatch.core.jit import Array, kernel
 from nextwatch.core.rows import regrown
 from nextwatch.stream.features.catalogue import Catalogue
@@ -36,7 +37,8 @@ class AttributeIndex:
 
     def __init__(self, catalogue: Catalogue, name: str) -> None:
         self._catalogue, self._name, self._changes = catalogue, name, Changes(catalogue.table.log)
-        self._indexed, self._size = catalogue.column(name).copy(), len(catalogue)
+        self._is_list, self._size = catalogue.kinds[name] == "list", len(catalogue)
+        self._indexed = self._values(np.arange(self._size))
         self._stale = np.zeros(0, np.int64)
         self._main, self._fresh = self._postings(np.arange(self._size)), self._postings(self._stale)
 
@@ -59,7 +61,7 @@ class AttributeIndex:
             self._indexed = regrown(self._indexed, len(column) * 9 // 8, 0, self._size)
         rows = self._changes.take(len(column))
         # Most have changed only in popularity. Bits are compared, so that NaN equals NaN.
-        values, bits = column[rows], f"i{column.itemsize}"
+        values, bits = self._values(rows), f"i{column.itemsize}"
         changed = (values.view(bits) != self._indexed[rows].view(bits)).any(axis=1) | (rows >= self._size)
         if not changed.any():
             return
@@ -74,10 +76,19 @@ class AttributeIndex:
             self._stale = self._stale[:0]
             self._fresh = self._postings(self._stale)
 
+    def _values(self, rows: Array) -> Array:
+        """What shows whether these rows have changed. A list may go on past its column, so its text is hashed too."""
+        values: Array = self._catalogue.column(self._name)[rows]
+        if self._is_list:
+            full = values[:, -1] != 0
+            values[full, -1] += hash_text(self._catalogue.texts[self._name].read(rows[full]))
+        return values
+
     def _postings(self, rows: Array) -> _Postings:
-        values = self._indexed[rows]
+        values = self._catalogue.column(self._name)[rows]
         present = ~np.isnan(values) if values.dtype.kind == "f" else values != 0
-        return _Postings.of(values[present], rows[present.nonzero()[0]])
+        more = self._catalogue.overflow(self._name, rows) if self._is_list else (values[:0, 0], rows[:0])
+        return _Postings.of(*map(np.append, (values[present], rows[present.nonzero()[0]]), more))
 
 
 @kernel

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from nextwatch.config import Config
 from nextwatch.core.buckets import is_url
 from nextwatch.core.errors import ConfigError, NextwatchError
+from nextwatch.core.state import joined
 from nextwatch.core.team import ALONE, Team
 from nextwatch.distributed.agreement import check_agreement
 from nextwatch.distributed.synchroniser import Synchroniser
@@ -84,6 +86,7 @@ class Trainer:
         if len(forgets := self.eraser.since(document)):
             with self._step():
                 self._train(iter([self.pipeline.forget(forgets)]))
+                self._forget_aliases()
         self.rewind_if_asked()
 
     def feed(self, events: Any, source: str | None = None) -> None:
@@ -124,6 +127,16 @@ class Trainer:
             for own in self._shuffle.rounds(events) if self._synchroniser else [events]:
                 self._train(self.pipeline.in_strides(own, STRIDE))
             self.eraser.add(self.pipeline.tombstones.take_new())
+            self._forget_aliases()
+
+    def _forget_aliases(self) -> None:
+        """Forget the ids that were merged into forgotten users. One that is in use again may now be someone else's."""
+        pipeline, team = self.pipeline, self.team
+        while len(due := joined(team.all_gather_arrays({"due": pipeline.aliases.take_due()}), "due")):
+            in_use = np.max(team.all_gather(pipeline.features.users.table.find(due["user"]).tolist()), axis=0) >= 0
+            if len(due := due[~in_use]):
+                self._train(iter([pipeline.forget(due)]))
+                self.eraser.add(due)
 
     def idle(self, advance: Callable[[Pipeline], Samples]) -> None:
         """Let `advance` move an idle stream's time on, and learn all samples that are waiting for a full batch."""

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from nextwatch.core.hashing import hash_text, key_of
 from nextwatch.core.jit import Array, inner
 from nextwatch.core.keyed import KeyedTable, Keys, claim
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import FeatureAxis, State, Stateful, nest, record, stored, unnest
 from nextwatch.stream.features import popularity
 from nextwatch.stream.features.texts import TextColumn, as_text, packed, unpacked
-from nextwatch.stream.schema import Schema
+from nextwatch.stream.schema import WIDTHS, Schema
 
 # `updated` dates the attributes, and `decided` dates `withdrawn`. `named` is set once the item's id has been kept.
 # `deleted` means that only a tombstone has withdrawn the item.
@@ -100,7 +101,7 @@ class Catalogue(Stateful):
             if len(rows):
                 texts = columns[name].gather(given[current][last])
                 if texts.dtype == pl.List or self.kinds[name] != "list":  # Other ranks send lists as JSON already.
-                    texts = as_text(texts, span.stop - span.start)
+                    texts = as_text(texts)
                 self.texts[name].put(rows, packed(texts))
 
     def rows(self, keys: Array) -> Array:
@@ -115,6 +116,13 @@ class Catalogue(Stateful):
         if name in self._numbers:
             return self.table["numbers"][: len(self), self._numbers.index(name), None]
         return self.table["items"]["published"][: len(self), None]
+
+    def overflow(self, name: str, rows: Array) -> tuple[Array, Array]:
+        """The keys of the values of a list that find no room in its `column`, and which of these rows has each."""
+        rows = rows[self.column(name)[rows, -1] != 0]
+        lists = self.readable(name, rows).list.slice(WIDTHS["list"])
+        keys = hash_text(lists.explode(empty_as_null=False, keep_nulls=False), key_of(name))
+        return keys, rows.repeat(lists.list.len().fill_null(0).to_numpy())
 
     def readable(self, name: str, rows: Array) -> pl.Series:
         """An attribute of these items, as events gave it."""

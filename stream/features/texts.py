@@ -9,6 +9,7 @@ from nextwatch.core.rows import regrown
 from nextwatch.core.state import State
 
 MAX_TEXT = 1000  # characters of an attribute's value
+MAX_VALUES = 1000  # of a list
 
 
 class TextColumn:
@@ -66,11 +67,11 @@ def unpacked(texts: State) -> pl.Series:
     return pl.Series(pa.LargeStringArray.from_buffers(len(texts["offsets"]) - 1, *buffers))
 
 
-def as_text(values: pl.Series, width: int) -> pl.Series:
-    """An attribute's values as they are kept. A list is the JSON of its first `width` values."""
+def as_text(values: pl.Series) -> pl.Series:
+    """An attribute's values as they are kept. A list is its JSON."""
     if values.dtype != pl.List:
         return values.str.head(MAX_TEXT)
-    lists = values.list.head(width).list.eval(pl.element().str.head(MAX_TEXT)).to_frame("x")
+    lists = values.list.head(MAX_VALUES).list.eval(pl.element().str.head(MAX_TEXT)).to_frame("x")
     return lists.to_struct().struct.json_encode().str.strip_prefix('{"x":').str.strip_suffix("}")
 
 

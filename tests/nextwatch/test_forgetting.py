@@ -37,6 +37,7 @@ from nextwatch.training import jobs, policy
 
 ANN, DAY = "ann@example.org", 86400
 CONFIG = configured(*SMALL, KEEP_ALL)
+ALIASES = (ANN, "tablet"), ("tablet", "member"), ("shared", "member")
 ITEM_KEYS = FeatureStore(CONFIG).layout.places.profile
 
 
@@ -69,6 +70,22 @@ def traces():
                     keys = keys[:, :-ITEM_KEYS]
                 found += [path] if np.isin(keys, private).any() else []
     return found
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_forget_reaches_what_was_learned_under_the_ids_that_were_merged_into_the_user(ranks):
+    merges = [event("user", 1001 + n, to, None, merge_from=old) for n, (old, to) in enumerate(ALIASES)]
+
+    def train(team):
+        with Trainer(CONFIG, "model", team) as trainer:
+            trainer.feed([*with_ann(0, 1000), *merges, watch(1005, "shared", "v1"), *traffic(1010, 1500)])
+            trainer.checkpoint()
+            assert traces()
+            team.barrier()
+            trainer.feed([forget(1500, "member")])
+
+    on_ranks(ranks, train)
+    assert not traces() and Recommender.open("model").history("shared") == ["v1"]
 
 
 def history(directory="model"):

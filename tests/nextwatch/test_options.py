@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from harness.helpers import SMALL, START, event, shown, time_passes, watch
+from harness.helpers import SMALL, START, configured, event, shown, time_passes, watch
 from nextwatch import Config, Recommender, Trainer
 from nextwatch.core.hashing import hash_text
 from nextwatch.index_updater import index
@@ -278,3 +278,16 @@ def check_a_batch_of_different_options(reader, asked):
     batch = reader._steps.batch(hash_text(pl.Series([user for user, _ in asked])), plans)
     for (user, options), page in zip(asked, reader._steps.recommend(batch), strict=True):
         assert page.values == pytest.approx(reader.recommend([user], **options)["value"].to_numpy(), rel=1e-3, abs=1e-3)
+
+
+def test_a_filter_sees_every_value_of_a_long_list():
+    tags = [f"t{n}" for n in range(20)]
+    with Trainer(configured(*SMALL), "model") as trainer:
+
+        def found(condition):
+            return set(trainer.recommender().retrieve(["u"], only={"tags": condition})["item_id"])
+
+        trainer.feed([event("item", 0, None, item, tags=tags[:n]) for item, n in (("a", 3), ("b", 8), ("c", 20))])
+        assert found(["t7"]) == {"b", "c"} and found(["t8"]) == {"c"} and found({"not": ["t19"]}) == {"a", "b"}
+        trainer.feed([event("item", 1, None, item, tags=tags[:n]) for item, n in (("b", 20), ("c", 9))])
+        assert found(["t8"]) == {"b", "c"} and found({"not": ["t19"]}) == {"a", "c"}
