@@ -58,16 +58,28 @@ class Ranker(Stateful):
         return super().feature_axes() | {"base": FeatureAxis(self.settings.output_names, UNLEARNED)}
 
     @property
-    def prior_weight(self) -> float:
+    def _prior_weight(self) -> float:
         return min((self.samples - self._prior_since) / PRIOR_RAMP, 1)
+
+    @property
+    def _usual_seconds(self) -> float:
+        """The log of the mean time of a watch."""
+        return float(self.base[1] - self.base[0] * (self.settings.loss == "paper"))
+
+    @property
+    def offsets(self) -> Array:
+        """[outputs]: what is added to the module's outputs, besides the `priors`, which hold the usual seconds."""
+        offsets = self.base.copy()
+        offsets[1] -= self._prior_weight * self._usual_seconds
+        return offsets
 
     def priors(self, pairs: Rows) -> Array:
         """[pairs, 2]: the first two logits as the counters expect them. The module learns only what they miss."""
-        return self.prior_weight * self.layout.priors(pairs.values)
+        return self._prior_weight * self.layout.priors(pairs.values, self._usual_seconds)
 
     def logits(self, inputs: Array, priors: Array, block: int | None = None) -> Array:
         """The module's logits before calibration, but with z, the log of the expected watch time, as the second."""
-        logits: Array = self.network.predict(inputs, block) + self.base
+        logits: Array = self.network.predict(inputs, block) + self.offsets
         logits[:, :2] += priors
         logits = logits.clip(-MAX_LOGIT, MAX_LOGIT)
         if self.settings.loss == "corrected":

@@ -109,8 +109,8 @@ class RankerTrainer(ModelTrainer):
         self._embeddings.admit(batch.keys[new, : ranker.layout.history[0]])
         inputs, (lookup,) = self._network.inputs(batch)
         positions = self._position.look_up(batch)
-        biases = np.column_stack([positions.pooled, ranker.priors(batch)])
         self._update_base(labels)
+        biases = np.column_stack([positions.pooled, ranker.priors(batch)])
         with self._precision(batch.size):
             logits = ranker.logits(inputs, biases[:, 1:])
         if np.isfinite(logits).all():
@@ -150,7 +150,6 @@ class RankerTrainer(ModelTrainer):
         per = watched + 1 if self._ranker.settings.loss == "corrected" else unwatched
         odds = (taken + 0.1) / (np.maximum(exposures - taken, 0) + 1)
         self._ranker.base[:] = np.log([(watched + 1) / unwatched, (seconds + 1) / per, *odds])
-        self._ranker.base[1] -= self._ranker.prior_weight * math.log((seconds + 1) / (watched + 1))  # The prior has it.
 
     def _rehearsed(self, size: int, random: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
         self._credit -= size
@@ -163,7 +162,7 @@ class RankerTrainer(ModelTrainer):
         ranker = self._ranker
         with self._precision(len(labels)):
             outputs = self.optimiser.forward(inputs)
-        logits = outputs + self._network.tensor(ranker.base)
+        logits = outputs + self._network.tensor(ranker.offsets)
         exposure, watched, seconds = labels.T[:3]
         negatives = watched if self._ranker.settings.loss == "corrected" else exposure - watched
         loss = logistic_loss(logits[:, 0] + biases[:, :2].sum(dim=1), exposure, watched)

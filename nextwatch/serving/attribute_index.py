@@ -87,8 +87,8 @@ class AttributeIndex:
     def _postings(self, rows: Array) -> _Postings:
         values = self._catalogue.column(self._name)[rows]
         present = ~np.isnan(values) if values.dtype.kind == "f" else values != 0
-        more = self._catalogue.overflow(self._name, rows) if self._is_list else (values[:0, 0], rows[:0])
-        return _Postings.of(*map(np.append, (values[present], rows[present.nonzero()[0]]), more))
+        more, owners = self._catalogue.overflow(self._name, rows) if self._is_list else (values[:0, 0], rows[:0])
+        return _Postings.of(np.append(values[present], more), np.append(rows[present.nonzero()[0]], owners))
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The anonymous ids that were merged into each user. Their samples stay under those ids, and a forget must find them."""
+"""The ids that were merged into each user. Earlier samples stay under those ids, and a forget must find them."""
 
 import numpy as np
 
@@ -23,8 +23,8 @@ class Aliases(SampleQueue):
         usable = (events["fate"] == ACCEPTED) & (events["user"] != 0)
         if len(merges := np.flatnonzero(usable & (events["merge_from"] != 0))):
             self.push(events[["now", "user", "merge_from"]][merges].astype(_MERGE))
-        if len(self) and len(forgets := np.flatnonzero(usable & (events["forget"] == YES))):
-            (held,), forgets = self.live(), events[forgets]
+        if len(self) and len(forgets := events.compress(usable & (events["forget"] == YES))):
+            (held,) = self.live()
             theirs = np.flatnonzero(np.isin(held["user"], forgets["user"]))
             times = dict(forgets[["user", "ts"]].tolist())
             self._due.append(np.array([(alias, times[user]) for _, user, alias in held[theirs].tolist()], FORGET))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness import example_age
-from harness.helpers import SMALL, START, configured, event, shown, shown, time_passes, watch
+from harness.helpers import SMALL, START, configured, event, shown, time_passes, watch
 from nextwatch import Trainer
 from nextwatch.models.losses import sampled_softmax
 
