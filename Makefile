@@ -3,7 +3,7 @@ PORT ?= 9092
 BENCH ?= peers_table
 BIN := .venv/bin
 
-.PHONY: demo test test-registry test-oldest lint bench kafka install
+.PHONY: demo test test-registry test-operations test-oldest lint bench kafka install
 
 demo: install
 	$(BIN)/nextwatch demo
@@ -14,6 +14,10 @@ test: install
 # Through a real schema registry, which Maven builds the first time.
 test-registry: install
 	$(BIN)/pytest -m registry tests/nextwatch/test_registry.py $(ARGS)
+
+# The files in docker/ on a real Prometheus and Kubernetes API server, and the procedures of docs/operations.md.
+test-operations: install
+	$(BIN)/pytest -m operations tests/operations $(ARGS)
 
 # Holds the lower bounds in pyproject.toml true. The second install adds the tools, and keeps those versions.
 test-oldest: | $(BIN)/uv

@@ -1,15 +1,22 @@
 # Build from the top of the checkout: docker build -f docker/Dockerfile -t nextwatch .
-FROM python:3.14-slim AS build
-RUN pip install --no-cache-dir uv && python -m venv /opt/nextwatch
-COPY . /source
-RUN uv pip install --no-cache --compile-bytecode --python /opt/nextwatch/bin/python --torch-backend cpu /source
 
-FROM python:3.14-slim
-RUN useradd --create-home --uid 10001 nextwatch && install -d -o nextwatch /data
-COPY --from=build /opt/nextwatch /opt/nextwatch
-ENV PATH=/opt/nextwatch/bin:$PATH
-# The demo compiles the hot loops into the install, so that a container need not, whatever its user.
-RUN nextwatch demo > /dev/null
+# Any image with Python 3.14 and pip. If it has torch already, that torch stays.
+ARG BASE=python:3.14-slim
+FROM $BASE
+# The build of torch, as uv's --torch-backend names it: cpu, cu130 and so on. Leave it empty for pip's own choice.
+ARG TORCH=cpu
+
+COPY . /tmp/source
+RUN pip install --no-cache-dir --target /tmp/uv uv \
+    && /tmp/uv/bin/uv pip install --system --no-cache --compile-bytecode ${TORCH:+--torch-backend $TORCH} \
+        '/tmp/source[cloud,protobuf]' \
+    && rm -r /tmp/uv /tmp/source
+
+# The demo leaves compiled code in the install, which any user can load on the same kind of processor.
+RUN nextwatch demo > /dev/null && install -d -m 1777 /data
+
+# A container may have any user id and a read-only root. Caches then go to /tmp, which must be writable.
+ENV HOME=/tmp
 USER 10001
 WORKDIR /data
 ENTRYPOINT ["nextwatch"]

@@ -7,6 +7,8 @@ x-nextwatch: &nextwatch
   build:
     context: ..
     dockerfile: docker/Dockerfile
+  read_only: true
+  tmpfs: ["/tmp"]
 
 services:
   kafka:
