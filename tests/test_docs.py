@@ -17,7 +17,7 @@ from torch.distributed.run import parse_args as parse_torchrun
 
 from harness.broker import free_port
 from harness.helpers import background, nextwatch, send, simulated, wait_for
-from nextwatch import Config
+from nextwatch import Config, Recommender
 from nextwatch.export import write_frames
 from nextwatch.stream.formats.json_lines import to_json
 
@@ -54,6 +54,15 @@ def test_the_worked_examples(name):
         elif language in ("sh", "python"):
             printed = (run_shell if language == "sh" else run_python)(text)
     assert printed is not None
+    if "u1" in (ROOT / "docs" / f"{name}.md").read_text():
+        assert Recommender.open("model").history("u1")
+
+
+def test_the_walk_through_on_made_up_files_of_the_same_form():
+    Path("ratings.dat").write_text("".join(f"{n % 7}::{n:07}::8::{1365029107 + n}\n" for n in range(40)))
+    Path("movies.dat").write_text("".join(f"{n:07}::Film: {n} (1915)::Genre {n}|Short {n % 3}\n" for n in range(40)))
+    *_, printed = (run_shell(text) for language, text in blocks(ROOT / "docs/walkthrough.md") if language == "sh")
+    assert printed.count("(1915)") == 5
 
 
 def deploy(line, broker, topic):
@@ -61,9 +70,9 @@ def deploy(line, broker, topic):
     line = re.sub(r"\w+:9092", broker.address, line).replace("--topic events", f"--topic {topic}")
     program, *words = shlex.split(re.sub(r"/(var/lib|shared)/nextwatch", "model", line), comments=True)
     words += ["--until-caught-up", "--set", "metrics.port=0"] if "run" in words else []
-    if program == "make":  # CI is `make test`, and `make demo` is the command that test_cli.py runs.
-        subprocess.run([program, "--dry-run", "-C", ROOT, *words], check=True, capture_output=True)
-    elif program == "torchrun":
+    if program == "pip" or words == ["demo"]:  # test_packaging.py and test_cli.py see to these.
+        return
+    if program == "torchrun":
         here = "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())
         options = parse_torchrun(words)  # test_torchrun.py runs the options for several nodes.
         if options.nnodes == "1:1":
@@ -123,7 +132,7 @@ def test_the_tables_of_settings_hold_every_setting_and_no_other():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
