@@ -143,7 +143,8 @@ def test_a_restore_after_the_directory_is_lost(site, monkeypatch):
     trainer = site.train("model-1")
     Path("current").symlink_to("model-1")
     _, port = site.serve("current")
-    wait_for(lambda: listed_segments(ModelDirectory("model-1").checkpoints) and history(port, "u2"), 600)
+    wait_for(lambda: listed_segments(ModelDirectory("model-1").checkpoints), 600)
+    wait_for(lambda: history(port, DAY.filter(type="watch")["user_id"][0]))
     with Client(port):
         site.send(DAY[4000:5000])
         site.follow("Backing up")
