@@ -12,43 +12,18 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import confluent_kafka
-import polars as pl
 import psutil
 import safetensors
 
+from benchmarks.busy import topic_of, write_log
 from benchmarks.timing import report, seconds
-from harness.broker import new_broker
 from harness.helpers import background, wait_for
 from harness.soak import disk
 from nextwatch.simulation.site import Site
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.status import read_status
-from nextwatch.stream.formats.json_lines import to_json
 
-RATE, PARTS = 5000, 10
-
-
-def frames(minutes, size):
-    site, left = Site(size, size, days=0), minutes * 60 * RATE + size
-    site.duration[::20] = 7200
-    yield site.profiles().with_columns(pl.col("ts").cast(pl.Datetime("us", "UTC")))
-    for events in site.events(86400 * RATE):  # They span a day.
-        yield events[:left]
-        if (left := left - len(events)) <= 0:
-            return
-
-
-def produce(address, minutes, size):
-    settings = {"bootstrap.servers": address, "linger.ms": 50, "compression.type": "lz4"}
-    producer, sent = confluent_kafka.Producer(settings), 0
-    for events in frames(minutes, size):
-        for part in events.iter_slices(50_000):
-            for message in to_json(part):
-                producer.produce("events", message)
-            producer.flush()
-        sent += len(events)
-    return sent
+PARTS = 10
 
 
 def memory_of(process):
@@ -68,14 +43,13 @@ def largest_parts(checkpoint):
     return sizes.most_common(12)
 
 
-def main(minutes=90, size=1_000_000):
-    with tempfile.TemporaryDirectory() as scratch, new_broker() as broker:
-        directory, log = ModelDirectory(Path(scratch, "model")), Path(scratch, "log.txt")
-        with broker.admin() as admin:
-            admin.create_topics({"events": {"num_partitions": 1, "replication_factor": 1}}, wait_for_metadata=True)
-        total = produce(broker.address, minutes, size)
-        command = "run", "-m", directory.path, "--brokers", broker.address, "--topic", "events"
-        with background(*command, "--set", "metrics.port=0", log=log) as trainer:
+def main(minutes=65, size=1_000_000):
+    site = Site(size, size, days=0)
+    site.duration[::20] = 7200
+    with tempfile.TemporaryDirectory() as scratch:
+        directory, events, log = ModelDirectory(Path(scratch, "model")), Path(scratch, "log"), Path(scratch, "log.txt")
+        total = write_log(site, minutes, events)
+        with topic_of(events) as topic, background("run", "-m", directory.path, *topic, log=log) as trainer:
             wait_for(directory.status.exists, 600)
             process, status = psutil.Process(trainer.pid), read_status(directory)
             for part in range(1, PARTS + 1):

@@ -19,7 +19,7 @@ OVER_BUDGET = 0.25  # scales the chance of a user who has had all the negatives 
 NORMAL_ACTIVITY = 200  # Nobody is abnormal with fewer samples than this in one user window.
 BUSY = 200  # watches a second of stream time. Beyond that, new samples teach more than further work on each would.
 BUSY_MEMORY = 65536  # the watches over which that rate is taken
-NEGATIVE_RATIO, BUSY_NEGATIVE_RATIO = 8.0, 2.0  # unless it is set
+NEGATIVE_RATIO, BUSY_NEGATIVE_RATIO = 8.0, 1.0  # unless it is set
 _RANKER, _RETRIEVAL = range(2)
 
 _USER = record(

@@ -31,7 +31,7 @@ def rehearsed(state):
 def test_it_is_not_rehearsed_and_keeps_fewer_negatives_whatever_the_chunks():
     state, samples = learned(2000)
     assert rehearsed(state) == [256, 0]
-    assert samples["watched"].mean() == pytest.approx(1 / 3, abs=0.02)
+    assert samples["watched"].mean() == pytest.approx(1 / 2, abs=0.02)
     assert np.average(samples["watched"], weights=samples["weight"]) == pytest.approx(WATCH_RATE, abs=0.015)
     assert_same_state(state, learned(2000, stride=3000)[0])
 
