@@ -11,11 +11,12 @@ import numpy as np
 
 from nextwatch.core.changes import Changes, log_changes, new_log
 from nextwatch.core.jit import Array
+from nextwatch.core.products import products
 from nextwatch.core.rows import regrown
 from nextwatch.core.state import State, Stateful
 from nextwatch.index_updater.inverted_lists import InvertedLists
 from nextwatch.index_updater.partition import Partition
-from nextwatch.index_updater.search import REMOVED, Found, best_of, exact, exact_among, products
+from nextwatch.index_updater.search import REMOVED, Found, best_of, exact, exact_among
 
 DEPTH = 100  # `nprobe` is tuned for so many results
 FEW = 20_000  # A filter that leaves no more than this is searched exactly.

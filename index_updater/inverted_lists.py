@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.jit import Array, inner, prefetch, vector_kernel
+from nextwatch.core.products import products
 from nextwatch.core.rows import regrown
 from nextwatch.core.shared import copy_of
 from nextwatch.core.state import record
 from nextwatch.index_updater.partition import Partition
-from nextwatch.index_updater.search import REMOVED, products
+from nextwatch.index_updater.search import REMOVED
 
 PAGE = 64  # entries
 _MARGIN = 4  # A query meets at least so many vectors for each result.
@@ -95,7 +96,7 @@ class InvertedLists:
 
     def _order(self, queries: Array) -> Array:
         """[queries, lists]: the most promising first."""
-        return np.argsort(-products(queries, self.partition.centroids, np.arange(len(self))), axis=1)
+        return np.argsort(-products(queries, self.partition.centroids), axis=1)
 
     def nprobe_to_find(self, queries: Array, rows: Array) -> Array:
         """For each of `rows` [queries, k] that is not -1, the least `nprobe` with which its query would find it."""

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import faiss
 import numpy as np
 
-from nextwatch.core.jit import Array, prefetch, vector_kernel
+from nextwatch.core.jit import Array
+from nextwatch.core.products import products
 
 REMOVED = -1e30  # As the last element of a vector, it ranks a removed row below all others.
 _PAIRS_PER_THREAD = 2**22
@@ -50,30 +51,6 @@ def best_of(scores: Array, rows: Array, k: int) -> Found:
     scores = np.where(rows >= 0, scores, np.float32(REMOVED))
     best = np.arange(len(rows))[:, None], np.argsort(-scores, axis=1, kind="stable")[:, :k]
     return Found(scores[best], rows[best])
-
-
-def products(queries: Array, vectors: Array, rows: Array) -> Array:
-    """[queries, k]: the scores of `rows`, which are [k], or [queries, k] if each query has its own.
-
-    Unlike a matrix product, it gives a query the same bits whatever other queries come with it.
-    """
-    scores = np.empty((len(queries), rows.shape[-1]), np.float32)
-    _products(queries, vectors, np.atleast_2d(rows), scores)
-    return scores
-
-
-@vector_kernel
-def _products(queries: Array, vectors: Array, rows: Array, scores: Array) -> None:
-    last = rows.shape[1] - 1
-    for j in range(last + 1):
-        for i in range(len(queries)):
-            own = rows[min(i, len(rows) - 1)]
-            if i < len(rows):
-                prefetch(vectors, own[min(j + 1 + 8 // len(rows), last)])
-            query, vector, total = queries[i], vectors[own[j]], np.float32(0)
-            for d in range(len(vector)):
-                total += query[d] * vector[d]
-            scores[i, j] = total
 
 
 @contextlib.contextmanager

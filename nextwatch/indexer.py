@@ -13,12 +13,12 @@ import numpy as np
 
 from nextwatch.core.changes import Changes, distinct
 from nextwatch.core.jit import Array
+from nextwatch.core.products import products
 from nextwatch.core.rows import regrown
 from nextwatch.core.schedule import Schedule
 from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import Stateful, stored
 from nextwatch.index_updater.index import UNLOCKED, ItemIndex
-from nextwatch.index_updater.search import products
 from nextwatch.index_updater.settings import IndexSettings
 from nextwatch.index_updater.tuning import Tuner
 from nextwatch.models.retrieval.towers import Towers

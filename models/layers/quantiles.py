@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nextwatch.core.jit import Array, vector_kernel
+from nextwatch.core.jit import Array, inlined, vector_kernel
 from nextwatch.core.state import FeatureAxis, Role, Scope, State, Stateful, stored
 
 KNOTS = 33
@@ -15,6 +15,7 @@ RESERVOIR = 4096
 REFIT_EVERY = 32768
 FORMS = 4
 _BLOCK = 128  # rows
+_LEAST = np.float32(0.05)  # is added to a number before its logarithm is taken
 
 
 class Quantiles(Stateful):
@@ -60,37 +61,85 @@ class Quantiles(Stateful):
     def __call__(self, values: Array, out: Array, first: int) -> Array:
         """Write the forms of `values` [batch, numbers] into `out`, from its column `first` on."""
         columns = np.ascontiguousarray(values.T)
-        sizes, marks = _size(columns), _size(self._knots[:, [2, KNOTS // 2, -3]])
-        _transform(self._knots, marks, columns, sizes, np.empty((2, _BLOCK), np.float32), out, first)
+        _transform(
+            self._knots, self._marks(), columns, _size(columns), np.empty((FORMS, _BLOCK), np.float32), out, first
+        )
         return out
+
+    def project(self, values: Array, spans: Array, weights: Array, out: Array) -> None:
+        """For each span of rows, add to `out` [outputs, batch] about what their forms times its `weights` come to.
+
+        `weights` is [spans, outputs, numbers * FORMS]. A number that is the same throughout a span is left out.
+        """
+        scratch = np.empty((FORMS + 2, np.diff(spans).max()), np.float32)
+        _project(self._knots, self._marks(), values, spans, np.ascontiguousarray(weights), scratch, out)
+
+    def _marks(self) -> Array:
+        return _size(self._knots[:, [2, KNOTS // 2, -3]])
 
 
 def _size(values: Array) -> Array:
-    sizes: Array = np.log(np.abs(values) + np.float32(0.05))
+    sizes: Array = np.log(np.abs(values) + _LEAST)
     return sizes
 
 
 @vector_kernel
-def _transform(
-    knots: Array, marks: Array, columns: Array, sizes: Array, scratch: Array, out: Array, first: int
-) -> None:
-    """All forms are centred on 0. A missing value gets a combination of them that no real value has."""
-    one = np.float32(1)
+def _transform(knots: Array, marks: Array, columns: Array, sizes: Array, forms: Array, out: Array, first: int) -> None:
     for start in range(0, len(out), _BLOCK):
         for j in range(len(columns)):
-            values, logs = columns[j, start : start + _BLOCK], sizes[j, start : start + _BLOCK]
-            ranks, roots = scratch[0], scratch[1]
-            _rank(knots[j], values, ranks)
+            values = columns[j, start : start + _BLOCK]
+            _forms(knots[j], marks[j], values, sizes[j, start : start + _BLOCK], forms)
             for i in range(len(values)):
-                roots[i] = np.sqrt(ranks[i])
-            middle, scale = marks[j, 1], np.float32(2 / (abs(marks[j, 2] - marks[j, 0]) + 0.3))
+                target = out[start + i, first + FORMS * j :]
+                for form in range(FORMS):
+                    target[form] = forms[form, i]
+
+
+@vector_kernel
+def _project(knots: Array, marks: Array, rows: Array, spans: Array, weights: Array, forms: Array, out: Array) -> None:
+    for span in range(len(spans)):
+        start, stop = spans[span, 0], spans[span, 1]
+        some, values, sizes = rows[start:stop], forms[FORMS, : stop - start], forms[FORMS + 1]
+        for j in range(len(knots)):
+            first, differences = np.float32(some[0, j]).view(np.int32), np.int32(0)
             for i in range(len(values)):
-                x, forms, absent = ranks[i], out[start + i, first + FORMS * j :], np.isnan(values[i])
-                forms[0] = np.float32(0) if absent else x + x - one
-                forms[1] = one if absent else (x + x) * x - np.float32(2 / 3)
-                forms[2] = -one if absent else roots[i] + roots[i] - np.float32(4 / 3)
-                spread = min(max((logs[i] - middle) * scale, np.float32(-3)), np.float32(3))
-                forms[3] = np.float32(0) if absent else spread
+                values[i] = some[i, j]
+                differences |= np.float32(some[i, j]).view(np.int32) ^ first
+            if not differences:
+                continue
+            for i in range(len(values)):
+                sizes[i] = _rough_log(abs(values[i]) + _LEAST)
+            _forms(knots[j], marks[j], values, sizes, forms)
+            for output in range(len(out)):
+                sums = out[output, start:stop]
+                for form in range(FORMS):
+                    weight, column = weights[span, output, FORMS * j + form], forms[form]
+                    for i in range(len(sums)):
+                        sums[i] += weight * column[i]
+
+
+@inlined
+def _rough_log(value: np.float32) -> np.float32:
+    """To within 0.006, from the bits of its exponent and mantissa. numba's own would not use vector instructions."""
+    bits = np.float32(value).view(np.int32)
+    whole, part = np.float32(np.int32((bits >> 23) - 127)), np.float32(np.int32(bits & 0x7FFFFF)) * np.float32(2.0**-23)
+    return (whole + part * (np.float32(1.346) - np.float32(0.346) * part)) * np.float32(0.693147)
+
+
+@vector_kernel
+def _forms(knots: Array, marks: Array, values: Array, sizes: Array, out: Array) -> None:
+    """All forms are centred on 0. A missing value gets a combination of them that no real value has."""
+    ranks, squares, roots, logs, one = out[0], out[1], out[2], out[3], np.float32(1)
+    _rank(knots, values, ranks)
+    middle, scale = marks[1], np.float32(2 / (abs(marks[2] - marks[0]) + 0.3))
+    for i in range(len(values)):
+        spread = min(max((sizes[i] - middle) * scale, np.float32(-3)), np.float32(3))
+        logs[i] = np.float32(0) if np.isnan(values[i]) else spread
+    for i in range(len(values)):
+        x, root, absent = ranks[i], np.sqrt(ranks[i]), np.isnan(values[i])
+        ranks[i] = np.float32(0) if absent else x + x - one
+        squares[i] = one if absent else (x + x) * x - np.float32(2 / 3)
+        roots[i] = -one if absent else root + root - np.float32(4 / 3)
 
 
 @vector_kernel

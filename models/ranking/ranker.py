@@ -15,7 +15,7 @@ from nextwatch.models.ranking.calibration import Calibration, sigmoid
 from nextwatch.models.settings import Layout, RankerSettings
 
 MAX_LOGIT = 15
-BLOCK = 288  # pairs, for `Network.predict`. The candidates of a usual request fit in one.
+BLOCK = 96  # pairs, for `Network.predict`. What the first pass leaves of a few requests fits in one.
 PRIOR_RAMP = 1_000_000  # samples over which a model that was trained without the prior takes it on
 UNLEARNED = -MAX_LOGIT  # the logit of an action that has just been added to the objectives
 
@@ -77,9 +77,12 @@ class Ranker(Stateful):
         """[pairs, 2]: the first two logits as the counters expect them. The module learns only what they miss."""
         return self._prior_weight * self.layout.priors(pairs.values, self._usual_seconds)
 
-    def logits(self, inputs: Array, priors: Array, block: int | None = None) -> Array:
+    def logits(self, inputs: Array, priors: Array) -> Array:
         """The module's logits before calibration, but with z, the log of the expected watch time, as the second."""
-        logits: Array = self.network.predict(inputs, block) + self.offsets
+        return self._logits(self.network.predict(inputs), priors)
+
+    def _logits(self, outputs: Array, priors: Array) -> Array:
+        logits: Array = outputs + self.offsets
         logits[:, :2] += priors
         logits = logits.clip(-MAX_LOGIT, MAX_LOGIT)
         if self.settings.loss == "corrected":
@@ -88,7 +91,11 @@ class Ranker(Stateful):
 
     def predict(self, pairs: Rows) -> Array:
         """[2 + actions, pairs]: the chance of a watch, the expected seconds as e^z, and the chance of each action."""
-        logits = self.logits(self.network.inputs(pairs)[0], self.priors(pairs), BLOCK).T
+        return self.predictions(self.network.predict(self.network.inputs(pairs)[0], BLOCK), pairs)
+
+    def predictions(self, outputs: Array, pairs: Rows) -> Array:
+        """`predict`, from the module's `outputs` [pairs, 2 + actions]."""
+        logits = self._logits(outputs, self.priors(pairs)).T
         shifts = self.calibration.shifts
         predictions = sigmoid(logits + shifts[:, None])
         predictions[1] = np.exp(logits[1] + (shifts[1] if self.settings.loss == "corrected" else 0))

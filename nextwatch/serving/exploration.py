@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nextwatch.core.changes import Changes, distinct
 from nextwatch.core.hashing import draw
-from nextwatch.core.jit import Array, kernel
-from nextwatch.core.settings import SECOND
+from nextwatch.core.jit import Array, inner, kernel
+from nextwatch.core.products import products
+from nextwatch.core.settings import NO_TIME, SECOND
 from nextwatch.index_updater.search import Found
 from nextwatch.models.retrieval.towers import Towers
 from nextwatch.serving.filters import Eligible
@@ -38,7 +40,7 @@ class _Pool(NamedTuple):
     rows: Array
     keys: Array
     vectors: Array  # without popularity, which an untried item cannot have
-    popularity: Array
+    priors: Array  # what popularity adds to the score
     log_appeal: Array
     uncertainty: Array
 
@@ -58,32 +60,28 @@ class Explorer:
     def __init__(self, features: FeatureStore, towers: Towers, seed: int) -> None:
         self._features, self._towers, self._seed = features, towers, seed
         self._state: tuple[int, ...] = ()
+        self._changes, self._newest = Changes(features.catalogue.table.log), np.zeros((2, 0), np.int64)
 
     def candidates(self, queries: Array, users: Array, eligible: Sequence[Eligible], strength: float) -> list[Found]:
         """For each user, the most promising items of the pool that are eligible for them."""
         self._follow()
-        pool, found = self._pool, []
-        uncertainty, count = strength * pool.uncertainty, min(CANDIDATES, len(pool.rows))
-        for query, user, one in zip(queries, users.tolist(), eligible, strict=True):
-            lifts = pool.vectors @ query
-            promise = lifts + pool.log_appeal + self._bonuses(user, pool.keys, uncertainty)
-            promise[~one.has(pool.rows)] = -np.inf
-            best = np.argpartition(-promise, count - 1)[:count]
+        pool, found, count = self._pool, [], min(CANDIDATES, len(self._pool.rows))
+        uncertainty, promise = strength * pool.uncertainty, np.empty(len(pool.rows), np.float32)
+        for lifts, user, one in zip(products(queries, pool.vectors), users.tolist(), eligible, strict=True):
+            _promise(self._draws, user, pool, uncertainty, lifts, np.sort(one.excluded), promise)
+            if one.allowed is not None:
+                promise[~one.allowed[pool.rows]] = -np.inf
+            best = np.argpartition(promise, -count)[len(promise) - count :]
             best = best[promise[best] > -np.inf]
-            found.append(Found(lifts[best] + self._towers.prior(pool.popularity[best]), pool.rows[best]))
+            found.append(Found(lifts[best] + pool.priors[best], pool.rows[best]))
         return found
 
-    def uncertainty(self, rows: Array) -> Array:
+    def bonuses(self, users: Array, rows: Array, strengths: Array) -> Array:
+        """For each pair of a user and an item, the share of its value that is added to it."""
         self._follow()
-        return self._assess(rows)[1]
-
-    def optimistic(self, values: Array, user: int, items: Array, uncertainty: Array) -> Array:
-        """The `values` of some items for a user, with their bonuses."""
-        return np.asarray(values + np.abs(values) * np.expm1(self._bonuses(user, items, uncertainty)))
-
-    def _bonuses(self, user: int, items: Array, uncertainty: Array) -> Array:
-        _draw_bonuses(self._draws, user, items, bonuses := uncertainty.copy())
-        return bonuses
+        bonuses = strengths * self._assess(rows)[1]
+        _draw_bonuses(self._draws, users, self._features.catalogue.table.owners[rows], bonuses)
+        return np.expm1(bonuses)
 
     def _assess(self, rows: Array) -> tuple[Array, Array]:
         """The appeal of these items, and how much there is to gain from knowing it better."""
@@ -98,21 +96,54 @@ class Explorer:
         if (state := (features.now, *(table.tick for table in tables))) == self._state:
             return
         period, size = features.now // PERIOD, len(catalogue)
-        births = catalogue.births(slice(size))
-        newest = np.argpartition(births, max(size - NEWEST, 0))[-NEWEST:]
-        self._youth = max(features.now - np.sort(births[newest])[-YOUTH_IN_UPLOADS:].min(initial=features.now), YOUTH)
+        newest, births = self._find_newest()
+        self._youth = max(features.now - births[-YOUTH_IN_UPLOADS:].min(initial=features.now), YOUTH)
         rows = np.union1d(newest, (period * ROTATING + np.arange(min(ROTATING, size))) % size)
         rows = rows[~catalogue.table["items"]["withdrawn"][rows]]
         (keys, popularity), (appeal, uncertainty) = features.items(rows), self._assess(rows)
         vectors = self._towers.look_up_items(keys).pooled
-        self._pool = _Pool(rows, keys[:, 0].copy(), vectors, popularity, np.log(appeal), uncertainty)
+        self._pool = _Pool(
+            rows, keys[:, 0].copy(), vectors, self._towers.prior(popularity), np.log(appeal), uncertainty
+        )
         share = min(max(np.count_nonzero(uncertainty > UNTRIED) / MANY_UNTRIED, MIN_SHARE), 1.0)
         self._state, self._draws = state, _Draws(self._seed + period, float(share))
 
+    def _find_newest(self) -> Array:
+        """[2, NEWEST]: the rows and births of the newest items, oldest first, with ties in the order of the rows."""
+        catalogue, (rows, births) = self._features.catalogue, self._newest
+        changed = self._changes.take(len(catalogue))
+        # An item that has not changed can have become one of them only if one of them has become older.
+        if len(rows) and (catalogue.births(rows) >= births).all():
+            rows = distinct(np.concatenate([rows, changed]))
+        else:
+            births = catalogue.births(slice(len(catalogue)))
+            rows = np.flatnonzero(births >= np.sort(births)[-NEWEST:].min(initial=-NO_TIME))
+        births = catalogue.births(rows)
+        self._newest = np.stack([rows, births])[:, np.argsort(births, kind="stable")[-NEWEST:]]
+        return self._newest
+
+
+@inner
+def _bonus(draws: _Draws, user: int, item: int, uncertainty: float) -> float:
+    random = draw(draws.salt ^ user, item) / draws.share
+    return uncertainty * (1 + random if random < 1 else 0.0)
+
 
 @kernel
-def _draw_bonuses(draws: _Draws, user: int, items: Array, uncertainty: Array) -> None:
+def _draw_bonuses(draws: _Draws, users: Array, items: Array, uncertainty: Array) -> None:
     """Turn the `uncertainty` of each item into its bonus."""
     for i, item in enumerate(items):
-        random = draw(draws.salt ^ user, item) / draws.share
-        uncertainty[i] *= 1 + random if random < 1 else 0.0
+        uncertainty[i] = _bonus(draws, users[i], item, uncertainty[i])
+
+
+@kernel
+def _promise(draws: _Draws, user: int, pool: _Pool, uncertainty: Array, lifts: Array, taken: Array, out: Array) -> None:
+    """The log of what each item of the pool may be worth to the user. `taken` are rows to leave out, in order."""
+    for i, key in enumerate(pool.keys):
+        out[i] = lifts[i] + pool.log_appeal[i] + np.float32(_bonus(draws, user, key, uncertainty[i]))
+    at = 0
+    for row in taken:
+        while at < len(out) and pool.rows[at] < row:
+            at += 1
+        if at < len(out) and pool.rows[at] == row:
+            out[at] = -np.inf

@@ -10,6 +10,11 @@ from nextwatch.core.jit import Array
 from nextwatch.stream.settings import MAX_WORTH, WATCH_OUTCOMES, StreamSettings
 
 
+def weighed(worths: Array, predictions: Array) -> Array:
+    """Both are [outcomes, pairs]. Outcomes are added one by one, so that a pair's value is the same in any batch."""
+    return np.asarray(sum(worths * predictions))
+
+
 class Objectives:
     """What each outcome is worth in seconds: as the settings say, unless a call says otherwise.
 
@@ -25,11 +30,11 @@ class Objectives:
             if not (isinstance(worth, numbers.Real) and abs(worth) <= MAX_WORTH):
                 raise InputError(f"objectives: {name} needs a number from {-MAX_WORTH:g} to {MAX_WORTH:g}")
         worths = {**settings.objectives, **(asked or {})}
-        self._worths = np.array([worths.get(name, 0) for name in outcomes], np.float32)
+        self.worths = np.array([worths.get(name, 0) for name in outcomes], np.float32)
         self._names = ["expected_watch_seconds" if x == "watch_seconds" else f"{x}_probability" for x in outcomes]
 
     def values(self, predictions: Array) -> Array:
-        return np.asarray((self._worths[:, None] * predictions).sum(axis=0))
+        return weighed(self.worths[:, None], predictions)
 
     def columns(self, predictions: Array, values: Array) -> dict[str, Array]:
         return dict(zip([*self._names, "value"], [*predictions, values], strict=True))

@@ -1,5 +1,6 @@
 """Resolves a request's options against one version of the model."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from nextwatch.serving.objectives import Objectives
 from nextwatch.stream.normalise.requests import RequestReader
 
 PAGE_SIZE = 10
+_PLANS_KEPT = 8  # Each may hold masks of the catalogue.
 _NO_FEED, _NO_OPTIONS = Feed(), RecommendOptions()
 
 
@@ -43,6 +45,8 @@ class Planner:
         self._served, self._reader, self.filters = served, reader, Filters(served.features, reader)
         self._categories = [name for name, x in served.features.catalogue.kinds.items() if x in ("category", "list")]
         self.fields = [name for name, kind in served.features.catalogue.kinds.items() if kind != "vector"]
+        self._plans: dict[str, Plan] = {}
+        self._planned_at: tuple[int, ...] = ()
 
     def check_feeds(self) -> None:
         """It also indexes the attributes that they filter by, so that no request waits for that."""
@@ -54,6 +58,17 @@ class Planner:
 
     def page_size(self, options: RecommendOptions) -> int:
         return options.k or self._feed(options).k or PAGE_SIZE
+
+    def plans(self, options: Sequence[Form]) -> list[Plan]:
+        """Equal options get the same plan, also in the next calls while the model is the same."""
+        served, distinct = self._served, {id(one): one for one in options}
+        state = served.version, served.features.now, served.features.catalogue.table.tick, served.model.ranker.samples
+        if state != self._planned_at or len(self._plans) > _PLANS_KEPT:
+            self._planned_at, self._plans = state, {}
+        names = {key: repr(one) for key, one in distinct.items()}  # 1 equals True, but they are different ids.
+        for key, name in names.items():
+            self._plans[name] = self._plans.get(name) or self.plan(distinct[key])
+        return [self._plans[names[id(one)]] for one in options]
 
     def plan(self, options: Form) -> Plan:
         """Where both a feed and a call restrict the items, both hold. Otherwise the call adds to the feed, or wins."""

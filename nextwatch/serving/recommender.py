@@ -105,20 +105,13 @@ class Recommender:
         """For each pair of a user and their options: their id as results spell it, and what `recommend` would give."""
         with self.lock:
             self._prepare()
-            ids, plans = self._reader.ids("user_id", [user for user, _ in requests]), self._plans(requests)
+            ids = self._reader.ids("user_id", [user for user, _ in requests])
+            plans = self._planner.plans([options for _, options in requests])
             step = min((_users_at_once(plan) for plan in plans), default=1)
             users, pages = hash_text(ids), []
             for some in (slice(start, start + step) for start in range(0, len(plans), step)):
                 pages += self._steps.recommend(self._steps.batch(users[some], plans[some]))
             return list(zip(ids.to_list(), self._items(users, plans, pages), strict=True))
-
-    def _plans(self, requests: Sequence[tuple[Any, RecommendOptions]]) -> list[Plan]:
-        """Equal options get the same plan. They are compared as text: 1 equals True, but they are different ids."""
-        distinct, plans = {id(options): options for _, options in requests}, dict[str, Plan]()
-        names = {key: repr(options) if len(distinct) > 1 else "" for key, options in distinct.items()}
-        for key, name in names.items():
-            plans[name] = plans.get(name) or self._planner.plan(distinct[key])
-        return [plans[names[id(options)]] for _, options in requests]
 
     def retrieve(self, users: Iterable[Any], k: int | None = None, **options: Any) -> pl.DataFrame:
         """Each user's best `k`, 200 by default, by the `score` of the towers alone. See `RetrieveOptions`."""

@@ -34,6 +34,23 @@ def boosted(values: Array, factors: Array) -> Array:
     return np.where(values < 0, values / factors, values * factors)
 
 
+def is_long(plan: Plan, candidates: int) -> bool:
+    """Whether a first pass pays. Under `max_per`, any of the candidates may be needed."""
+    return candidates > 3 * _shortlist_size(plan.k) and not plan.max_per
+
+
+def shortlisted(k: int, priorities: Array, optimistic: Array) -> Array:
+    """From rough values, a mask of the candidates that a `Page` of `k` may take, with a margin for their errors."""
+    size = _shortlist_size(k)
+    kept = np.zeros(len(priorities), bool)
+    kept[np.argpartition(priorities, -size)[-size:]] = kept[np.argpartition(optimistic, -size)[-size:]] = True
+    return kept
+
+
+def _shortlist_size(k: int) -> int:
+    return k + k // 2 + 3
+
+
 class Page:
     """Fills up greedily, passing over items that would break `max_per`. Its better half goes by priority alone."""
 
@@ -48,7 +65,12 @@ class Page:
         best_first, taken = np.argsort(-candidates.priorities, kind="stable"), np.zeros(len(candidates.rows), bool)
         hopeful_first = best_first[np.argsort(-candidates.optimistic[best_first], kind="stable")]
         for order, size in ((best_first, math.ceil(self._plan.k / 2)), (hopeful_first, self._plan.k)):
-            for i in order[~taken[order]].tolist():
+            left = order[~taken[order]]
+            if not self._plan.max_per:
+                taken[chosen := left[: max(size - self.size, 0)]] = True
+                self.size += len(chosen)
+                continue
+            for i in left.tolist():
                 if self.size >= size:
                     break
                 taken[i] = self._admit(candidates.rows[i])

@@ -11,11 +11,13 @@ import numpy as np
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows
 from nextwatch.index_updater.search import Found
+from nextwatch.models.ranking.first_pass import FirstPass
 from nextwatch.serving.exploration import Explorer
 from nextwatch.serving.filters import Eligible, Filters
 from nextwatch.serving.follower import Servable
+from nextwatch.serving.objectives import weighed
 from nextwatch.serving.plan import Plan
-from nextwatch.serving.shaping import Page, Scored, boosted
+from nextwatch.serving.shaping import Page, Scored, boosted, is_long, shortlisted
 from nextwatch.stream.features.store import GivenWatches
 
 
@@ -41,6 +43,7 @@ class Steps:
     def __init__(self, served: Servable, filters: Filters) -> None:
         self._features, self._model, self._filters = served.features, served.model, filters
         self._explorer = Explorer(served.features, served.model.towers, served.config.seed)
+        self._first_pass = FirstPass(served.model.ranker)
 
     def batch(self, users: Array, plans: Sequence[Plan]) -> Batch:
         contexts = [self._features.schema.blank_events(0), *(plan.context for plan in plans)]
@@ -89,7 +92,7 @@ class Steps:
             if plan.exploration:
                 others = [one.without(taken.rows) for one, taken in zip(sets, best, strict=True)]
                 more = self._explorer.candidates(queries, users, others, plan.exploration)
-                best = list(map(_extended, best, more, strict=True))
+                best = [Found(*map(np.concatenate, zip(*pair, strict=True))) for pair in zip(best, more, strict=True)]
             found.update(zip(which, best, strict=True))
         return [found[i] for i in range(len(eligible))]
 
@@ -104,29 +107,56 @@ class Steps:
 
     def score(self, batch: Batch, found: Sequence[Found]) -> list[Scored]:
         """The ranker's predictions, and what they are worth with boosts and with the bonus of exploration."""
-        (rows, request_of, spans), trained, results = _joined(found), self._model.ranker.samples, []
+        ranker, trained = self._model.ranker, self._model.ranker.samples
         found = found if trained else self._rescored(batch, found)
-        pairs = batch.events.take(request_of)
-        pairs.head["item"] = keys = self._features.catalogue.table.owners[rows]
-        predictions = self.predict(pairs, batch.vectors, request_of, batch.watches.take(request_of))
-        exploring = any(plan.exploration for plan in batch.plans)
-        uncertainty = self._explorer.uncertainty(rows) if exploring else np.zeros(len(rows), np.float32)
-        for plan, user, one, span in zip(batch.plans, batch.events.head["user"].tolist(), found, spans, strict=True):
-            factors = np.ones(len(one.rows))
+        rows, request_of, spans = _joined(found)
+        events = batch.events.take(request_of)
+        events.head["item"] = self._features.catalogue.table.owners[rows]
+        pairs = self._featurised(events, batch.vectors, request_of, batch.watches.take(request_of))
+        scores = np.concatenate([np.zeros(0, np.float32), *(one.scores for one in found)])
+        worths = np.array([plan.objectives.worths for plan in batch.plans], np.float32)
+        strengths = np.array([plan.exploration for plan in batch.plans], np.float32)[request_of]
+        factors, bonuses = np.ones(len(rows)), strengths
+        if strengths.any():
+            bonuses = self._explorer.bonuses(events.head["user"].copy(), rows, strengths)
+        for plan, span in zip(batch.plans, spans, strict=True):
             for mask, factor in plan.boosts:
-                factors[mask[one.rows]] *= factor
-            values = boosted(plan.objectives.values(predictions[:, span]), factors)
-            optimistic = priorities = np.nan_to_num(values) if trained else one.scores + np.log(factors)
-            if plan.exploration:
-                optimistic = self._explorer.optimistic(values, user, keys[span], plan.exploration * uncertainty[span])
-            results.append(Scored(one.rows, one.scores, predictions[:, span].T, values, priorities, optimistic))
-        return results
+                factors[span][mask[rows[span]]] *= factor
 
-    def predict(self, pairs: Rows, vectors: Array, query_of: Array, watches: GivenWatches | None = None) -> Array:
-        """`Model.predict`, or NaN if the ranker is untrained."""
-        if not self._model.ranker.samples:
-            return np.full((self._model.ranker.settings.outputs, pairs.size), np.nan, np.float32)
-        return self._model.predict(self._features.pairs(pairs, watches), vectors, query_of)
+        def valued(which: Array | slice, predictions: Array) -> Scored:
+            each = worths.reshape(-1, len(predictions))[request_of[which]].T
+            values = boosted(weighed(each, predictions), factors[which])
+            priorities = np.nan_to_num(values) if trained else scores[which] + np.log(factors[which])
+            optimistic = priorities + np.abs(priorities) * bonuses[which]
+            return Scored(rows[which], scores[which], predictions.T, values, priorities, optimistic)
+
+        long = [i for i, plan in enumerate(batch.plans) if is_long(plan, len(found[i].rows))]
+        if not (long and trained and not ranker.settings.module):
+            scored = valued(slice(None), self._predicted(pairs))
+            return [scored.take(span) for span in spans]
+        rough = valued(
+            slice(None), self._first_pass.predict(pairs, np.array([[spans[i].start, spans[i].stop] for i in long]))
+        )
+        kept = np.ones(len(rows), bool)
+        for i in long:
+            kept[spans[i]] = shortlisted(batch.plans[i].k, rough.priorities[spans[i]], rough.optimistic[spans[i]])
+        which = np.flatnonzero(kept)
+        scored = valued(which, self._predicted(pairs.take(which)))
+        return [scored.take(slice(*which.searchsorted([span.start, span.stop]))) for span in spans]
+
+    def predict(self, events: Rows, vectors: Array, query_of: Array) -> Array:
+        """For pairs of a user and an item, whose `Towers.query_vectors` are `vectors[query_of]`."""
+        return self._predicted(self._featurised(events, vectors, query_of))
+
+    def _featurised(self, events: Rows, vectors: Array, query_of: Array, watches: GivenWatches | None = None) -> Rows:
+        pairs = self._features.pairs(events, watches)
+        pairs.values[:, self._features.layout.tower_scores] = self._model.towers.scores(pairs, vectors, query_of)
+        return pairs
+
+    def _predicted(self, pairs: Rows) -> Array:
+        """`Ranker.predict`, or NaN if the ranker is untrained."""
+        ranker = self._model.ranker
+        return ranker.predict(pairs) if ranker.samples else np.full((ranker.settings.outputs, pairs.size), np.nan, "f")
 
     def shape(self, batch: Batch, eligible: Sequence[Eligible], scored: Sequence[Scored]) -> list[Scored]:
         """Each request's page. While `max_per` leaves one short, more is retrieved from the values that have room."""
@@ -154,7 +184,7 @@ def _joined(lists: Sequence[Found | Scored]) -> tuple[Array, Array, list[slice]]
 
 def _spare(eligible: Eligible) -> int:
     """How many more items to search for, as some may be excluded. It is rounded up, so that requests share searches."""
-    return 32 * math.ceil(len(eligible.excluded) / 32)
+    return 32 * max(math.ceil(len(eligible.excluded) / 32), 1)
 
 
 def _extended(found: Found, more: Found) -> Found:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nextwatch.core.hashing import key_of
-from nextwatch.core.jit import Array, inner, kernel
-from nextwatch.core.keyed import find
+from nextwatch.core.jit import Array, inner, kernel, prefetch
+from nextwatch.core.keyed import find, prefetch_slot
 from nextwatch.core.rows import Rows
 from nextwatch.core.settings import NO_TIME
 from nextwatch.core.state import Scope, State, Stateful, stored
@@ -18,7 +18,7 @@ from nextwatch.stream.features.catalogue import Catalogue, popularity_of
 from nextwatch.stream.features.counters import SITE, Counters, average
 from nextwatch.stream.features.featurise import FeatureState, featurise_stored_item, load_history
 from nextwatch.stream.features.history_features import SUMS_SHAPE
-from nextwatch.stream.features.item_features import COUNTERS
+from nextwatch.stream.features.item_features import COUNTERS, counter_keys
 from nextwatch.stream.features.layout import COMPUTED, Computed, Layout
 from nextwatch.stream.features.ranker_features import featurise_pair
 from nextwatch.stream.features.tower_features import featurise_query
@@ -174,7 +174,7 @@ class FeatureStore(Stateful):
         keys: dict[int, Array] = {}
         for part, which in self._by_rank(users):
             keys.update(zip(which.tolist(), part.items(users[which], kinds[which]), strict=True))
-        return [self.catalogue.rows(keys[i]) for i in range(len(users))]
+        return [self.catalogue.rows(keys[i]) if len(keys[i]) else keys[i] for i in range(len(users))]
 
     def _by_rank(self, users: Array) -> Iterator[tuple[Users, Array]]:
         """The part of each rank that has some of these users, and which of them those are."""
@@ -236,9 +236,34 @@ def _queries(state: FeatureState, requests: Rows, given: GivenWatches, now: int,
         featurise_query(state, user, requests, i, now, out.keys[i], out.values[i])
 
 
+@inner
+def _prefetch(state: FeatureState, requests: Rows, i: int) -> None:
+    """Start to load what the next pairs will need. Each of these four steps leads to the addresses of the next."""
+    catalogue, counters, last = state.catalogue, state.counters, len(requests.head) - 1
+    prefetch_slot(catalogue.keys, requests.head[min(i + 4, last)].item)
+    row = find(catalogue.keys, requests.head[min(i + 3, last)].item)
+    prefetch(catalogue.tokens, row)
+    prefetch(catalogue.numbers, row)
+    prefetch(catalogue.items, row)
+    prefetch(catalogue.activity, row)
+    for ahead in (2, 1):
+        n = min(i + ahead, last)
+        item, scene = requests.head[n].item, requests.keys[n, state.places.event.context_keys]
+        row = find(catalogue.keys, item)
+        if row >= 0:
+            own = counter_keys(item, catalogue.tokens[row], np.float32(np.nan), scene)  # type: ignore[arg-type]
+            cells = factors.cells(0, 0, np.int64(NO_TIME), item, catalogue.tokens[row], 0.0)  # type: ignore[arg-type]
+            for key in (own[0], own[1], own[2], cells[4], cells[5]):  # The others are few, and so stay in the cache.
+                if ahead == 2:
+                    prefetch_slot(counters.keys, key)
+                else:
+                    prefetch(counters.sums, find(counters.keys, key))
+
+
 @kernel
 def _pairs(state: FeatureState, requests: Rows, given: GivenWatches, now: int, out: Rows) -> None:
     for i, request in enumerate(requests.head):
+        _prefetch(state, requests, i)
         user, item = find(state.users.keys, request.user), find(state.catalogue.keys, request.item)
         changed = i == 0 or request.user != requests.head[i - 1].user
         for n in range(3):

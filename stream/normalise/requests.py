@@ -1,5 +1,6 @@
 """Reads the arguments of a request by the rules that events are read by, so that the same text gives the same key."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -19,6 +20,8 @@ from nextwatch.stream.normalise.readers import Readers
 from nextwatch.stream.schema import Schema
 from nextwatch.stream.settings import InputSettings, StreamSettings
 
+_PLAIN_ID = re.compile(r"(?!NaN$)[\w-]+", re.ASCII)  # No rule changes such an id, so it is spared their cost.
+
 
 class RequestReader:
     """Turns the ids, context and filters of a serving request into the hashed keys that the model knows."""
@@ -30,6 +33,8 @@ class RequestReader:
 
     def ids(self, field: str, ids: Iterable[Any]) -> pl.Series:
         """One id, or many, as text."""
+        if type(ids) is list and all(type(one) is str and _PLAIN_ID.fullmatch(one) for one in ids):
+            return pl.Series(field, ids, pl.String)
         return _read_all(field, ids, values.read_id)
 
     def item_keys(self, ids: Sequence[Any]) -> Array:

@@ -75,6 +75,16 @@ def test_a_filter_still_gives_k_good_results(index, every):
     assert (rows >= 0).all() and allowed[rows].all() and recall(index, items(SIZE), allowed) > 0.95
 
 
+def test_the_lists_hold_each_row_once_however_rows_move_and_go():
+    random, index = np.random.default_rng(2), tuned(items(5000))[0]
+    for seed in range(20):
+        rows = random.permutation(5000 + 100 * seed)
+        index.put(rows[:1000], items(1000, seed))
+        index.remove(rows[1000 : 1000 + 200 * seed])
+        [found] = index.lists.nominate(queries(1), len(index), len(index.lists), None)
+        assert sorted(found[found >= 0]) == np.flatnonzero(index.holds(np.arange(len(index)))).tolist()
+
+
 def test_stale_centroids_are_retrained():
     index, tuner = tuned(items(SIZE))
     fresh, moved = tuner.effort, items(SIZE, seed=5)

@@ -26,6 +26,7 @@ from nextwatch import NextwatchError, Recommender, Trainer, indexer
 from nextwatch.core.hashing import key_of
 from nextwatch.core.keyed import KeyedTable
 from nextwatch.evaluation.monitor import Monitor
+from nextwatch.serving import exploration
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.kept import roll_back, thin_out
 from nextwatch.stream.pipeline import Pipeline
@@ -119,6 +120,37 @@ def test_a_reader_follows_a_new_trainer(events, trainer, wiped):
         assert_same_answers(reader, second)
 
 
+@pytest.mark.parametrize("budgets", [(), ("memory.users=60kB", "memory.items=20kB", "memory.embeddings=20kB")])
+def test_a_restarted_trainers_snapshot_is_applied_in_place(events, budgets):
+    with Trainer(configured(*BY_HAND, *budgets), "model") as first:
+        step(first, events[:5000])
+    shutil.copytree("model", "checkpointed")
+    with Trainer(configured(*BY_HAND, *budgets), "model") as lost:  # The next trainer knows nothing of these events.
+        step(lost, [watch(0, "lost", "jazz-2") | now(lost)])
+    served = (reader := Recommender.open("model")).served
+    shutil.rmtree("model")
+    Path("checkpointed").rename("model")
+    with Trainer(configured(*BY_HAND, *budgets), "model") as second:
+        step(second, events[5000:9000])
+        assert reader.refresh() and reader.served is served
+        assert_same_state(served.features.state(), second.pipeline.features.state())
+        assert_same_answers(reader, second)
+        step(second, events[9000:10_000])
+        assert reader.refresh() and reader.history("lost") == []
+        assert_same_answers(reader, second)
+
+
+def test_a_reader_that_has_followed_explores_the_same_items_as_a_new_one(trainer, monkeypatch):
+    monkeypatch.setattr(exploration, "NEWEST", 8)
+    reader, random = Recommender.open("model"), np.random.default_rng(0)
+    for _ in range(12):  # Items come, and get other dates, many of them equal.
+        dates = {f"new-{random.integers(20)}": now(trainer)["ts"] - int(random.integers(3)) * 10**9 for _ in range(4)}
+        step(trainer, [event("item", 0, None, item, published_at=at) | now(trainer) for item, at in dates.items()])
+        reader.refresh()
+        fresh = exploration.Explorer(reader.served.features, reader.served.model.towers, 0)
+        assert reader._steps._explorer._find_newest().tolist() == fresh._find_newest().tolist()
+
+
 def test_a_reader_opens_no_file_that_is_not_yet_there(events, trainer, monkeypatch):
     """An NFS client would remember that it was missing."""
     reader, opened, real = Recommender.open("model"), [], Path.open
@@ -152,6 +184,15 @@ def test_a_large_catalogue_gets_an_approximate_index_whose_scores_are_current(mo
     assert reader._served.model.indexer.index.lists
     both = exact.recommender().retrieve(users, 100).join(reader.retrieve(users, 100), ["user_id", "item_id"])
     assert len(both) > 9500 and both["score"].to_list() == pytest.approx(both["score_right"].to_list(), abs=1e-4)
+    monkeypatch.setattr(indexer.Indexer, "refresh", mock.Mock())  # These must not wait for it.
+    with Trainer(config, "model") as trainer:
+        gone = both["item_id"][0]
+        news = [event("item", 0, None, gone, available=False), event("item", 0, None, "new")]
+        step(trainer, [one | now(trainer) for one in news])
+        assert reader.refresh() and reader.retrieve(["u0"], only={"item_id": [gone, "new"]})["item_id"].to_list() == [
+            "new"
+        ]
+        monkeypatch.undo()
 
 
 def test_the_sweep_comes_by_every_item_within_its_bound(monkeypatch):

@@ -12,12 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlencode
 
+import psutil
 import pytest
 
 from harness.broker import free_port
 from harness.helpers import SMALL, background, configured, event, nextwatch, simulated, wait_for, watch
 from nextwatch import InputError, Trainer
 from nextwatch.options import RecommendOptions
+from nextwatch.serving import steps
+from nextwatch.storage.kept import roll_back
 
 MARKUP = "<img src=x onerror=alert(1)>"
 PAIR = {"user_id": "u1", "item_id": "jazz-2"}
@@ -57,7 +60,7 @@ def serving(folder, *flags, **options):
     with background(
         "serve", "-m", folder / "model", "--port", client.port, *flags, log=folder / "log.txt", **options
     ) as server:
-        wait_for(client.health)
+        wait_for(lambda: client.health() or server.poll() is not None)
         client.process = server
         yield client
         server.terminate()
@@ -67,13 +70,13 @@ def serving(folder, *flags, **options):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    with serving(folder) as client:
+    with serving(folder, "--workers", 2) as client:
         assert client.health() == 503 and client.ask("/recommend", user_id="u1")[0] == 503
         with Trainer(configured(*SMALL, "publish.every=1d", "objectives.like=30"), folder / "model") as trainer:
             trainer.feed(simulated(40_000))
             trainer.publish()
             trainer.jobs.report()
-            wait_for(lambda: client.health() == 200)
+            wait_for(lambda: "nextwatch_serving_workers 2.0" in client.ok("/metrics"))
             yield client, trainer
 
 
@@ -277,16 +280,71 @@ def test_a_batch_gives_each_request_what_recommend_does(trainer):
     assert found == [(user, recommender.recommend([user], **x).drop("user_id").to_dicts()) for user, x in requests]
 
 
-def test_a_second_signal_ends_a_server_that_waits_for_a_caller():
+def test_the_first_pass_leaves_the_lists_as_they_would_be_without_it(trainer, monkeypatch):
+    users, ranked, real = [f"u{n}" for n in range(200)], [], trainer.ranker.predict
+    monkeypatch.setattr(trainer.ranker, "predict", lambda pairs: ranked.append(pairs.size) or real(pairs))
+    quick, few = trainer.recommender().recommend(users), sum(ranked)
+    monkeypatch.setattr(steps, "is_long", lambda plan, candidates: False)
+    full = trainer.recommender().recommend(users)
+    both = quick.join(full, ["user_id", "item_id"])
+    assert few < (sum(ranked) - few) / 2 and len(both) > 0.99 * len(full)
+    assert both["value"].to_list() == pytest.approx(both["value_right"].to_list(), rel=1e-5)
+
+
+def test_the_short_way_to_a_page_reads_a_url_as_the_long_way_does(client):
+    query = {"user_id": "4.0", "k": "3", "scene": "home", "fields": "tags", "after": "jazz-2", "explore": "no"}
+    body = {
+        "user_ids": [4],
+        "k": 3,
+        "context": {"scene": "home"},
+        "fields": "tags",
+        "after": "jazz-2",
+        "explore": False,
+    }
+    assert client.ok("/recommend", **query)["items"] == client.ok("/recommend", body)["results"][0]["items"]
+    assert [client.ask("/recommend", **query | {name: "?"})[0] for name in ("k", "fields", "feed")] == [422] * 3
+
+
+def test_workers_map_the_model_and_follow_a_rollback(client, trainer):
+    happen(client, trainer, *(watch(0, f"many-{n}", "jazz-2") for n in range(20_000)))  # The tables grow.
+    for worker in psutil.Process(client.process.pid).children():
+        assert sum(one.size for one in worker.memory_maps() if "memfd:nextwatch" in one.path) > 20_000 * 8 * 44
+    before = client.ok("/recommend", user_id="many-7")
+    roll_back(trainer.directory, kept := trainer.directory.weights.numbers()[-1], trainer=False)
+    wait_for(lambda: client.ok("/recommend", user_id="u1")["pinned"] == kept)
+    with ThreadPoolExecutor(8) as pool:
+        pinned = list(pool.map(lambda _: client.ok("/recommend", user_id="many-7"), range(40)))
+    assert pinned == [pinned[0]] * 40 and pinned[0]["items"] != before["items"]
+    trainer.directory.pin.clear()
+    wait_for(lambda: client.ok("/recommend", user_id="many-7") == before)
+
+
+def test_a_worker_that_is_killed_loses_no_request_and_is_replaced(client):
+    expected, [victim, _] = client.ok("/recommend", user_id="u1"), psutil.Process(client.process.pid).children()
+    victim.suspend()  # So it has requests in hand when it dies.
+    with ThreadPoolExecutor(8) as pool:
+        answers = [pool.submit(client.ok, "/recommend", user_id="u1") for _ in range(100)]
+        wait_for(lambda: sum(one.done() for one in answers) > 90)
+        assert not all(one.done() for one in answers) and client.health() == 200
+        victim.kill()
+    assert [one.result() for one in answers] == [expected] * 100
+    wait_for(lambda: "nextwatch_serving_workers 2.0" in client.ok("/metrics"))
+    metrics = client.ok("/metrics")
+    assert "nextwatch_worker_restarts_total 1.0" in metrics and metrics.count("process_cpu_seconds_total{worker=") == 2
+
+
+def test_a_second_signal_ends_a_server_that_waits_for_a_caller_and_its_workers_end_too():
     port = free_port()
-    with background("serve", "-m", "model", "--port", port) as server:
+    with background("serve", "-m", "model", "--port", port, "--workers", 1) as server:
         wait_for(Client(port).health)
+        [worker] = psutil.Process(server.pid).children()
         with socket.create_connection(("127.0.0.1", port)) as caller:
             caller.sendall(b"POST /score HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n")
             for _ in range(2):
                 time.sleep(0.5)
                 server.terminate()
             assert server.wait(10) == -signal.SIGTERM
+    wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_the_interface_is_described_and_measured(client):
@@ -305,7 +363,7 @@ def test_without_a_token_only_loopback_and_its_names_are_served(client):
 
 def test_a_token_guards_all_that_tells_of_users(trainer, tmp_path):
     Path("model").symlink_to(trainer.directory.path)
-    with serving(tmp_path, env=os.environ | {"NEXTWATCH_SERVING__TOKEN": "8675309"}) as guarded:
+    with serving(tmp_path, "--workers", 1, env=os.environ | {"NEXTWATCH_SERVING__TOKEN": "8675309"}) as guarded:
         wait_for(lambda: guarded.health() == 200)
         user, item = {"user_id": "u1"}, {"item_id": "a"}
         for path, query in {
