@@ -1,5 +1,7 @@
 """The ranking model."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -17,6 +19,7 @@ from nextwatch.models.settings import Layout, RankerSettings
 MAX_LOGIT = 15
 BLOCK = 96  # pairs, for `Network.predict`. What the first pass leaves of a few requests fits in one.
 PRIOR_RAMP = 1_000_000  # samples over which a model that was trained without the prior takes it on
+LONG_WATCH = math.log(300)  # of seconds
 UNLEARNED = -MAX_LOGIT  # the logit of an action that has just been added to the objectives
 
 
@@ -62,20 +65,21 @@ class Ranker(Stateful):
         return min((self.samples - self._prior_since) / PRIOR_RAMP, 1)
 
     @property
-    def _usual_seconds(self) -> float:
-        """The log of the mean time of a watch."""
-        return float(self.base[1] - self.base[0] * (self.settings.loss == "paper"))
-
-    @property
     def offsets(self) -> Array:
-        """[outputs]: what is added to the module's outputs, besides the `priors`, which hold the usual seconds."""
-        offsets = self.base.copy()
-        offsets[1] -= self._prior_weight * self._usual_seconds
+        """[outputs]: `base`, less the part of the mean watch time that the `priors` account for."""
+        offsets, log_mean = self.base.copy(), self.base[1] - self.base[0] * (self.settings.loss == "paper")
+        offsets[1] -= self._prior_weight * max(log_mean - LONG_WATCH, 0)
         return offsets
 
     def priors(self, pairs: Rows) -> Array:
-        """[pairs, 2]: the first two logits as the counters expect them. The module learns only what they miss."""
-        return self._prior_weight * self.layout.priors(pairs.values, self._usual_seconds)
+        """[pairs, 2]: what the counters add to the first two logits. The module learns only what they miss.
+
+        They add to the seconds only beyond LONG_WATCH. The samples of long videos come hours late, which misleads the
+        module, whereas it judges short ones better than the counters do.
+        """
+        priors = self.layout.priors(pairs.values)
+        priors[:, 1] = np.maximum(priors[:, 1] - LONG_WATCH, 0)
+        return self._prior_weight * priors
 
     def logits(self, inputs: Array, priors: Array) -> Array:
         """The module's logits before calibration, but with z, the log of the expected watch time, as the second."""

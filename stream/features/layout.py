@@ -20,10 +20,9 @@ COLUMNS = ("history", "weight", "emphasis", "late", "earlier_seconds", "earlier_
 
 _READ_BY_NAME = ("previous_impressions", "likely_watches")
 _PRIORS_FROM = (
-    *("all_factors", "scene_watch_rate", "scene_dwell", "item_watch_lift", "item_dwell_lift", "item_factor_watches"),
-    *("duration_scene_watch_lift", "duration_scene_dwell_lift", "duration_scene_impressions", "topic_impressions"),
+    *("all_factors", "scene_watch_rate", "scene_dwell", "item_watch_lift", "item_dwell_lift"),
+    *("duration_scene_watch_lift", "duration_scene_dwell_lift", "item_factor_watches"),
 )
-_FIRST_WATCHES = 10  # from so many on, the counters count for more than the usual watch time
 
 # The features that this code computes. Snapshots record them, so that later code can fit a stored model to its own.
 Computed = dict[str, Any]
@@ -123,19 +122,15 @@ class Layout:
         if taken := {*COLUMNS, *_READ_BY_NAME, *computed["tower_numbers"], *lists} & schema.kinds.keys():
             raise ConfigError(f"features.{min(taken)}: nextwatch computes a feature of that name; rename it with --map")
 
-    def priors(self, values: Array, usual: float = 0) -> Array:
+    def priors(self, values: Array) -> Array:
         """[impressions, 2]: what the counters expect, as logs. These are a watch's lift, and the seconds that it lasts.
 
-        An item that has had few watches is taken to be like others of its duration. Until the counters know anything,
-        the seconds are the `usual` ones.
+        An item that has had few watches is taken to be like others of its duration.
         """
-        of = dict(zip(_PRIORS_FROM, values[:, self._priors_from].T, strict=True))
-        item, like = (of[f"{name}_dwell_lift"] / of[f"{name}_watch_lift"] for name in ("item", "duration_scene"))
-        lift = item + (like - 1) * PRIOR_WATCHES / (of["item_factor_watches"] + PRIOR_WATCHES)
-        seconds = np.sqrt(np.maximum(lift * of["scene_dwell"] / of["scene_watch_rate"], 0))
-        watches = of["scene_watch_rate"] * np.maximum(of["topic_impressions"], of["duration_scene_impressions"])
-        seconds += (usual - seconds) * _FIRST_WATCHES / (watches + _FIRST_WATCHES)
-        priors: Array = np.nan_to_num(np.column_stack([np.log(of["all_factors"]), seconds]))
+        lift, rate, dwell, item_watch, item_dwell, like_watch, like_dwell, watches = values[:, self._priors_from].T
+        unknown = PRIOR_WATCHES / (watches + PRIOR_WATCHES)
+        typical = dwell / rate * (item_dwell / item_watch + unknown * (like_dwell / like_watch - 1))
+        priors: Array = np.nan_to_num(np.column_stack([np.log(lift), np.sqrt(typical.clip(min=0))]))
         return priors
 
     def blank_impressions(self, size: int) -> Rows:
