@@ -1,9 +1,11 @@
 """Is streaming worth it? One pass over a log tests the online model, and copies of it that are refreshed less often."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import faiss
 import numpy as np
 import polars as pl
 
@@ -58,6 +60,16 @@ def _steps(frames: Iterable[pl.DataFrame], step: int, at_least: int) -> Iterator
         rest = rest[start:]
     if len(rest):
         yield rest
+
+
+@contextlib.contextmanager
+def _by_matrix_products() -> Iterator[None]:
+    """FAISS searches for one query at a time unless there are thousands, which takes it three times as long."""
+    usual, faiss.cvar.distance_compute_blas_threshold = faiss.cvar.distance_compute_blas_threshold, 0
+    try:
+        yield
+    finally:
+        faiss.cvar.distance_compute_blas_threshold = usual
 
 
 class Backtest:
@@ -146,8 +158,13 @@ class Backtest:
     def _test(self, samples: Samples, share: float) -> None:
         affordable = min(MAX_WATCHES, MAX_PAIRS // max(len(self._features.catalogue), 1))
         watches = distinct_watches(samples, int(affordable * share) + 1)
-        for name, model in self._models.items() if watches.size else ():
-            ranks, covered = rank_watches(model, self._features, watches, model.indexer.unchanged())
+        distinct = dict.fromkeys(self._models.values()) if watches.size else {}  # Several rows may share one copy.
+        with _by_matrix_products():
+            found = {
+                model: rank_watches(model, self._features, watches, model.indexer.unchanged()) for model in distinct
+            }
+        for name, model in self._models.items() if found else ():
+            ranks, covered = found[model]
             self._ranks[name].append(ranks)
             self._covered[name].update(covered.tolist())
         rows = first_impressions(samples, int(MAX_IMPRESSIONS * share) + 1)

@@ -119,10 +119,10 @@ class PendingPredictions:
         impressions["incumbent_score"] = samples.events["incumbent_score"][outputs["event"]]
         impressions["duration"], impressions["baseline"] = shown.values[:, self._inputs].T
         queries, query_of = np.unique(samples.query_of[rows], return_inverse=True)
-        for column, model in enumerate(models):
+        for model in dict.fromkeys(models):
             if model.ranker.samples and len(rows):
                 vectors = model.towers.query_vectors(samples.queries.take(queries))
-                predictions[:, column] = model.predict(shown, vectors, query_of).T
+                predictions[:, [one is model for one in models]] = model.predict(shown, vectors, query_of).T[:, None]
         self.queue.push(impressions, predictions)
 
     def label(self, outputs: Array) -> None:

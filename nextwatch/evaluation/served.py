@@ -1,8 +1,7 @@
 """The lists that `recommend` would have served for a sample of the logged requests, and what their users watched."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,6 +15,7 @@ from nextwatch.evaluation.measures import NEW_FOR, K
 from nextwatch.evaluation.predictions import joint_key
 from nextwatch.index_updater.search import REMOVED
 from nextwatch.model import Model
+from nextwatch.options import RecommendOptions
 from nextwatch.serving.follower import Servable
 from nextwatch.serving.recommender import Recommender
 from nextwatch.stream.features.store import FeatureStore
@@ -59,9 +59,9 @@ class ServedLists:
             model: self._recommenders.get(model) or Recommender(Servable(self._config, self._features, model))
             for model in models
         }
-        lists = {model: dict(self._recommend(model, requests)) for model in self._recommenders}
-        for user, ts in zip(hash_text(requests["user_id"]).tolist(), requests["ts"], strict=True):
-            self._requests[user, ts] = _Request([lists[model][user] for model in models], set())
+        lists = {model: self._recommend(model, requests) for model in self._recommenders}
+        for n, key in enumerate(zip(hash_text(requests["user_id"]).tolist(), requests["ts"], strict=True)):
+            self._requests[key] = _Request([lists[model][n] for model in models], set())
         while len(self._requests) > self._keep:
             del self._requests[next(iter(self._requests))]
         return len(requests)
@@ -96,26 +96,21 @@ class ServedLists:
             requests = requests.filter(rank_of(hash_text(requests["user_id"]), self._ranks) == 0)
         return requests.filter(pl.col("user_id").is_first_distinct()).head(at_most)
 
-    def _recommend(self, model: Model, requests: pl.DataFrame) -> Iterator[tuple[int, _List]]:
-        catalogue, gone = self._features.catalogue, self._withdrawn_since(model)
-        for context, users in self._by_context(requests):
-            slots = self._recommenders[model].recommend(users, K, context=context, exclude=gone)
-            owners, items = hash_text(slots["user_id"]), hash_text(slots["item_id"])
+    def _recommend(self, model: Model, requests: pl.DataFrame) -> list[_List]:
+        """All requests go in one call, each with what it says of its user and its scene."""
+        catalogue, gone, asked = self._features.catalogue, self._withdrawn_since(model).to_list(), []
+        for request in requests.iter_rows(named=True):
+            context = {name: request[name] for name in self._context if request.get(name) is not None}
+            asked.append((request["user_id"], RecommendOptions(k=K, context=context, exclude=gone)))
+        lists = []
+        for _, page in self._recommenders[model].recommend_each(asked):
+            items = hash_text(pl.Series([item["item_id"] for item in page], dtype=pl.String))
             new = self._features.now - catalogue.births(catalogue.table.find(items)) < NEW_FOR * SECOND
-            for user in hash_text(pl.Series(users)).tolist():
-                yield user, _List(items[owners == user], int(new[owners == user].sum()))
+            lists.append(_List(items, int(new.sum())))
+        return lists
 
     def _withdrawn_since(self, model: Model) -> pl.Series:
         """The items that a stale index still holds, but that no server would give."""
         available = model.indexer.unchanged()
         rows = np.zeros(0, np.int64) if available is None else np.flatnonzero(~available)
         return self._features.catalogue.ids(rows[model.indexer.index.vectors[rows, -1] > REMOVED / 2]).drop_nulls()
-
-    def _by_context(self, requests: pl.DataFrame) -> Iterator[tuple[dict[str, Any], list[str]]]:
-        """What each request says of its user and its scene, with the users of whom it says the same."""
-        contexts, users = {}, defaultdict(list)
-        for request in requests.iter_rows(named=True):
-            context = {name: request[name] for name in self._context if request.get(name) is not None}
-            contexts[repr(context)] = context
-            users[repr(context)].append(request["user_id"])
-        return zip(contexts.values(), users.values(), strict=True)
