@@ -38,10 +38,10 @@ def on(results: dict[str, Any], config: Config) -> list[str]:
 def _gaps(results: dict[str, Any]) -> Iterator[str]:
     judged, online = results["judged"], results["models"]["online"]
     for name, reason in results["too_short"].items():
-        yield f"The log is too short for the {name} row: {reason}."
+        yield f"The log is too short for the {name} model: {reason}."
     for name in results["refreshes"]:
         if (row := results["differences"].get(name)) and not any(one["difference"] for one in row.values()):
-            yield f"The {name} row is the same as online. Each step of this log may be as long as its period."
+            yield f"The {name} model is the same as online. Each step of this log may be as long as its period."
     if any(one["low"] is None for row in results["differences"].values() for one in row.values()):
         yield "A difference that has no interval rests on too few users to mean anything."
     if judged["lists"] and not judged["list_watches"]:
@@ -57,16 +57,16 @@ def _gaps(results: dict[str, Any]) -> Iterator[str]:
 def _rivals(results: dict[str, Any], config: Config) -> Iterator[str]:
     if (settings := results.get("differing_settings")) is not None:
         yield (
-            f"The against row differs in {', '.join(settings) or 'no setting'}. Each config was trained once: "
+            f"The against model differs in {', '.join(settings) or 'no setting'}. Each config was trained once: "
             "compare with another seed to see how much that alone changes."
         )
     scored, impressions = results["judged"]["incumbent_impressions"], results["judged"]["impressions"]
     if scored:
         yield POSITION_BIAS
     elif "incumbent_score" in set(config.map).union(*(source.map for source in config.sources.values())):
-        yield "There is no incumbent row: none of the judged impressions has an incumbent_score."
+        yield "There is no incumbent: none of the judged impressions has an incumbent_score."
     if 0 < scored < impressions:
         yield (
-            f"Only {scored:,} of the {impressions:,} impressions have an incumbent_score. The incumbent's row, and "
+            f"Only {scored:,} of the {impressions:,} impressions have an incumbent_score. The incumbent's figures, and "
             "both sides of its differences, are of those alone."
         )

@@ -81,7 +81,7 @@ def test_a_tiny_log_with_no_warm_up_gets_differences_without_intervals():
     results = evaluate(
         events, "--json", "-o", "report.html", *as_flags("evaluate.warm_up=0", "map.incumbent_score=NULL")
     ).json
-    assert any("no incumbent row" in note for note in results["notes"])
+    assert any("no incumbent:" in note for note in results["notes"])
     assert results["differences"]["frozen"]["recall"]["low"] is None
     assert any("too few users" in note for note in results["notes"])
 
@@ -102,7 +102,7 @@ def test_a_row_for_which_the_log_is_too_short_is_named_and_not_compared(first, l
     assert results["too_short"].keys() == reasons.keys() == {"hourly", "daily"} - results["differences"].keys()
     page = Path("report.html").read_text()
     for name, reason in reasons.items():
-        assert reason in results["too_short"][name] and f"too short for the {name} row" in page
+        assert reason in results["too_short"][name] and f"too short for the {name} model" in page
     assert ("Refreshed daily" in page) == ("daily" not in reasons)
 
 

@@ -231,10 +231,10 @@ def test_the_report_explains_each_measure_and_empty_cell_and_fits_a_phone(browse
         def reason(measure, model):
             cell = page.locator("tr", has=page.get_by_text(measure, exact=True)).first.locator(f"td.{model}")
             notes = cell.locator("xpath=ancestor::table/following-sibling::ol[1]/li")
-            return notes.nth(int(cell.locator("sup").inner_text()) - 1).inner_text()
+            return notes.nth(int(cell.inner_text().removeprefix("note")) - 1).inner_text()
 
         assert "evaluate.lists is 0" in reason("Served recall@20", "online")
         assert "no ranker" in reason("AUC", "trending") and "in order" in reason("PCOC, time", "incumbent")
         assert f"{MARKUP} followed" in reason(f"AUC of {MARKUP}", "online")
-        assert page.locator("td.online").count() == page.locator(".measures small").count() == 16
+        assert page.locator("td.online").count() == page.locator(".measures b + small").count() == 16
         assert fits(page) and page.locator("img[src=x]").count() == 0
