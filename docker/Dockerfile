@@ -1,6 +1,6 @@
 # Build from the top of the checkout: docker build -f docker/Dockerfile -t nextwatch .
 
-# Any image with Python 3.14 and pip. If it has torch already, that torch stays.
+# Any image with Python 3.14 and pip.
 ARG BASE=python:3.14-slim
 FROM $BASE
 # The build of torch, as uv's --torch-backend names it: cpu, cu130 and so on. Leave it empty for pip's own choice.
