@@ -64,7 +64,7 @@ class Explorer:
 
     def candidates(self, queries: Array, users: Array, eligible: Sequence[Eligible], strength: float) -> list[Found]:
         """For each user, the most promising items of the pool that are eligible for them."""
-        self._follow()
+        self.follow()
         pool, found, count = self._pool, [], min(CANDIDATES, len(self._pool.rows))
         uncertainty, promise = strength * pool.uncertainty, np.empty(len(pool.rows), np.float32)
         for lifts, user, one in zip(products(queries, pool.vectors), users.tolist(), eligible, strict=True):
@@ -78,7 +78,7 @@ class Explorer:
 
     def bonuses(self, users: Array, rows: Array, strengths: Array) -> Array:
         """For each pair of a user and an item, the share of its value that is added to it."""
-        self._follow()
+        self.follow()
         bonuses = strengths * self._assess(rows)[1]
         _draw_bonuses(self._draws, users, self._features.catalogue.table.owners[rows], bonuses)
         return np.expm1(bonuses)
@@ -89,7 +89,7 @@ class Explorer:
         age = np.maximum(self._features.now - self._features.catalogue.births(rows), 0)
         return appeal, (deviation * (OLD_SHARE + (1 - OLD_SHARE) * np.exp(-age / self._youth))).astype(np.float32)
 
-    def _follow(self) -> None:
+    def follow(self) -> None:
         """Make the pool anew if the model has changed. It depends on the version alone, so all servers agree."""
         features, catalogue = self._features, self._features.catalogue
         tables = catalogue.table, features.counters.table, self._towers.items.table

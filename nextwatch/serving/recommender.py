@@ -93,6 +93,12 @@ class Recommender:
                 self._use(served, lock)
             return (served.name, served.version) != (before, version)
 
+    def prepare(self) -> None:
+        """Do now what the first call on a new version would have to."""
+        with self.lock:
+            self._prepare()
+            self._steps.explorer.follow()
+
     def recommend(self, users: Iterable[Any], k: int | None = None, **options: Any) -> pl.DataFrame:
         """Each user's page of `k` items, 10 by default, in the order of their `value`. See `RecommendOptions`."""
         asked = RecommendOptions.read(options | {"k": k})

@@ -53,6 +53,7 @@ class Replica:
             vars(part).update(attributes)
         if settings:
             self.recommender = Recommender(self._served)
+        self.recommender.prepare()
 
 
 def _parts(served: Servable) -> list[Any]:

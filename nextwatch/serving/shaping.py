@@ -48,7 +48,7 @@ def shortlisted(k: int, priorities: Array, optimistic: Array) -> Array:
 
 
 def _shortlist_size(k: int) -> int:
-    return k + k // 2 + 3
+    return k + k // 2 + 10
 
 
 class Page:

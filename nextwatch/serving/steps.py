@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +42,7 @@ class Steps:
 
     def __init__(self, served: Servable, filters: Filters) -> None:
         self._features, self._model, self._filters = served.features, served.model, filters
-        self._explorer = Explorer(served.features, served.model.towers, served.config.seed)
+        self.explorer = Explorer(served.features, served.model.towers, served.config.seed)
         self._first_pass = FirstPass(served.model.ranker)
 
     def batch(self, users: Array, plans: Sequence[Plan]) -> Batch:
@@ -91,7 +91,7 @@ class Steps:
                     best = list(map(_extended, best, more, strict=True))
             if plan.exploration:
                 others = [one.without(taken.rows) for one, taken in zip(sets, best, strict=True)]
-                more = self._explorer.candidates(queries, users, others, plan.exploration)
+                more = self.explorer.candidates(queries, users, others, plan.exploration)
                 best = [Found(*map(np.concatenate, zip(*pair, strict=True))) for pair in zip(best, more, strict=True)]
             found.update(zip(which, best, strict=True))
         return [found[i] for i in range(len(eligible))]
@@ -107,42 +107,44 @@ class Steps:
 
     def score(self, batch: Batch, found: Sequence[Found]) -> list[Scored]:
         """The ranker's predictions, and what they are worth with boosts and with the bonus of exploration."""
-        ranker, trained = self._model.ranker, self._model.ranker.samples
+        trained = self._model.ranker.samples
         found = found if trained else self._rescored(batch, found)
         rows, request_of, spans = _joined(found)
+        scores = np.concatenate([np.zeros(0, np.float32), *(one.scores for one in found)])
         events = batch.events.take(request_of)
         events.head["item"] = self._features.catalogue.table.owners[rows]
         pairs = self._featurised(events, batch.vectors, request_of, batch.watches.take(request_of))
-        scores = np.concatenate([np.zeros(0, np.float32), *(one.scores for one in found)])
         worths = np.array([plan.objectives.worths for plan in batch.plans], np.float32)
-        strengths = np.array([plan.exploration for plan in batch.plans], np.float32)[request_of]
-        factors, bonuses = np.ones(len(rows)), strengths
-        if strengths.any():
-            bonuses = self._explorer.bonuses(events.head["user"].copy(), rows, strengths)
+        factors, bonuses = np.ones(len(rows)), np.array([x.exploration for x in batch.plans], np.float32)[request_of]
+        if bonuses.any():
+            bonuses = self.explorer.bonuses(events.head["user"].copy(), rows, bonuses)
         for plan, span in zip(batch.plans, spans, strict=True):
             for mask, factor in plan.boosts:
                 factors[span][mask[rows[span]]] *= factor
 
-        def valued(which: Array | slice, predictions: Array) -> Scored:
+        def valued(which: Array, predictions: Array) -> Scored:
             each = worths.reshape(-1, len(predictions))[request_of[which]].T
             values = boosted(weighed(each, predictions), factors[which])
             priorities = np.nan_to_num(values) if trained else scores[which] + np.log(factors[which])
             optimistic = priorities + np.abs(priorities) * bonuses[which]
             return Scored(rows[which], scores[which], predictions.T, values, priorities, optimistic)
 
-        long = [i for i, plan in enumerate(batch.plans) if is_long(plan, len(found[i].rows))]
-        if not (long and trained and not ranker.settings.module):
-            scored = valued(slice(None), self._predicted(pairs))
-            return [scored.take(span) for span in spans]
-        rough = valued(
-            slice(None), self._first_pass.predict(pairs, np.array([[spans[i].start, spans[i].stop] for i in long]))
-        )
-        kept = np.ones(len(rows), bool)
-        for i in long:
-            kept[spans[i]] = shortlisted(batch.plans[i].k, rough.priorities[spans[i]], rough.optimistic[spans[i]])
-        which = np.flatnonzero(kept)
+        which = self._shortlist(batch.plans, spans, pairs, valued)
         scored = valued(which, self._predicted(pairs.take(which)))
         return [scored.take(slice(*which.searchsorted([span.start, span.stop]))) for span in spans]
+
+    def _shortlist(
+        self, plans: Sequence[Plan], spans: list[slice], pairs: Rows, valued: Callable[[Array, Array], Scored]
+    ) -> Array:
+        """Which pairs to rank in full: of a request that has many, those that do best in a first pass."""
+        ranker, kept = self._model.ranker, np.ones(pairs.size, bool)
+        long = [(plan, span) for plan, span in zip(plans, spans, strict=True) if is_long(plan, span.stop - span.start)]
+        if long and ranker.samples and not ranker.settings.module:
+            predictions = self._first_pass.predict(pairs, np.array([[span.start, span.stop] for _, span in long]))
+            rough = valued(np.arange(pairs.size), predictions)
+            for plan, span in long:
+                kept[span] = shortlisted(plan.k, rough.priorities[span], rough.optimistic[span])
+        return np.flatnonzero(kept)
 
     def predict(self, events: Rows, vectors: Array, query_of: Array) -> Array:
         """For pairs of a user and an item, whose `Towers.query_vectors` are `vectors[query_of]`."""

@@ -1,7 +1,6 @@
 """Feeds, up next, readable answers and export, through Python, HTTP and the command line. See also test_options.py."""
 
 import json
-import threading
 from pathlib import Path
 
 import polars as pl
@@ -9,14 +8,12 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from harness import postgres
-from harness.broker import free_port
 from harness.helpers import SMALL, configured, event, nextwatch, simulated, wait_for, watch
 from harness.threads import on_ranks
 from nextwatch import ConfigError, InputError, Recommender, Trainer
 from nextwatch.options import UserOptions
-from nextwatch.serving.http import main
 from tests.conftest import or_skip
-from tests.nextwatch.test_server import Client
+from tests.nextwatch.test_server import serving
 
 HOME = 'feeds.home={k=4, only={published_at={min=2025-12-10T00:00:00Z}}, max_per={channel=1}, fields=["tags"]}'
 OPTIONS = {
@@ -51,19 +48,10 @@ def reader(model):
 
 
 @pytest.fixture
-def client(model, monkeypatch):
-    """A server in this process, which starts at once, and so must leave the interpreter's settings alone."""
-    monkeypatch.setattr("gc.freeze", lambda: None)
-    monkeypatch.setattr("sys.setswitchinterval", lambda seconds: None)
-    client, stop = Client(free_port()), threading.Event()
-    server = threading.Thread(target=main.serve, args=(model, configured(), "127.0.0.1", client.port, False, stop))
-    server.start()
-    try:
+def client(model):
+    with serving(model.parent, "--workers", 1) as client:
         wait_for(lambda: client.health() == 200)
         yield client
-    finally:
-        stop.set()
-        server.join()
 
 
 def test_the_command_line_takes_every_option(model, reader):

@@ -148,7 +148,7 @@ def test_a_reader_that_has_followed_explores_the_same_items_as_a_new_one(trainer
         step(trainer, [event("item", 0, None, item, published_at=at) | now(trainer) for item, at in dates.items()])
         reader.refresh()
         fresh = exploration.Explorer(reader.served.features, reader.served.model.towers, 0)
-        assert reader._steps._explorer._find_newest().tolist() == fresh._find_newest().tolist()
+        assert reader._steps.explorer._find_newest().tolist() == fresh._find_newest().tolist()
 
 
 def test_a_reader_opens_no_file_that_is_not_yet_there(events, trainer, monkeypatch):

@@ -15,7 +15,7 @@ class Inline:
     async def call(self, description, work, requests):
         self.description = description
         await asyncio.sleep(0)
-        return answer(work, description, requests)
+        return answer(work, description, requests) if work else []
 
 
 def with_queue(use, workers=1):

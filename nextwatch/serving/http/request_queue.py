@@ -178,8 +178,7 @@ class RequestQueue:
     async def _answer(self, worker: Worker, jobs: list[_Job]) -> None:
         """Without jobs, the worker only prepares for a new version, so that the next request need not wait."""
         try:
-            work = (jobs[0].work, [job.request for job in jobs]) if jobs else WARM_UP
-            results = await worker.call(self._description, *work)
+            results = await worker.call(self._description, jobs[0].work if jobs else None, [x.request for x in jobs])
         except BaseException:
             for job in reversed(jobs):
                 job.tries += 1
@@ -189,7 +188,7 @@ class RequestQueue:
                     _settle(job.result, unavailable("a worker has ended while answering; try again"))
             self._news.set()
             raise
-        for job, result in zip(jobs, results, strict=False):
+        for job, result in zip(jobs, results, strict=True):
             _settle(job.result, result)
 
 

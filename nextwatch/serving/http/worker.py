@@ -51,7 +51,7 @@ class Worker:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         await self._reply()
 
-    async def call(self, description: Sequence[bytes], work: Work, requests: list[Any]) -> list[Any]:
+    async def call(self, description: Sequence[bytes], work: Work | None, requests: list[Any]) -> list[Any]:
         """For each request, its result or its exception."""
         same = sum(itertools.takewhile(bool, map(operator.eq, self.description, description, strict=False)))
         self._writer.write(pickle.dumps((description[same:], work, requests)))
@@ -81,7 +81,7 @@ def main() -> None:
             return
         if description:
             replica.update(description)
-        results = answer(work, replica.recommender, requests)
+        results = answer(work, replica.recommender, requests) if work else []
 
 
 def answer(work: Work, recommender: Recommender, requests: list[Any]) -> list[Any]:
