@@ -117,7 +117,8 @@ def test_a_start_says_where_the_model_stands_and_which_settings_have_changed():
 
 def test_a_table_whose_outcome_may_have_been_overlooked_is_pointed_out():
     pl.DataFrame([watch(0, clicked=0)]).drop("type").write_csv("log.csv")
-    assert "every row counts as a watch. If one of clicked" in replay("log.csv").err
+    warning = replay("log.csv").err
+    assert "every row counts as a watch" in warning and "unused columns are: clicked." in warning
     shutil.rmtree("model")
     assert "every row" not in replay("log.csv", "--map", "watched=clicked").err
 
