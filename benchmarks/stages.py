@@ -143,7 +143,7 @@ def daemon_peer(address, topic, count):
 
     from benchmarks.peers import learning
     from nextwatch.models.retrieval.pacing import FEWEST_PASSES, SHORT_BUFFER
-    from nextwatch.models.settings import RetrievalSettings
+    from nextwatch.models.settings import RankerSettings, RetrievalSettings
 
     config, random = Config(), np.random.default_rng(0)
     layout = FeatureStore(config).layout
@@ -153,7 +153,7 @@ def daemon_peer(address, topic, count):
         [Queue(**blank(0)._asdict()) for blank in (layout.blank_watches, layout.blank_impressions)],
     )
     learned, owed = [0, 0], [0.0, 0.0]
-    plentiful = RetrievalSettings(rehearsal=FEWEST_PASSES, rehearsal_size=SHORT_BUFFER)  # what a busy stream gets
+    rehearsals = RetrievalSettings(rehearsal=FEWEST_PASSES, rehearsal_size=SHORT_BUFFER), RankerSettings(rehearsal=1)
 
     def rebuild():
         with torch.no_grad():
@@ -162,7 +162,7 @@ def daemon_peer(address, topic, count):
 
     start = rebuilt = time.perf_counter()
     for events in decoding.confluent(address, topic, count, partitions=1):
-        for n, (samples, settings) in enumerate(zip(join.process(events), (plentiful, config.ranker), strict=True)):
+        for n, (samples, settings) in enumerate(zip(join.process(events), rehearsals, strict=True)):
             memory, size = memories[n], settings.batch_size
             memory.push(*samples)
             rows, dropped = Rows(*memory.live()), memory.first - 1
