@@ -1,4 +1,4 @@
-"""From producing an event to the HTTP answer that reflects it, under load, with the model of `benchmarks.large`.
+"""From producing an event to the HTTP answer that reflects it, under load, with the model of `benchmarks.memory`.
 
 python -m benchmarks.freshness FOLDER [PUBLISHES [s3]]
 

@@ -1,8 +1,9 @@
 """The daemon's memory, disk and time to stop, on default settings, at 5,000 events a second of stream time.
 
-python -m benchmarks.memory [MINUTES] [SIZE]
+python -m benchmarks.memory [MINUTES [SIZE [FOLDER]]]
 
 SIZE is the number of users and of items. One item in 20 is a film. The daemon reads a backlog, as fast as it can.
+The model is kept in FOLDER, for `benchmarks.freshness`.
 """
 
 import contextlib
@@ -43,15 +44,16 @@ def largest_parts(checkpoint):
     return sizes.most_common(12)
 
 
-def main(minutes=65, size=1_000_000):
+def main(minutes=65, size=1_000_000, folder=None):
     site = Site(size, size, days=0)
     site.duration[::20] = 7200
     with tempfile.TemporaryDirectory() as scratch:
-        directory, events, log = ModelDirectory(Path(scratch, "model")), Path(scratch, "log"), Path(scratch, "log.txt")
+        directory = ModelDirectory(folder or Path(scratch, "model"))
+        events, log = Path(scratch, "log"), Path(scratch, "log.txt")
         total = write_log(site, minutes, events)
         with topic_of(events) as topic, background("run", "-m", directory.path, *topic, log=log) as trainer:
             wait_for(directory.status.exists, 600)
-            process, status = psutil.Process(trainer.pid), read_status(directory)
+            process, start = psutil.Process(trainer.pid), time.monotonic()
             for part in range(1, PARTS + 1):
                 peaks = memory_of(process)
                 while (status := read_status(directory))["events_read"] < total * part // PARTS:
@@ -60,7 +62,7 @@ def main(minutes=65, size=1_000_000):
                     time.sleep(0.25)
                 sizes = f"memory {peaks[0] / 1e9:.2f} GB, {peaks[1] / 1e9:.2f} with writers"
                 sizes += f"  segments {disk(directory.segments) / 1e9:.2f} GB"
-                print(f"{status['events_read']:11,} events  {sizes}", flush=True)
+                print(f"{status['events_read']:11,} events  {time.monotonic() - start:4.0f} s  {sizes}", flush=True)
             took = seconds(lambda: (trainer.terminate(), trainer.wait()))
         report("SIGTERM to exit", took, f"s; status {trainer.returncode}")
         for name in ("users", "items", "too_late", "unmatched"):
@@ -71,4 +73,4 @@ def main(minutes=65, size=1_000_000):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), *sys.argv[3:])

@@ -10,6 +10,8 @@ from nextwatch.stream.join.outage import NO_WATCHES
 if TYPE_CHECKING:
     from nextwatch.training.trainer import Trainer
 
+DAMAGED = "files in segments/ are missing or damaged, so some late events are lost or counted twice; the log names them"
+
 
 def status_of(trainer: Trainer) -> Status:
     pipeline, model, team, learning = trainer.pipeline, trainer.model, trainer.team, trainer.learner.status()
@@ -17,6 +19,7 @@ def status_of(trainer: Trainer) -> Status:
     alerts = {
         "no_watches": pipeline.outage.active and NO_WATCHES,
         "join_full": pipeline.shortage,
+        "join_damaged": pipeline.segments.damaged and DAMAGED,
         "held_back": trainer.gate.held and f"{trainer.gate.held.reason}, so servers stay with earlier weights",
     }
     return {

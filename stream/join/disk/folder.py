@@ -33,7 +33,7 @@ class SegmentFolder:
     def __init__(self) -> None:
         self._open: dict[str, Segment] = {}
         self._unlisted: set[str] = set()  # written since the last checkpoint
-        self._damaged: set[str] = set()
+        self.damaged: set[str] = set()
 
     @functools.cached_property
     def path(self) -> Path:
@@ -54,12 +54,12 @@ class SegmentFolder:
             else:
                 self._unlisted.add(name)
             unfinished.replace(self.path / name)
-        self._damaged.discard(name)
+        self.damaged.discard(name)
         return name
 
     def read[T](self, name: str, reading: Callable[[Segment], T]) -> T | None:
         """None if the file is missing or damaged. That costs some late watches, which is no reason to stop training."""
-        if name in self._damaged:
+        if name in self.damaged:
             return None
         with self._explaining_errors():
             try:
@@ -68,11 +68,8 @@ class SegmentFolder:
                 return reading(self._open[name])
             except DAMAGE as error:
                 log.error("%s is missing or damaged, so what the join kept in it is lost (%s)", self.path / name, error)
-                self._damaged.add(name)
+                self.damaged.add(name)
                 return None
-
-    def is_damaged(self, name: str) -> bool:
-        return name in self._damaged
 
     def close(self) -> None:
         """Give back the memory that searches have mapped."""
@@ -89,7 +86,7 @@ class SegmentFolder:
         """Call before a checkpoint lists the files."""
         with self._explaining_errors():
             if self._unlisted:
-                for name in self._unlisted - self._damaged:
+                for name in self._unlisted - self.damaged:
                     sync(self.path / name)
                 sync(self.path)
             self._unlisted.clear()

@@ -111,7 +111,7 @@ class Segments[Q: Queue = Queue](Stateful):
                 if new != name:
                     self._folder.release(name)
             self._folder.close()
-        self.drop(np.flatnonzero([self._folder.is_damaged(name) for name in self.names]))  # They may hold anybody.
+        self.drop(np.flatnonzero([name in self._folder.damaged for name in self.names]))  # They may hold anybody.
 
     def rewrite(self, change: Callable[[State], State]) -> None:
         self.files = self._rewritten(self.files, change)
