@@ -41,9 +41,9 @@ def is_long(plan: Plan, candidates: int) -> bool:
 
 def shortlisted(k: int, priorities: Array, optimistic: Array) -> Array:
     """From rough values, a mask of the candidates that a `Page` of `k` may take, with a margin for their errors."""
-    size = _shortlist_size(k)
     kept = np.zeros(len(priorities), bool)
-    kept[np.argpartition(priorities, -size)[-size:]] = kept[np.argpartition(optimistic, -size)[-size:]] = True
+    for values, size in ((priorities, _shortlist_size(math.ceil(k / 2))), (optimistic, _shortlist_size(k))):
+        kept[np.argpartition(values, -size)[-size:]] = True
     return kept
 
 

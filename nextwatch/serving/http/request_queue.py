@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import math
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from nextwatch.serving.http.worker import Work, Worker
 BATCH = 16  # A larger one saves little, and its first request waits for its last.
 MAX_SMALL, MAX_LARGE = 512, 64  # requests that may wait
 TIMEOUT, RESTART_AFTER = 60, 0.5  # seconds; a worker that takes longer over a batch is replaced
+LINGER, MAX_LINGER = 0.2, 0.005  # A busy worker waits for a batch for this share of its last, and so many seconds.
 TRIES = 2  # A request may be what ends its workers.
 
 log = logging.getLogger(__name__)
@@ -95,7 +97,7 @@ class RequestQueue:
         self._news.set()
 
     async def ask(self, work: Work, request: Any) -> Any:
-        """The requests that have come while the workers were busy go together, so none waits for a batch to fill."""
+        """The requests that have come while the workers were busy go together. An idle server waits for no batch."""
         with self._place(large=False):
             return await self._submit(work, request)
 
@@ -165,7 +167,18 @@ class RequestQueue:
                     self._news.clear()
                     await self._news.wait()
                 async with self._batch, asyncio.timeout(TIMEOUT):
-                    await self._answer(worker, self._take())
+                    start = time.monotonic()
+                    await self._answer(worker, jobs := self._take())
+                if len(jobs) > 1:
+                    await self._linger(len(jobs), LINGER * (time.monotonic() - start))
+
+    async def _linger(self, count: int, seconds: float) -> None:
+        """Callers that have been answered together soon ask again. The first of them would get a batch to itself."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(seconds, MAX_LINGER)):
+                while len(self._waiting) < count:
+                    self._news.clear()
+                    await self._news.wait()
 
     def _take(self) -> list[_Job]:
         """The first jobs that have the same work. It is only a fair share, so that no other worker is left idle."""
