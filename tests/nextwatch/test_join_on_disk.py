@@ -79,6 +79,16 @@ def test_segments_follow_their_users_to_other_ranks_and_only_listed_ones_stay(ev
     assert (counts, sorted(learned)) == in_memory
 
 
+def test_a_lost_segment_raises_an_alert(events):
+    with Trainer(configured(*RULES, SPILLING), "model") as trainer:
+        trainer.feed(events[:3000])
+        assert "join_damaged" not in trainer.status()["alerts"]
+        for name in files():
+            (trainer.directory.segments / name).write_bytes(b"")
+        trainer.feed(events[3000:])
+        assert "missing or damaged" in trainer.status()["alerts"]["join_damaged"]
+
+
 def test_segments_are_fitted_to_changed_features_and_objectives(events):
     added = 'features.depth={kind="number", owner="context"}', 'features.a={kind="list", owner="context"}'
     changes = [(), (*added, "objectives.like=1"), ("drop_features=['depth', 'a', 'like']",)]
