@@ -35,8 +35,7 @@ class Batcher(Stateful):
 
     def __init__(self, empty: Rows, settings: ModelSettings, forget: Callable[[Array], None]) -> None:
         self._pending, self._forget = SampleQueue("at", **empty._asdict()), forget
-        self.sizes = settings.batch_size, max(settings.batch_size, settings.busy_batch_size)
-        self._wait = micros(settings.max_wait)
+        self._size, self._wait = settings.batch_size, micros(settings.max_wait)
 
     def combine(self, selected: Sequence[State], resharding: Resharding) -> State:
         state = super().combine(selected, resharding)
@@ -48,18 +47,17 @@ class Batcher(Stateful):
         """Each batch that is due by `now`."""
         self._pending.push(*samples)
         while len(self._pending):
-            pending = Rows(*self._pending.live())
-            batch = pending.between(0, full := self.sizes[bool(pending.head["busy"][0])])
+            batch = Rows(*self._pending.live()).between(0, self._size)
             released, events = batch.head["at"], batch.head["event"]
             start, deadline = int(released[0]), int(released[0]) + self._wait
             # A batch also ends where the watermark has gone back.
             size = int(np.append((start <= released) & (released < deadline), False).argmin())
             batch = self._without_forgotten(batch.between(0, size))
-            if size == len(self._pending) < full and start <= now < deadline and not flush:
+            if size == len(self._pending) < self._size and start <= now < deadline and not flush:
                 return
             self._pending.drop(size)
             if batch.size:
-                yield batch, Due(int(released[-1]) if size == full else min(deadline, now), int(events[size - 1]))
+                yield batch, Due(int(released[-1]) if size == self._size else min(deadline, now), int(events[size - 1]))
 
     def _without_forgotten(self, rows: Rows) -> Rows:
         """Forgotten users' rows are also blanked in the buffer itself, so that no checkpoint holds them."""

@@ -16,7 +16,6 @@ Spans = dict[str, Span]
 
 class ModelSettings(Settings):
     table: ClassVar[str]  # its name in the settings
-    busy_batch_size: ClassVar[int] = 1  # the least, on a busy stream
 
     module: str | None = None
     layers: list[Width] = Field([256, 128, 64], min_length=1, max_length=16)
@@ -52,7 +51,6 @@ class RetrievalSettings(ModelSettings):
 
 class RankerSettings(ModelSettings):
     table = "ranker"
-    busy_batch_size = 1024  # Its samples have waited for a window already, so another second does not matter.
 
     dimension: Width = 8
     learning_rate: float = Field(0.0004, gt=0)

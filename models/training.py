@@ -67,7 +67,7 @@ class ModelTrainer(Stateful, ABC):
         self._served.set_buffers(self._network.buffers())
 
     def _precision(self, size: int) -> torch.autocast:
-        return mixed_precision(self.settings.mixed_precision and size in self._batcher.sizes)
+        return mixed_precision(self.settings.mixed_precision and size == self.settings.batch_size)
 
     @abstractmethod
     def _learn_batch(self, batch: Rows, now: int, random: np.random.Generator) -> None: ...

@@ -41,10 +41,10 @@ class Model(Stateful):
         self.ranker = Ranker(features.layout, config.ranker, budget // 8, config.seed, device)
         self.indexer = Indexer(self.towers, features, config.index)
 
-    def predict(self, pairs: Rows, vectors: Array, query_of: Array) -> Array:
-        """`Ranker.predict`, once `Towers.scores` of the same arguments has been written into `pairs`."""
+    def with_tower_scores(self, pairs: Rows, vectors: Array, query_of: Array) -> Rows:
+        """`pairs`, ready for the ranker once `Towers.scores` of the same arguments has been written into them."""
         pairs.values[:, self.ranker.layout.tower_scores] = self.towers.scores(pairs, vectors, query_of)
-        return self.ranker.predict(pairs)
+        return pairs
 
     def delta(self, learned: bool = True) -> State:
         """If nothing was `learned`, the dense layers need not be sent again."""
@@ -60,33 +60,35 @@ class Model(Stateful):
 
 
 class _TowerScores:
-    """Scores each new impression with the towers as they were when it was shown, before they learned of its watch."""
+    """Scores each new impression with the towers as they were when it was shown, before they learned of its watch.
+
+    Those that the ranker will pass over get NaN.
+    """
 
     def __init__(self, towers: Towers, samples: Samples) -> None:
         self._towers, self.samples, self._done = towers, samples, 0
-        self._events = samples.shown.head["event"].copy()
+        self._rows = np.flatnonzero(~samples.shown.head["thinned"])
+        self._queries, self._query_of = np.unique(samples.query_of[self._rows], return_inverse=True)
+        self._events = samples.shown.head["event"][self._rows]
         shown = samples.outputs["event"][samples.outputs["kind"] == SHOWN]
-        self._times = np.maximum.accumulate(samples.events["now"][shown])
-        self.scores = np.zeros((samples.shown.size, len(towers.layout.tower_scores)), np.float32)
+        self._times = np.maximum.accumulate(samples.events["now"][shown])[self._rows]
+        self.scores = np.full((samples.shown.size, len(towers.layout.tower_scores)), np.nan, np.float32)
 
     def catch_up(self, due: Due) -> None:
         """Call before each step of the towers."""
         self._score(int(max(self._events.searchsorted(due.event, "right"), self._times.searchsorted(due.time))))
 
     def finish(self) -> None:
-        self._score(len(self.scores))
+        self._score(len(self._rows))
 
     def _score(self, stop: int) -> None:
-        samples = self.samples
+        samples, query_of = self.samples, self._query_of
         while (start := self._done) < stop:
-            first = samples.query_of[start]
-            self._done = end = min(int(samples.query_of.searchsorted(first + QUERY_BLOCK)), stop)
-            queries, pairs = (
-                samples.queries.between(first, samples.query_of[end - 1] + 1),
-                samples.shown.between(start, end),
-            )
+            first = query_of[start]
+            self._done = end = min(int(query_of.searchsorted(first + QUERY_BLOCK)), stop)
+            rows, queries = self._rows[start:end], samples.queries.take(self._queries[first : query_of[end - 1] + 1])
             vectors = self._towers.query_vectors(queries, QUERY_BLOCK)
-            self.scores[start:end] = self._towers.scores(pairs, vectors, samples.query_of[start:end] - first)
+            self.scores[rows] = self._towers.scores(samples.shown.take(rows), vectors, query_of[start:end] - first)
 
 
 class Learner(Stateful):

@@ -122,7 +122,8 @@ class PendingPredictions:
         for model in dict.fromkeys(models):
             if model.ranker.samples and len(rows):
                 vectors = model.towers.query_vectors(samples.queries.take(queries))
-                predictions[:, [one is model for one in models]] = model.predict(shown, vectors, query_of).T[:, None]
+                predicted = model.ranker.predict(model.with_tower_scores(shown, vectors, query_of))
+                predictions[:, [one is model for one in models]] = predicted.T[:, None]
         self.queue.push(impressions, predictions)
 
     def label(self, outputs: Array) -> None:

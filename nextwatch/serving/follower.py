@@ -74,8 +74,6 @@ class Follower(Servable):
         super().__init__(config, features, Model(config, features))
         self.features.restore(unnest("features", snapshot.state))
         self.features.restore_other_ranks(snapshot.parts)
-        for users in (features.users, *features.other_ranks):
-            users.arrays(entries=1)  # Else requests would wait while the first delta makes room.
         self._begin_at(newest)
         self.model.restore(self._fitted(unnest("model", snapshot.state)))
         self.model.indexer.begin()

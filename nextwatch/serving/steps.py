@@ -151,9 +151,7 @@ class Steps:
         return self._predicted(self._featurised(events, vectors, query_of))
 
     def _featurised(self, events: Rows, vectors: Array, query_of: Array, watches: GivenWatches | None = None) -> Rows:
-        pairs = self._features.pairs(events, watches)
-        pairs.values[:, self._features.layout.tower_scores] = self._model.towers.scores(pairs, vectors, query_of)
-        return pairs
+        return self._model.with_tower_scores(self._features.pairs(events, watches), vectors, query_of)
 
     def _predicted(self, pairs: Rows) -> Array:
         """`Ranker.predict`, or NaN if the ranker is untrained."""

@@ -132,6 +132,7 @@ def _record_impression(
     keys, values = out.keys[n], out.values[n]
     estimate = featurise_pair(state, user, item, events, output.event, output.ts, own_watch, keys, values)
     sample.number, sample.event, sample.user, sample.ts = output.sample, output.event, output.user, output.ts
+    sample.thinning, sample.thinned = output.thinning, output.thinned
     sample.position, attention = output.position, factors.attention(state.counters, output.position, output.scene)
     if same_history and _same_context(state, out, n):
         to.query_of[n] = to.query_of[n - 1]

@@ -96,15 +96,19 @@ class Users(Stateful):
     def arrays(self, events: int = 0, entries: int = 0) -> UserArrays:
         """For a kernel that may add up to `events` users and `entries` entries."""
         self.table.reserve(events)
-        used = int(self._pool["used"][0])
-        self._pool["limit"] = limit = max(self._page_limit, used)
-        if min(used + entries, limit) > len(self._older):
-            # Pages take no memory until they are used, whereas a late copy would double what they take.
-            capacity = limit if used + entries > limit // 16 else 2 * (used + entries)
-            self._pages, self._older = (regrown(array, capacity, 0, used) for array in (self._pages, self._older))
+        self._reserve_pages(entries, self._pages, self._older)
         columns = self.table["heads"], self.table["tokens"], self.table["numbers"], self.table["outcomes"]
         pages = self._pages, self._pages.view(np.int64), self._older, self._pool
         return UserArrays(self.table.keys, *columns, *pages, self.depths, self._log)
+
+    def _reserve_pages(self, extra: int, *arrays: Array) -> None:
+        """If there is no room for `extra` more pages, make new arrays of pages and links that begin with these."""
+        used = int(self._pool["used"][0])
+        self._pool["limit"] = limit = max(self._page_limit, used)
+        if min(used + extra, limit) > len(self._older):
+            # Pages take no memory until they are used, whereas a late copy would double what they take.
+            capacity = limit if used + extra > limit // 16 else 2 * (used + extra)
+            self._pages, self._older = (regrown(array, capacity, 0, used) for array in arrays)
 
     def items(self, users: Array, kinds: Array) -> list[Array]:
         """For each user, the keys in those of their histories that `kinds` bool[users, HISTORIES] marks."""
@@ -126,6 +130,10 @@ class Users(Stateful):
     def state(self) -> State:
         used = self._pool["used"][0]
         return super().state() | {"pages": self._pages[:used], "older": self._older[:used]}
+
+    def restore(self, state: State) -> None:
+        super().restore(state | {name: state[name][:0] for name in ("pages", "older")})
+        self._reserve_pages(0, state["pages"], state["older"])
 
     def delta(self) -> State:
         pages = self._unpublished.take(self._pool["used"][0])

@@ -51,4 +51,6 @@ OUTPUT = record(
     audit=np.float32,  # 1 / the chance that it is trained on or drawn for calibration; 0 if neither
     damping=np.float32,  # below 1 for an abnormally active user
     busy=np.bool_,  # its model gets so many watches that it need not make the most of each
+    thinning=np.float32,  # for SHOWN on a busy stream, the chance that the ranker passes over its whole request
+    thinned=np.bool_,  # and whether it does
 )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nextwatch.core.hashing import draw
+from nextwatch.core.hashing import draw, mix
 from nextwatch.core.jit import Array, Record, inner, kernel
 from nextwatch.core.keyed import KeyedTable, Keys, claim, release
 from nextwatch.core.settings import NO_TIME, SECOND, micros
@@ -48,7 +48,7 @@ _POSITIVES, _NEGATIVES, _ACTIVITY, _USERS = range(4)
 class _Rules(NamedTuple):
     seed: int
     negative_ratio: float
-    busy_negative_ratio: float
+    thins: bool  # whether a busy stream gives fewer samples
     user_negative_ratio: float
     idle_user_keep: float
     max_per_user: float
@@ -71,7 +71,7 @@ class Sampler(Stateful):
         self._rules = _Rules(
             settings.seed,
             float(sampling.negative_ratio or NEGATIVE_RATIO),
-            float(sampling.negative_ratio or BUSY_NEGATIVE_RATIO),
+            sampling.negative_ratio is None,
             float(sampling.user_negative_ratio),
             0.0 if sampling.watching_users_only else float(sampling.idle_user_keep),
             float(sampling.max_per_user or math.inf),
@@ -110,6 +110,8 @@ def _weigh(keys: Keys, users: Array, totals: Array, outputs: Array, events: Arra
         if output.kind == SHOWN:
             user.shown += 1
             user.watched += output.watched
+            output.thinning = 1 - _needed_share(totals[_RANKER]) if rules.thins else 0
+            output.thinned = draw(rules.seed, mix(output.user, output.ts)) < output.thinning
         if output.kind in (SHOWN, CORRECTED):  # Popularity and counters must be protected from bots too.
             output.damping = _damping(user.seen[_RANKER], totals[_RANKER], rules)
         elif output.kind == CLOSED:
@@ -143,7 +145,8 @@ def _weigh_impression(output: Record, user: Record, totals: Record, event: Recor
         chance = 0.0
     totals.current[_POSITIVES if positive else _NEGATIVES] += 0 if output.unheard else chance
     if not positive:
-        wanted = (rules.busy_negative_ratio if output.busy else rules.negative_ratio) * (totals.past[_POSITIVES] + 0.1)
+        ratio = BUSY_NEGATIVE_RATIO if output.busy and rules.thins else rules.negative_ratio
+        wanted = ratio * (totals.past[_POSITIVES] + 0.1)
         chance *= min(max(wanted / (totals.past[_NEGATIVES] + 1e-9), MIN_CHANCE), 1.0)
         user.spent += chance
     random, audited = draw(rules.seed, output.identity), max(chance, AUDIT_SHARE)
@@ -175,13 +178,21 @@ def _weigh_watch(output: Record, user: Record, totals: Record, event: Record, ru
 
 @inner
 def _is_busy(totals: Record, watched: bool, now: int) -> bool:
-    """Count the watch, if it is one. A young model is never busy, as it has few samples however fast they come."""
+    """Count the watch, if it is one."""
     if watched:
         elapsed = min(max(now - totals.watched_at, 0) / SECOND, 86400) if totals.watches else 0
         totals.watches += 1 - totals.watches / BUSY_MEMORY
         totals.seconds += elapsed - totals.seconds / BUSY_MEMORY
         totals.watched_at = now
-    return bool(totals.watches > max(BUSY * totals.seconds, BUSY_MEMORY / 2))
+    return _needed_share(totals) < 1
+
+
+@inner
+def _needed_share(totals: Record) -> float:
+    """The share of the watches that comes to BUSY a second. A young model needs all, however fast they come."""
+    if totals.watches < BUSY_MEMORY / 2:
+        return 1.0
+    return min(max(BUSY * totals.seconds / totals.watches, AUDIT_SHARE), 1.0)  # type: ignore[no-any-return]
 
 
 @inner
