@@ -110,7 +110,8 @@ def run(broker, folder, kills, restarts, store=None, wipes=0, outages=0, rate=RA
             for kill in range(kills):
                 if kill in wipe_at:
                     restarter.wait()  # With neither a disk nor the store, a daemon cannot start.
-                    shutil.rmtree(model, ignore_errors=True)
+                    if model.exists():  # It goes at one stroke, as a killed daemon's writer may still add to it.
+                        shutil.rmtree(model.rename(folder / f"wiped-{kill}"), ignore_errors=True)
                 before = events_saved(url if kill in wipe_at else model)
                 daemon = subprocess.Popen(command, stdout=log, stderr=log)
                 try:

@@ -12,6 +12,7 @@ from nextwatch.core.state import FeatureAxis, Role, Scope, State, Stateful, stor
 
 KNOTS = 33
 RESERVOIR = 4096
+MIN_MEMORY = 32 * RESERVOIR
 REFIT_EVERY = 32768
 FORMS = 4
 _BLOCK = 128  # rows
@@ -36,10 +37,11 @@ class Quantiles(Stateful):
         self._recent = np.full((RESERVOIR, width), np.nan, np.float32)
         self._seen = self._due = 0
 
-    def observe(self, values: Array, random: np.random.Generator) -> None:
+    def observe(self, values: Array, random: np.random.Generator, memory: float = 0) -> None:
+        """The knots are those of about the last `memory` rows, or of MIN_MEMORY."""
         # Each row has a falling chance to enter, down to a floor: the knots settle, yet follow a drift.
-        counts = self._seen + np.arange(len(values))
-        places = np.where(counts < RESERVOIR, counts, random.integers(0, np.minimum(counts + 1, 32 * RESERVOIR)))
+        counts, memory = self._seen + np.arange(len(values)), max(int(memory), MIN_MEMORY)
+        places = np.where(counts < RESERVOIR, counts, random.integers(0, np.minimum(counts + 1, memory)))
         self._recent[places[places < RESERVOIR]] = values[places < RESERVOIR]
         self._seen += len(values)
         if self._seen >= self._due:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nextwatch.core.jit import Array
 from nextwatch.core.rows import Rows, SampleQueue, sample_axes
+from nextwatch.core.settings import SECOND
 from nextwatch.core.state import FeatureAxis, Scope, record, stored
 from nextwatch.models.batching import is_busy
 from nextwatch.models.layers.devices import to_host
@@ -19,6 +20,9 @@ from nextwatch.models.ranking.ranker import Ranker
 from nextwatch.models.training import ModelTrainer
 
 TIME_SHARE = 0.1  # of the loss. Watch times are far noisier than whether there was a watch.
+# Quantiles of only the last minutes would let the network tell a late sample from a fresh one, as by the hour of the
+# day. Since corrections only add watches, it would then learn that fresh impressions go unwatched.
+QUANTILES_MEMORY = 6 * 3600 * SECOND
 _BASE_MEMORY = 200_000  # samples over which the base rates are averaged
 _REHEARSED = record(number=np.int64, user=np.int64)
 
@@ -58,6 +62,8 @@ class RankerTrainer(ModelTrainer):
     _embeddings: EmbeddingTrainer = stored("embeddings")
     _position: PositionBias = stored("position")
     _totals: Array = stored("totals", Scope.LOCAL)  # decayed sums of the labels
+    _recent: float = stored("recent", Scope.LOCAL)  # how many samples QUANTILES_MEMORY held, at `_time`
+    _time: int = stored("time", Scope.LOCAL)
 
     def __init__(self, ranker: Ranker) -> None:
         served, settings, self._ranker = ranker.network, ranker.settings, ranker
@@ -75,6 +81,7 @@ class RankerTrainer(ModelTrainer):
         self._embeddings = EmbeddingTrainer(ranker.embeddings, rate, count, 0.01, served.seed)
         self._position = PositionBias(ranker.layout)
         self.tables, self._totals = [self._embeddings, self._position.trainer], np.zeros(len(self._label_names))
+        self._recent, self._time = 0.0, 0
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
         own = dict.fromkeys(["rehearsal.labels", "totals"], FeatureAxis(self._label_names))
@@ -112,7 +119,9 @@ class RankerTrainer(ModelTrainer):
         new, acted = ~head["late"], _action_bits(head, len(self._actions))
         labels = _labels(head, acted)
         # Late rows are left out: they exist only for watches, so counting them would leak the label.
-        ranker.quantiles.observe(batch.values[new], random)
+        elapsed, self._time = max(int(head["at"][-1]) - self._time, 0), int(head["at"][-1])
+        self._recent = self._recent * math.exp(-elapsed / QUANTILES_MEMORY) + batch.size
+        ranker.quantiles.observe(batch.values[new], random, self._recent)
         self._embeddings.admit(batch.keys[new, : ranker.layout.history[0]])
         inputs, (lookup,) = self._network.inputs(batch)
         positions = self._position.look_up(batch)

@@ -115,7 +115,9 @@ def migrated(document: dict[str, Any], state: State) -> State:
     built_in = {"retrieval": {"module": None}, "ranker": {"module": None}}
     config = Config.stored(merge(document["config"], built_in))
     blank = TrainState(config).state()
-    state |= under(["learner.ranker.position", "learner.towers.pacer"], blank)
+    state |= under(
+        ["learner.ranker.position", "learner.ranker.recent", "learner.ranker.time", "learner.towers.pacer"], blank
+    )
     state |= {name: state[name.removeprefix("learner.")] for name in under(["learner.towers.network"], blank)}
     return _checkpoint(state, blank, config) if f"{_JOIN}.head" in state else state
 

@@ -1,8 +1,8 @@
 """Makes the ranker wait for the outcome of a long video.
 
-A film's label is far from final when its window closes. Corrections would add up to the right label, but they come
-hours later, and a network can tell their features from fresh ones, as by the hour of the day. It would learn that fresh
-films go unwatched and old ones never do. So it gets such a sample only once, when the video could have ended.
+Its label is far from final when its window closes. Corrections would add up to the right label, but they come later,
+and a network can tell their features from fresh ones, as by the hour of the day. It would learn that fresh videos go
+unwatched and old ones never do. So it gets such a sample only once, when the video could have ended.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from nextwatch.core.state import Resharding, State, record
 from nextwatch.stream.join.output import CLOSED, FORGOTTEN, OUTPUT
 from nextwatch.stream.schema import DRAIN
 
-LONG, LONGEST_WAIT = 900, 4 * 3600  # seconds
+LONG, LONGEST_WAIT = 150, 4 * 3600  # seconds. A shorter video will have ended within the usual window.
 _NEVER = np.iinfo(np.int64).max
 _OUTCOME = ["scene_weight", "action_weight", "seconds", "acted", "watched"]
 _WAITING = record(number=np.int64, user=np.int64, **{name: OUTPUT[name] for name in _OUTCOME})

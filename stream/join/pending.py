@@ -101,9 +101,12 @@ class PendingSamples(Stateful):
         return self._with_notices(samples, places, forgets, outputs, events) if len(forgets) else samples
 
     def _durations(self, samples: Rows) -> Array:
-        """Where a video's is not given, it is guessed from how long the counters expect a watch of it to be."""
+        """Where a video's is not given, it is guessed from how long the counters expect a watch of it to be.
+
+        It is 0 for a sample that the ranker passes over, as that need not wait.
+        """
         given, log_seconds = samples.values[:, DURATION], self._layout.priors(samples.values)[:, 1]
-        return np.where(np.isnan(given), 3 * np.expm1(log_seconds), given)
+        return np.where(samples.head["thinned"], 0, np.where(np.isnan(given), 3 * np.expm1(log_seconds), given))
 
     def _with_notices(self, samples: Rows, places: Array, forgets: Array, outputs: Array, events: Rows) -> Rows:
         """Put a row for each forgotten user among the samples. `places` and `forgets` are rows of `outputs`."""

@@ -77,6 +77,22 @@ def test_a_young_model_tells_films_from_clips_though_no_event_gives_a_duration()
         assert films.pcoc(trainer, 100_000, 48, 0, with_durations=False) == pytest.approx((1, 1), abs=0.1)
 
 
+def test_a_young_model_on_a_fast_stream_is_not_misled_by_watches_that_are_reported_when_they_end():
+    dice, size = np.random.default_rng(0), 250_000
+    durations, rates = dice.uniform(30, 600, 300), dice.uniform(0.1, 0.4, 300)
+    ts, items = np.sort(dice.uniform(0, 1500, size)), dice.integers(300, size=size)
+    columns = {"ts": START + ts, "user_id": dice.integers(size // 8, size=size), "item_id": items}
+    impressions = pl.DataFrame(columns | {"duration_seconds": durations[items]}).with_columns(type=pl.lit("impression"))
+    seconds = durations[items] * dice.uniform(0.5, 1, size)
+    watches = impressions.with_columns(pl.col("ts") + seconds, type=pl.lit("watch"), watch_seconds=seconds)
+    events = pl.concat([impressions, watches.filter(dice.random(size) < rates[items])], how="diagonal").sort("ts")
+    with Trainer(configured(*QUICK), "model") as trainer:
+        trainer.feed(events.filter(pl.col("ts") < START + 1500))
+        scored = trainer.recommender().score({"user_id": range(300), "item_id": range(300)})
+    predicted, true = scored["expected_watch_seconds"].to_numpy(), rates * durations * 0.75
+    assert np.corrcoef(predicted, true)[0, 1] > 0.9 and predicted.sum() == pytest.approx(true.sum(), rel=0.2)
+
+
 def test_the_papers_loss_overestimates_by_one_over_the_unwatched_share():
     _, time = pcoc(traffic(0.4, 100_000, late=0), "ranker.loss=paper")
     assert time == pytest.approx(1 / 0.55, rel=0.12)
