@@ -19,7 +19,7 @@ def status_of(trainer: Trainer) -> Status:
     alerts = {
         "no_watches": pipeline.outage.active and NO_WATCHES,
         "join_full": pipeline.shortage,
-        "join_damaged": pipeline.segments.damaged and DAMAGED,
+        "join_damaged": bool(pipeline.segments.damaged) and DAMAGED,
         "held_back": trainer.gate.held and f"{trainer.gate.held.reason}, so servers stay with earlier weights",
     }
     return {
