@@ -19,7 +19,7 @@ from nextwatch.models.settings import Layout, RankerSettings
 MAX_LOGIT = 15
 BLOCK = 96  # pairs, for `Network.predict`. What the first pass leaves of a few requests fits in one.
 PRIOR_RAMP = 1_000_000  # samples over which a model that was trained without the prior takes it on
-LONG_WATCH = math.log(300)  # of seconds
+LONG_WATCH = math.log(100)  # of seconds
 UNLEARNED = -MAX_LOGIT  # the logit of an action that has just been added to the objectives
 
 
