@@ -51,6 +51,16 @@ def _labels(head: Array, acted: Array) -> Array:
     return labels
 
 
+def _matches(held: Array, wanted: Array) -> tuple[Array, Array]:
+    """The rows of `held` and of `wanted` that are equal, in pairs. Delayed samples leave `held` in no order."""
+    marks = np.zeros(2**16, bool)  # The numbers' low bits rule out nearly all rows in one quick pass.
+    marks[wanted["number"].astype(np.uint16)] = True
+    near = np.flatnonzero(marks[held["number"].astype(np.uint16)])
+    rows, which = np.nonzero(held["number"][near, None] == wanted["number"])
+    same = held["user"][near[rows]] == wanted["user"][which]  # A forgotten user's rows must stay blank.
+    return near[rows[same]], which[same]
+
+
 class RankerTrainer(ModelTrainer):
     """Trains the ranker with a logistic loss for each outcome.
 
@@ -148,14 +158,11 @@ class RankerTrainer(ModelTrainer):
 
     def _remember(self, batch: Rows, inputs: Array, labels: Array, biases: Array) -> None:
         late, head = batch.head["late"], batch.head[["number", "user"]].astype(_REHEARSED)
-        # A delayed sample takes the number of the one before it, which keeps the buffer in order.
-        newest = self._replay.live()[0]["number"][-1:].max(initial=0)
-        head["number"][~late] = np.maximum.accumulate(np.maximum(head["number"][~late], newest))
         self._replay.push(*(column[~late] for column in (head, inputs, labels, biases)))
-        rows = self._replay.find(head["number"][late])
-        own = rows >= 0
-        own[own] = self._replay.live()[0]["user"][rows[own]] == head["user"][late][own]
-        np.add.at(self._replay.live()[2], rows[own], labels[late][own])
+        if late.any():
+            held, _, held_labels, _ = self._replay.live()
+            rows, corrections = _matches(held, head[late])
+            np.add.at(held_labels, rows, labels[late][corrections])
         self._replay.drop(len(self._replay) - self._ranker.settings.rehearsal_size)
 
     def _update_base(self, labels: Array) -> None:

@@ -43,7 +43,7 @@ ENTRY = record(
 PAGE_KEYS = PAGE * ENTRY.itemsize // 8  # so many bare keys fit in a page
 MERGE_PAGES = 16  # A merge frees pages as it takes them, but may be so many ahead.
 HEAD = record(updated=np.int64, newest=(np.int32, HISTORIES), length=(np.int32, HISTORIES))
-_EVICTION_SAMPLE = 16  # users
+_EVICTION_SAMPLE, _WIDE_SAMPLE = 16, 1024  # users
 _POOL = record(used=np.int64, limit=np.int64, free=np.int64)  # Page 0 stands for "none".
 
 
@@ -287,7 +287,7 @@ def _new_page(users: UserArrays, row: int) -> int:
 def _evict(users: UserArrays, spared: int) -> None:
     """Free some pages. Of the next few users who have any, the idlest who has impressions loses those.
 
-    Only if none has impressions is the idlest erased. Successive calls go round the whole table.
+    Only if none of many has impressions is the idlest erased. Successive calls go round the whole table.
     """
     meta, owners, sampled, victim, shown = users.keys.meta[0], users.keys.owners, 0, -1, False
     for _ in range(meta.count):
@@ -297,7 +297,7 @@ def _evict(users: UserArrays, spared: int) -> None:
             has_impressions, sampled = lengths[IMPRESSIONS] > 0, sampled + 1
             if victim < 0 or (not has_impressions, owners[row].used) < (not shown, owners[victim].used):
                 victim, shown = row, has_impressions
-            if sampled == _EVICTION_SAMPLE:
+            if sampled >= (_EVICTION_SAMPLE if shown else _WIDE_SAMPLE):
                 break
     if shown:
         _drop_impressions(users, victim)

@@ -84,7 +84,7 @@ def test_a_lost_segment_raises_an_alert(events):
         trainer.feed(events[:3000])
         assert "join_damaged" not in trainer.status()["alerts"]
         for name in files():
-            (trainer.directory.segments / name).write_bytes(b"")
+            (trainer.directory.segments / name).unlink()
         trainer.feed(events[3000:])
         assert "missing or damaged" in trainer.status()["alerts"]["join_damaged"]
 

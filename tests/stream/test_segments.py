@@ -125,11 +125,17 @@ def test_what_has_been_too_late_stays_so_when_the_lateness_is_raised():
     assert (after.counts()["too_late"], after.counts()["accepted"]) == (1, len(events) + 1)
 
 
+def overwrite_a_block(path):
+    content = path.read_bytes()
+    at = content.index(b"\x28\xb5\x2f\xfd") + 50  # A zstd frame begins with these bytes.
+    path.write_bytes(content[:at] + bytes(99) + content[at + 99 :])
+
+
 DAMAGE = {
     "missing": lambda path: path.unlink(),
     "empty": lambda path: path.write_bytes(b""),
     "torn": lambda path: path.write_bytes(path.read_bytes()[:-500]),
-    "overwritten": lambda path: path.write_bytes((old := path.read_bytes())[:1200] + bytes(99) + old[1299:]),
+    "overwritten": overwrite_a_block,
 }
 
 
