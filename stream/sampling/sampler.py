@@ -192,7 +192,7 @@ def _needed_share(totals: Record) -> float:
     """The share of the watches that comes to BUSY a second. A young model needs all, however fast they come."""
     if totals.watches < BUSY_MEMORY / 2:
         return 1.0
-    return min(max(BUSY * totals.seconds / totals.watches, AUDIT_SHARE), 1.0)  # type: ignore[no-any-return]
+    return min(max(BUSY * totals.seconds / totals.watches, AUDIT_SHARE), 1.0)
 
 
 @inner

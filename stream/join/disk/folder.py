@@ -86,8 +86,9 @@ class SegmentFolder:
         """Call before a checkpoint lists the files."""
         with self._explaining_errors():
             if self._unlisted:
-                for name in self._unlisted - self.damaged:
-                    sync(self.path / name)
+                for name in self._unlisted:
+                    with contextlib.suppress(FileNotFoundError):  # `read` reports that.
+                        sync(self.path / name)
                 sync(self.path)
             self._unlisted.clear()
 
