@@ -1,10 +1,11 @@
 """`replay` and `run` on a busy stream, from start to exit, beside release 0.1.0; and how good the models' lists are.
 
-python -m benchmarks.training [MINUTES [SIZE]]
+python -m benchmarks.training [MINUTES [SIZE [COMMAND]]]
 
 SIZE is the number of users and of items. The lists are judged by the simulator's own truth.
 """
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -21,7 +22,7 @@ from benchmarks.busy import topic_of, write_log
 from harness.helpers import as_flags, simulated
 from nextwatch.simulation.site import Site
 
-SIDES = {"0.1.0": release.environment, "today": os.environ.copy}
+SIDES = {"0.1.0": release.environment, "today": lambda: os.environ | {"PYTHONPATH": str(release.ROOT)}}
 LISTS = "import nextwatch, sys; print(nextwatch.Recommender.open(sys.argv[1]).recommend(sys.argv[2:], 10).write_csv())"
 
 
@@ -44,7 +45,7 @@ def true_seconds(side, model, site):
     return pages.mean(), pages.std() / len(pages) ** 0.5
 
 
-def main(minutes=15, size=200_000):
+def main(minutes=15, size=200_000, only=None):
     site = Site(size, size, days=0)
     with tempfile.TemporaryDirectory() as scratch:
         log, small, model = (Path(scratch, name) for name in ("log", "small.parquet", "model"))
@@ -53,8 +54,9 @@ def main(minutes=15, size=200_000):
         for side in SIDES:  # This compiles their kernels.
             run(side, "replay", small, "-m", Path(scratch, side), *as_flags("memory.join=1MB"))
         print("| command | code | events/s | ratio | cores busy | true seconds an item |\n" + "| --- " * 6 + "|")
-        with topic_of(log) as topic:
-            for command in (("replay", log), ("run", *topic, "--until-caught-up")):
+        with contextlib.nullcontext(()) if only == "replay" else topic_of(log) as topic:
+            commands = {"replay": ("replay", log), "run": ("run", *topic, "--until-caught-up")}
+            for command in [commands[only]] if only else commands.values():
                 first = None
                 for side in SIDES:
                     wall, cpu = run(side, *command, "-m", model)
@@ -65,4 +67,4 @@ def main(minutes=15, size=200_000):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), *sys.argv[3:])
