@@ -42,6 +42,9 @@ def train(events, *rules, ranks=1, directory="model", drain=False):
 
             def note(samples):
                 head, keys, _ = samples.impressions
+                head = head.copy()
+                # A wait ends at its rank's next event, so the ranks decide whether a late report is in time for it.
+                head[["watched", "seconds"]][head["delayed"]] = 0
                 outcomes = head[["ts", "watched", "seconds", "late"]].tolist()
                 learned.extend(zip(outcomes, keys[:, 0].tolist(), keys[:, history].tolist(), strict=True))
 
@@ -129,7 +132,7 @@ def test_a_forget_reaches_every_segment(ranks):
         return sum(np.isin(column, keys).sum() for column in columns) + sum(map(len, columns[-len(segments) :]))
 
     hers = [shown(at, ANN, f"private{at}", watched=True) for at in range(0, 4000, 100)]
-    stream = sorted([*hers, *(shown(at, f"u{at % 53}", f"v{at}") for at in range(0, 4000, 2))], key=lambda x: x["ts"])
+    stream = sorted([*hers, *(shown(at, f"u{at % 53}", f"v{at}") for at in range(0, 8000, 2))], key=lambda x: x["ts"])
     for start in range(0, len(stream), 700):
         train(stream[start : start + 700], SPILLING, "checkpoint.keep=4", ranks=ranks)
     assert traces() > 100
