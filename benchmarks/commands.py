@@ -57,7 +57,7 @@ def print_row(title, events, now, then):
 
 def main(*arguments):
     sizes, words = [int(x) for x in arguments if x.isdigit()], [x for x in arguments if not x.isdigit()]
-    sides = {"now": os.environ | {"PYTHONPATH": str(release.ROOT)}, "then": release.environment()}
+    sides = {"now": release.today(), "then": release.environment()}
 
     def is_wanted(title):
         return not words or any(word in title for word in words)

@@ -25,3 +25,8 @@ def environment():
             subprocess.run(["tar", "-x", "-C", target], input=archive, check=True)
         partial.rename(site)
     return os.environ | {"PYTHONPATH": str(site)}
+
+
+def today():
+    """The variables under which COMMAND is this checkout's code."""
+    return os.environ | {"PYTHONPATH": str(ROOT)}

@@ -9,7 +9,6 @@ again. Versions are recorded in advance and published on time, so that no traine
 import argparse
 import contextlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -63,7 +62,7 @@ def events(items):
 
 
 def environment(side):
-    return release.environment() if side == "release" else os.environ | {"PYTHONPATH": str(release.ROOT)}
+    return release.environment() if side == "release" else release.today()
 
 
 def model(folder, items, side):

@@ -22,7 +22,7 @@ from benchmarks.busy import topic_of, write_log
 from harness.helpers import as_flags, simulated
 from nextwatch.simulation.site import Site
 
-SIDES = {"0.1.0": release.environment, "today": lambda: os.environ | {"PYTHONPATH": str(release.ROOT)}}
+SIDES = {"0.1.0": release.environment, "today": release.today}
 LISTS = "import nextwatch, sys; print(nextwatch.Recommender.open(sys.argv[1]).recommend(sys.argv[2:], 10).write_csv())"
 
 

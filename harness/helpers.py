@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -147,15 +148,21 @@ def nextwatch(*arguments):
 
 
 @contextlib.contextmanager
+def started(command, log, **options):
+    """Run any program, and kill it at the end."""
+    with (
+        Path(log).open("a") as file,
+        subprocess.Popen(map(str, command), stdout=file, stderr=file, **options) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
 def background(*arguments, log="log.txt", **options):
-    """Run a command in a process of its own, which is killed at the end."""
-    with open(log, "a") as file:  # noqa: PTH123
-        process = subprocess.Popen([*NEXTWATCH, *map(str, arguments)], stdout=file, stderr=file, **options)
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
+    """`started`, for a command of nextwatch."""
+    return started([*NEXTWATCH, *arguments], log, **options)
 
 
 def wait_for(condition, seconds=120):

@@ -1,11 +1,9 @@
-"""What the tests of a deployment share: other programs in the background, and a client that keeps asking."""
+"""What the tests of a deployment share: a check for their programs, and a client that keeps asking."""
 
 import contextlib
 import json
 import shutil
-import subprocess
 import threading
-from pathlib import Path
 from urllib.request import Request, urlopen
 
 import pytest
@@ -13,19 +11,6 @@ import pytest
 
 def needs(*programs):
     return pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"this needs {', '.join(programs)}")
-
-
-@contextlib.contextmanager
-def started(command, log, **options):
-    """Run any program, and kill it at the end."""
-    with (
-        Path(log).open("a") as file,
-        subprocess.Popen(map(str, command), stdout=file, stderr=file, **options) as process,
-    ):
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def get(port, path, token=""):

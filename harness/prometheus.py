@@ -10,8 +10,7 @@ from urllib.request import urlopen
 import yaml
 
 from harness.broker import free_port
-from harness.helpers import wait_for
-from harness.operations import started
+from harness.helpers import started, wait_for
 
 MONITORING = Path(__file__).parent.parent / "docker" / "monitoring"
 

@@ -10,8 +10,8 @@ import polars as pl
 import pytest
 import yaml
 
-from harness.helpers import NEXTWATCH, send, simulated, wait_for
-from harness.operations import get, needs, started
+from harness.helpers import NEXTWATCH, send, simulated, started, wait_for
+from harness.operations import get, needs
 from harness.s3 import free_ports
 from nextwatch.stream.formats.json_lines import to_json
 

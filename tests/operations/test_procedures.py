@@ -13,8 +13,8 @@ import pytest
 
 from benchmarks import release
 from harness.broker import free_port
-from harness.helpers import FEW_STEPS, NEXTWATCH, START, event, nextwatch, send, simulated, wait_for, watch
-from harness.operations import Client, get, started
+from harness.helpers import FEW_STEPS, NEXTWATCH, START, event, nextwatch, send, simulated, started, wait_for, watch
+from harness.operations import Client, get
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.stream.formats.json_lines import to_json
 from nextwatch.training.checkpoints import listed_segments
