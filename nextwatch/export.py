@@ -67,7 +67,7 @@ def write_samples(
 ) -> dict[str, int]:
     """Write the training samples of log files or, if `topics` is given, of Kafka. Returns the event counts."""
     letters = DeadLetterFile(path.with_name(f"{path.name}.dead-letters.jsonl"), config.input)
-    pipeline = Pipeline(config, letters)
+    pipeline = Pipeline(config, letters, thins=False)
     with contextlib.ExitStack() as sources:
         events: Iterable[pl.DataFrame]
         if topics is None:

@@ -24,7 +24,7 @@ from nextwatch.stream.features.store import FeatureStore
 from nextwatch.stream.join.output import SHOWN
 from nextwatch.stream.pipeline import Samples
 
-QUERY_BLOCK = 96  # for `Network.predict`, so that training gets the same result however the stream is cut
+QUERY_BLOCK = 32  # for `Network.predict`, so that training gets the same result however the stream is cut
 THREADS_ABOVE = 512  # outputs of the join. For fewer, a thread costs more than it saves.
 
 

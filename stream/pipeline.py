@@ -78,8 +78,13 @@ class Pipeline(Stateful):
     _mixture: Array = stored("popularity_before", Scope.LOCAL)
 
     def __init__(
-        self, settings: StreamSettings, dead_letters: Callable[[pl.DataFrame], None], computed: Computed = COMPUTED
+        self,
+        settings: StreamSettings,
+        dead_letters: Callable[[pl.DataFrame], None],
+        computed: Computed = COMPUTED,
+        thins: bool = True,
     ) -> None:
+        """Without `thins`, a busy stream too gives samples of all its requests."""
         self.features = FeatureStore(settings, computed)
         self.encoder = Encoder(self.features.schema, settings)
         self.tombstones = Tombstones()
@@ -90,7 +95,7 @@ class Pipeline(Stateful):
         self._join = Join(settings, self.features.schema, self.segments, self._forgotten)
         self.aliases = Aliases(settings.memory.join // 32)
         self.outage = Outage(settings.join)
-        self._sampler = Sampler(settings, settings.memory.users // 8)
+        self._sampler = Sampler(settings, settings.memory.users // 8, thins)
         self.pending = PendingSamples(settings, self.features.layout, self.segments, self._forgotten)
         self._spiller = Spiller(settings, self.segments, self._dedup, self._join, self.pending)
         self._mixture, self._warned = new_mixture(), {""}

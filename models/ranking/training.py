@@ -99,15 +99,8 @@ class RankerTrainer(ModelTrainer):
         return super().feature_axes() | sample_axes(self._ranker.layout.impression_axes, "batcher.pending") | own
 
     def _usable(self, samples: Rows) -> Rows:
-        """Leave out an impression whose watch may have been lost in an outage, and one that will come again.
-
-        A busy stream is thinned too, and the rest of it stands for all.
-        """
-        head = samples.head
-        samples = samples.take(np.flatnonzero(~(head["unheard"] | head["early"] | head["thinned"])))
-        for name in ("weight", "audit"):
-            samples.head[name] /= 1 - samples.head["thinning"]
-        return samples
+        """Leave out an impression whose watch may have been lost in an outage, and one that will come again."""
+        return samples.take(np.flatnonzero(~(samples.head["unheard"] | samples.head["early"])))
 
     def _learn_batch(self, batch: Rows, now: int, random: np.random.Generator) -> None:
         passes = float(not is_busy(batch)) if self.settings.rehearsal is None else self.settings.rehearsal

@@ -67,6 +67,7 @@ class UserTower(MLP):
         return super().parameter_axes(inputs[self.order.first.in_features :], outputs)
 
     def forward(self, batch: Batch) -> Tensor:
-        scales, rest = batch.flat.tensor_split([self.order.first.in_features], dim=1)
+        # The gradient of `split` is one copy, where that of two slices is two arrays of zeros and their sum.
+        scales, rest = batch.flat.split([self.order.first.in_features, self.first.in_features], dim=1)
         gates, learned = self.layers(rest).tensor_split([len(POOLS)], dim=1)
         return cast(Tensor, self.order(scales) + learned + _gated_sum(gates + 1, rest, self._dimension))

@@ -74,7 +74,8 @@ class PendingSamples(Stateful):
     def process(self, outputs: Array, events: Rows, shown: Rows) -> Rows:
         """Queue `shown`, and return the samples and corrections that the outputs release, in order."""
         kinds, numbers = outputs["kind"], outputs["sample"]
-        self._open.push(*shown)
+        thinned = shown.head["thinned"]
+        self._open.push(*(shown.take(np.flatnonzero(~thinned)) if thinned.any() else shown))
         self._note_repeats(outputs[kinds == REPEATED], events)
         closed = np.flatnonzero((kinds == CLOSED) & (outputs["audit"] > 0))
         fresh, found = self.spilled_open.samples(numbers[closed])
@@ -101,12 +102,9 @@ class PendingSamples(Stateful):
         return self._with_notices(samples, places, forgets, outputs, events) if len(forgets) else samples
 
     def _durations(self, samples: Rows) -> Array:
-        """Where a video's is not given, it is guessed from how long the counters expect a watch of it to be.
-
-        It is 0 for a sample that the ranker passes over, as that need not wait.
-        """
+        """Where a video's is not given, it is guessed from how long the counters expect a watch of it to be."""
         given, log_seconds = samples.values[:, DURATION], self._layout.priors(samples.values)[:, 1]
-        return np.where(samples.head["thinned"], 0, np.where(np.isnan(given), 3 * np.expm1(log_seconds), given))
+        return np.where(np.isnan(given), 3 * np.expm1(log_seconds), given)
 
     def _with_notices(self, samples: Rows, places: Array, forgets: Array, outputs: Array, events: Rows) -> Rows:
         """Put a row for each forgotten user among the samples. `places` and `forgets` are rows of `outputs`."""
@@ -142,8 +140,10 @@ class PendingSamples(Stateful):
         rows = np.searchsorted(numbers, head["number"][due])
         found = numbers[rows] == head["number"][due]
         np.fmax.at(samples.values[:, : values.shape[1]], rows[found], values[due[found]])
-        for name in ("weight", "audit", "damping", "unheard", "busy"):
+        for name in ("damping", "unheard", "busy"):
             samples.head[name] = outputs[name]
+        for name in ("weight", "audit"):  # The requests that thinning has left stand for all.
+            samples.head[name] = outputs[name] / (1 - samples.head["thinning"])
         samples.head["at"] = events["now"][outputs["event"]]
         self._kept.push(*samples)
 

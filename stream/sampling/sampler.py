@@ -20,7 +20,7 @@ NORMAL_ACTIVITY = 200  # Nobody is abnormal with fewer samples than this in one 
 BUSY = 200  # watches a second of stream time. Beyond that, new samples teach more than further work on each would.
 BUSY_MEMORY = 65536  # the watches over which that rate is taken
 NEGATIVE_RATIO, BUSY_NEGATIVE_RATIO = 8.0, 1.0  # unless it is set
-_RANKER, _RETRIEVAL = range(2)
+_RANKER, _RETRIEVAL, _COMING = range(3)  # The last is for the watches that the ranker gets once their windows close.
 
 _USER = record(
     opened=(np.int64, 2),  # for each model, the start of this user's window, over which `seen` counts
@@ -33,11 +33,8 @@ _USER = record(
     has_watched=np.bool_,
 )
 # Totals of the whole stream. Decisions use only those of `past` instants, so the order within one does not matter.
-_TOTALS = record(
-    instant=np.int64,
-    current_size=np.int64,
-    past=(np.float64, 4),
-    current=(np.float64, 4),
+_TOTALS = record(instant=np.int64, current_size=np.int64, past=(np.float64, 4), current=(np.float64, 4))
+_RATE = record(
     watched_at=np.int64,  # the clock at the latest watch
     watches=np.float64,  # the recent ones, and the seconds that they took to come
     seconds=np.float64,
@@ -48,7 +45,8 @@ _POSITIVES, _NEGATIVES, _ACTIVITY, _USERS = range(4)
 class _Rules(NamedTuple):
     seed: int
     negative_ratio: float
-    thins: bool  # whether a busy stream gives fewer samples
+    adapts: bool  # whether a busy stream gives fewer negatives
+    thins: bool  # and fewer requests
     user_negative_ratio: float
     idle_user_keep: float
     max_per_user: float
@@ -65,13 +63,15 @@ class Sampler(Stateful):
 
     _users: KeyedTable = stored("users", Scope.USER)
     _totals: Array = stored("totals", Scope.LOCAL)
+    _rates: Array = stored("rates", Scope.LOCAL)
 
-    def __init__(self, settings: StreamSettings, budget: int) -> None:
+    def __init__(self, settings: StreamSettings, budget: int, thins: bool) -> None:
         sampling = settings.sampling
         self._rules = _Rules(
             settings.seed,
             float(sampling.negative_ratio or NEGATIVE_RATIO),
             sampling.negative_ratio is None,
+            sampling.negative_ratio is None and thins,
             float(sampling.user_negative_ratio),
             0.0 if sampling.watching_users_only else float(sampling.idle_user_keep),
             float(sampling.max_per_user or math.inf),
@@ -79,13 +79,13 @@ class Sampler(Stateful):
             float(sampling.abnormal_activity),
         )
         self._users = KeyedTable(budget, user=np.zeros(0, _USER))
-        self._totals = np.zeros(2, _TOTALS)
+        self._totals, self._rates = np.zeros(2, _TOTALS), np.zeros(3, _RATE)
         self._totals["past"][:, _POSITIVES] = 10  # A head start: nothing is dropped before the rate is known.
 
     def weigh(self, outputs: Array, events: Array) -> None:
         """Fill in the last fields of the join's outputs. `events` are the heads of their events."""
         self._users.reserve(len(outputs))
-        _weigh(self._users.keys, self._users["user"], self._totals, outputs, events, self._rules)
+        _weigh(self._users.keys, self._users["user"], self._totals, self._rates, outputs, events, self._rules)
 
 
 @inner
@@ -95,7 +95,7 @@ def action_factor(action_weight: float) -> float:
 
 
 @kernel
-def _weigh(keys: Keys, users: Array, totals: Array, outputs: Array, events: Array, rules: _Rules) -> None:
+def _weigh(keys: Keys, users: Array, totals: Array, rates: Array, outputs: Array, events: Array, rules: _Rules) -> None:
     for output in outputs:
         forgotten = release(keys, output.user) if output.kind == FORGOTTEN else -1
         if forgotten >= 0:
@@ -103,21 +103,24 @@ def _weigh(keys: Keys, users: Array, totals: Array, outputs: Array, events: Arra
         if output.kind not in (SHOWN, PLAYED, REWEIGHTED, CLOSED, CORRECTED):
             continue
         row, new = claim(keys, output.user)
-        user = users[row]
+        user, event = users[row], events[output.event]
         if new:
             _clear(user)
         _decay(user, output.ts, rules.window)
         if output.kind == SHOWN:
             user.shown += 1
             user.watched += output.watched
-            output.thinning = 1 - _needed_share(totals[_RANKER]) if rules.thins else 0
+            output.thinning = 1 - _needed_share(rates[_COMING]) if rules.thins else 0
             output.thinned = draw(rules.seed, mix(output.user, output.ts)) < output.thinning
         if output.kind in (SHOWN, CORRECTED):  # Popularity and counters must be protected from bots too.
             output.damping = _damping(user.seen[_RANKER], totals[_RANKER], rules)
         elif output.kind == CLOSED:
-            _weigh_impression(output, user, totals[_RANKER], events[output.event], rules)
+            output.busy = _is_busy(rates[_RANKER], output.watched, event.now)
+            _weigh_impression(output, user, totals[_RANKER], rules)
         else:
-            _weigh_watch(output, user, totals[_RETRIEVAL], events[output.event], rules)
+            output.busy = _is_busy(rates[_RETRIEVAL], output.kind == PLAYED, event.now)
+            _is_busy(rates[_COMING], output.kind == PLAYED and output.sample != 0, event.now)
+            _weigh_watch(output, user, totals[_RETRIEVAL], event, rules)
 
 
 @inner
@@ -135,8 +138,7 @@ def _decay(user: Record, ts: int, window: int) -> None:
 
 
 @inner
-def _weigh_impression(output: Record, user: Record, totals: Record, event: Record, rules: _Rules) -> None:
-    output.busy = _is_busy(totals, output.watched, event.now)
+def _weigh_impression(output: Record, user: Record, totals: Record, rules: _Rules) -> None:
     _count_activity(user, _RANKER, output.ts, totals, rules)
     output.damping = _damping(user.seen[_RANKER], totals, rules)
     positive = output.watched or output.acted != 0
@@ -145,7 +147,7 @@ def _weigh_impression(output: Record, user: Record, totals: Record, event: Recor
         chance = 0.0
     totals.current[_POSITIVES if positive else _NEGATIVES] += 0 if output.unheard else chance
     if not positive:
-        ratio = BUSY_NEGATIVE_RATIO if output.busy and rules.thins else rules.negative_ratio
+        ratio = BUSY_NEGATIVE_RATIO if output.busy and rules.adapts else rules.negative_ratio
         wanted = ratio * (totals.past[_POSITIVES] + 0.1)
         chance *= min(max(wanted / (totals.past[_NEGATIVES] + 1e-9), MIN_CHANCE), 1.0)
         user.spent += chance
@@ -167,7 +169,6 @@ def _user_chance(user: Record, rules: _Rules) -> float:
 
 @inner
 def _weigh_watch(output: Record, user: Record, totals: Record, event: Record, rules: _Rules) -> None:
-    output.busy = _is_busy(totals, output.kind == PLAYED, event.now)
     if output.kind == PLAYED:
         _count_activity(user, _RETRIEVAL, event.ts, totals, rules)
         user.has_watched = True
@@ -177,22 +178,22 @@ def _weigh_watch(output: Record, user: Record, totals: Record, event: Record, ru
 
 
 @inner
-def _is_busy(totals: Record, watched: bool, now: int) -> bool:
+def _is_busy(rate: Record, watched: bool, now: int) -> bool:
     """Count the watch, if it is one."""
     if watched:
-        elapsed = min(max(now - totals.watched_at, 0) / SECOND, 86400) if totals.watches else 0
-        totals.watches += 1 - totals.watches / BUSY_MEMORY
-        totals.seconds += elapsed - totals.seconds / BUSY_MEMORY
-        totals.watched_at = now
-    return _needed_share(totals) < 1
+        elapsed = min(max(now - rate.watched_at, 0) / SECOND, 86400) if rate.watches else 0
+        rate.watches += 1 - rate.watches / BUSY_MEMORY
+        rate.seconds += elapsed - rate.seconds / BUSY_MEMORY
+        rate.watched_at = now
+    return _needed_share(rate) < 1
 
 
 @inner
-def _needed_share(totals: Record) -> float:
+def _needed_share(rate: Record) -> float:
     """The share of the watches that comes to BUSY a second. A young model needs all, however fast they come."""
-    if totals.watches < BUSY_MEMORY / 2:
+    if rate.watches < BUSY_MEMORY / 2:
         return 1.0
-    return min(max(BUSY * totals.seconds / totals.watches, AUDIT_SHARE), 1.0)
+    return min(max(BUSY * rate.seconds / rate.watches, AUDIT_SHARE), 1.0)
 
 
 @inner

@@ -33,7 +33,8 @@ def test_it_is_not_rehearsed_and_keeps_fewer_negatives_whatever_the_chunks():
     assert rehearsed(state) == [256, 0]
     assert samples["watched"].mean() == pytest.approx(1 / 2, abs=0.02)
     assert np.average(samples["watched"], weights=samples["weight"]) == pytest.approx(WATCH_RATE, abs=0.015)
-    assert samples["thinned"].mean() == pytest.approx(1 - 200 / 500, abs=0.03)
+    assert samples["thinning"].mean() == pytest.approx(1 - 200 / 500, abs=0.03)
+    assert samples["weight"].sum() == pytest.approx(np.ptp(samples["number"]), rel=0.03)
     exposure, watches, _ = state["learner.ranker.totals"]
     assert watches / exposure == pytest.approx(WATCH_RATE, abs=0.01)
     assert np.abs(state["ranker.calibration.shifts"]).max() < 0.1
@@ -45,4 +46,4 @@ def test_it_is_not_rehearsed_and_keeps_fewer_negatives_whatever_the_chunks():
 )
 def test_a_slower_stream_or_explicit_settings_keep_it_all(per_second, rules):
     state, samples = learned(per_second, *rules)
-    assert min(rehearsed(state)) > 50_000 and (samples["weight"] == 1).all() and not samples["thinned"].any()
+    assert min(rehearsed(state)) > 50_000 and (samples["weight"] == 1).all() and not samples["thinning"].any()
