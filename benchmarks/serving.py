@@ -39,6 +39,7 @@ HEAD = (
     "versions",
     "memory MB",
     "own MB of each process",
+    "peak MB in a reload",
 )
 SCRIPT = f"""
 request = function() return wrk.format("GET", "/recommend?user_id=u" .. math.random(0, {USERS - 1})) end
@@ -110,6 +111,21 @@ def cpu_seconds(processes):
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
+def reload_peak(url, processes, kept, into):
+    """The most memory while the server takes the snapshot of a restarted trainer. The file's own pages are cache."""
+    [snapshot], peak = (kept / "restarted").iterdir(), 0
+    (into / snapshot.name).hardlink_to(snapshot)
+
+    def reloaded():
+        nonlocal peak
+        maps = [one for process in processes for one in process.memory_maps() if not one.path.endswith(snapshot.suffix)]
+        peak = max(peak, sum(one.pss for one in maps))
+        return (ask(url) or {}).get("version") == int(snapshot.stem)
+
+    wait_for(reloaded, 300)
+    return f"{peak / 1e6:,.0f}"
+
+
 def measure(side, kept, seconds):
     with tempfile.TemporaryDirectory(dir=kept.parent) as name:
         (deltas := Path(name) / "published" / "deltas").mkdir(parents=True)
@@ -124,9 +140,10 @@ def measure(side, kept, seconds):
             rate, median, p99 = load(url, script, seconds, later[early:], deltas)
             spent, versions = spent + cpu_seconds(processes), ask(url)["version"] - before
             memory = [process.memory_full_info() for process in processes]
+            peak = "" if side == "plain" else reload_peak(url, processes, kept, deltas.parent)
     total, own = sum(one.pss for one in memory), ", ".join(f"{one.uss / 1e6:,.0f}" for one in memory)
     milliseconds = (f"{x:.1f}" for x in (median / 1000, p99 / 1000, 1000 * spent / seconds / rate))
-    return f"{rate:,.0f}", *milliseconds, str(versions), f"{total / 1e6:,.0f}", own
+    return f"{rate:,.0f}", *milliseconds, str(versions), f"{total / 1e6:,.0f}", own, peak
 
 
 def main():

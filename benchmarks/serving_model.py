@@ -3,6 +3,7 @@
 python -P benchmarks/serving_model.py EVENTS FOLDER
 
 The events that have a `version` become one delta each. Those are left in FOLDER/later, for the benchmark to publish.
+FOLDER/restarted has the first snapshot of the next run.
 """
 
 import shutil
@@ -34,6 +35,11 @@ def main(path, folder):
             trainer.publish()
             delta = max((trained / "published" / "deltas").glob("[0-9]*"))
             (later / delta.name).hardlink_to(delta)
+    with Trainer(Config(**settings), trained) as trainer:
+        trainer.publish(whole=True)
+        (restarted := trained / "kept" / "restarted").mkdir()
+        snapshot = max((trained / "published").glob("[0-9]*"))
+        (restarted / snapshot.name).hardlink_to(snapshot)
     (trained / "kept").rename(folder)
     shutil.rmtree(trained)
 

@@ -5,11 +5,12 @@ A worker can change none of that, so it takes a launcher of our own.
 """
 
 import signal
+import socket
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from torch.distributed import DistError, run
+from torch.distributed import DistError, TCPStore, run  # type: ignore[attr-defined]
 from torch.distributed.elastic.agent.server.api import WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -48,6 +49,14 @@ class _Agent(LocalElasticAgent):
             rank.proc.send_signal(number)
 
 
+def _store_on_loopback(options: Any) -> TCPStore:
+    """torchrun's store would listen on every interface, with no login. It takes over this one, by its port."""
+    listener = socket.create_server(("127.0.0.1", options.master_port or 0))
+    options.standalone, options.rdzv_backend = False, "static"
+    host, port = options.master_addr, options.master_port = listener.getsockname()
+    return TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+
+
 def launch(words: Sequence[str]) -> int:
     """`words` are torchrun's options and then a command. Returns the status of the first rank that failed, or 0."""
     parser = run.get_args_parser()
@@ -58,7 +67,9 @@ def launch(words: Sequence[str]) -> int:
     options.training_script_args.insert(0, options.training_script)
     options.training_script = "nextwatch"
     vars(api)["LocalElasticAgent"] = _Agent  # torchrun has no option for the class of its agent.
+    alone = options.nnodes in ("1", "1:1") and not options.rdzv_endpoint
     try:
+        _store = alone and _store_on_loopback(options)  # It listens for as long as it is held.
         run.run(options)  # type: ignore[no-untyped-call]
     except _Stop:
         pass  # No rank had started.

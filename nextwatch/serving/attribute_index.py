@@ -87,8 +87,9 @@ class AttributeIndex:
     def _postings(self, rows: Array) -> _Postings:
         values = self._catalogue.column(self._name)[rows]
         present = ~np.isnan(values) if values.dtype.kind == "f" else values != 0
-        more, owners = self._catalogue.overflow(self._name, rows) if self._is_list else (values[:0, 0], rows[:0])
-        return _Postings.of(np.append(values[present], more), np.append(rows[present.nonzero()[0]], owners))
+        more, owners = self._catalogue.overflow(self._name, rows)
+        found = np.append(values[present], more.astype(values.dtype))
+        return _Postings.of(found, rows[np.append(present.nonzero()[0], owners)])
 
 
 @kernel

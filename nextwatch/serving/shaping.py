@@ -55,7 +55,7 @@ class Page:
     """Fills up greedily, passing over items that would break `max_per`. Its better half goes by priority alone."""
 
     def __init__(self, plan: Plan, catalogue: Catalogue) -> None:
-        self._plan, self._columns = plan, {name: catalogue.column(name) for name in plan.max_per}
+        self._plan, self._catalogue = plan, catalogue
         self._counts = {name: Counter[int]() for name in plan.max_per}
         self._parts: list[Scored] = []
         self.size = 0
@@ -64,6 +64,7 @@ class Page:
         """Take as many of these as there is room for."""
         best_first, taken = np.argsort(-candidates.priorities, kind="stable"), np.zeros(len(candidates.rows), bool)
         hopeful_first = best_first[np.argsort(-candidates.optimistic[best_first], kind="stable")]
+        values = {name: self._catalogue.keys_of(name, candidates.rows) for name in self._plan.max_per}
         for order, size in ((best_first, math.ceil(self._plan.k / 2)), (hopeful_first, self._plan.k)):
             left = order[~taken[order]]
             if not self._plan.max_per:
@@ -73,11 +74,10 @@ class Page:
             for i in left.tolist():
                 if self.size >= size:
                     break
-                taken[i] = self._admit(candidates.rows[i])
+                taken[i] = self._admit({name: set(keys[i]) - {0} for name, keys in values.items()})
         self._parts.append(candidates.take(best_first[taken[best_first]]))
 
-    def _admit(self, row: int) -> bool:
-        values = {name: set(column[row].tolist()) - {0} for name, column in self._columns.items()}
+    def _admit(self, values: dict[str, set[int]]) -> bool:
         if any(self._counts[name][one] >= self._plan.max_per[name] for name in values for one in values[name]):
             return False
         for name, counts in self._counts.items():

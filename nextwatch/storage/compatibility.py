@@ -135,8 +135,12 @@ def check_changes(stored: Config, config: Config) -> None:
             f"this model has {gone[missing[0]]}.{missing[0]}, and these settings lack it. Give its config with -c, or "
             f"remove it for good with --set 'drop_features={json.dumps(missing)}'"
         )
-    before, now = (dict(_flat(one.model_dump(mode="json", exclude={"features"}))) for one in (stored, config))
-    for name in sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name)):
+
+    def settings(one: Config, only_given: bool = False) -> dict[str, Any]:
+        return dict(_flat(one.model_dump(mode="json", exclude={"features"}, exclude_defaults=only_given)))
+
+    before, now, given = settings(stored), settings(config), settings(stored, True) | settings(config, True)
+    for name in sorted(name for name in given if before.get(name) != now.get(name)):
         log.info("%s was %r, and is now %r", name, before.get(name), now.get(name))
 
 

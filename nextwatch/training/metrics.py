@@ -19,7 +19,7 @@ from nextwatch.core.errors import ConfigError
 from nextwatch.storage.status import Status
 from nextwatch.stream.schema import FATES
 
-ALERTS = ("kafka", "stalled", "no_watches", "join_full", "join_damaged", "drift", "held_back", "remote")
+ALERTS = ("kafka", "stalled", "no_watches", "join_full", "join_damaged", "items_full", "drift", "held_back", "remote")
 # The alerts that fail each probe. A restart mends no broker, so `/livez` does not mind Kafka.
 _PROBES = {"/healthz": {"kafka", "stalled"}, "/livez": {"stalled"}}
 _GAUGES = {

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from nextwatch.training.trainer import Trainer
 
 DAMAGED = "files in segments/ are missing or damaged, so some late events are lost or counted twice; the log names them"
+ITEMS_FULL = "memory.items is full, so the stalest items are dropped and can no longer be recommended"
 
 
 def status_of(trainer: Trainer) -> Status:
@@ -20,6 +21,7 @@ def status_of(trainer: Trainer) -> Status:
         "no_watches": pipeline.outage.active and NO_WATCHES,
         "join_full": pipeline.shortage,
         "join_damaged": bool(pipeline.segments.damaged) and DAMAGED,
+        "items_full": occupancies[team.rank]["items"] >= 1 and ITEMS_FULL,
         "held_back": trainer.gate.held and f"{trainer.gate.held.reason}, so servers stay with earlier weights",
     }
     return {

@@ -118,11 +118,20 @@ class Catalogue(Stateful):
         return self.table["items"]["published"][: len(self), None]
 
     def overflow(self, name: str, rows: Array) -> tuple[Array, Array]:
-        """The keys of the values of a list that find no room in its `column`, and which of these rows has each."""
-        rows = rows[self.column(name)[rows, -1] != 0]
-        lists = self.readable(name, rows).list.slice(WIDTHS["list"])
+        """The keys of the values of a list that find no room in its `column`, and the place in `rows` of each."""
+        full = np.flatnonzero(self.column(name)[rows, -1] if self.kinds[name] == "list" else [])
+        if not len(full):
+            return full, full
+        lists = self.readable(name, rows[full]).list.slice(WIDTHS["list"])
         keys = hash_text(lists.explode(empty_as_null=False, keep_nulls=False), key_of(name))
-        return keys, rows.repeat(lists.list.len().fill_null(0).to_numpy())
+        return keys, full.repeat(lists.list.len().fill_null(0).to_numpy())
+
+    def keys_of(self, name: str, rows: Array) -> list[list[int]]:
+        """For each of these rows, the keys of all its values of a category or a list, and zeros."""
+        keys: list[list[int]] = self.column(name)[rows].tolist()
+        for key, which in zip(*(column.tolist() for column in self.overflow(name, rows)), strict=True):
+            keys[which].append(key)
+        return keys
 
     def readable(self, name: str, rows: Array) -> pl.Series:
         """An attribute of these items, as events gave it."""

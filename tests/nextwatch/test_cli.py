@@ -113,6 +113,8 @@ def test_a_start_says_where_the_model_stands_and_which_settings_have_changed():
     assert "a new model begins" in replay("log.csv", "--set", "join.window=2m").err
     told = replay("log.csv").err
     assert "goes on from 1 events" in told and "join.window was 120.0, and is now 300.0" in told
+    told = replay("log.csv", "--set", "feeds.home.k=3").err
+    assert "feeds.home.k was None, and is now 3" in told and told.count("and is now") == 1
 
 
 def test_a_table_whose_outcome_may_have_been_overlooked_is_pointed_out():

@@ -280,6 +280,14 @@ def check_a_batch_of_different_options(reader, asked):
         assert page.values == pytest.approx(reader.recommend([user], **options)["value"].to_numpy(), rel=1e-3, abs=1e-3)
 
 
+def test_max_per_counts_every_value_of_a_long_list():
+    items = [event("item", 0, None, item, tags=[*(f"{item}{n}" for n in range(9)), "shared"]) for item in "abc"]
+    with Trainer(configured(*SMALL), "model") as trainer:
+        trainer.feed([*items, event("item", 0, None, "d", tags=["other"])])
+        page = trainer.recommender().recommend(["u"], max_per={"tags": 2})["item_id"]
+    assert len(page) == 3 and "d" in page
+
+
 def test_a_filter_sees_every_value_of_a_long_list():
     tags = [f"t{n}" for n in range(20)]
     with Trainer(configured(*SMALL), "model") as trainer:

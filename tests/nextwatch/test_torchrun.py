@@ -108,12 +108,13 @@ def test_a_killed_rank_and_changes_from_two_to_three_to_one_lose_and_repeat_noth
     assert outcome("model") == outcome("single", events)
 
 
-def test_a_second_signal_to_the_launcher_ends_ranks_that_are_stuck():
+def test_the_launcher_listens_only_on_loopback_and_a_second_signal_ends_ranks_that_are_stuck():
     simulated(1000).write_parquet("log.parquet")
     with launch(2, "replay", "log.parquet") as agent:
         ranks = [wait_for(partial(find_rank, agent, rank)) for rank in range(2)]
         for rank in ranks:
             rank.suspend()
+        assert {one.laddr.ip for one in agent.net_connections() if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         try:
             for _ in range(2):
                 time.sleep(0.5)

@@ -157,6 +157,14 @@ def test_settings_come_from_arguments_then_the_file_then_the_environment(tmp_pat
         Config(join={"windw": 1})
 
 
+def test_a_catalogue_that_has_to_drop_items_raises_an_alert():
+    with Trainer(configured(*FEW_STEPS, "memory.items=40kB"), "model") as trainer:
+        trainer.feed([watch(0)])
+        assert not trainer.status()["alerts"]
+        trainer.feed([watch(1, item=f"new-{n}") for n in range(100)])
+        assert list(trainer.status()["alerts"]) == ["items_full"]
+
+
 def test_a_gpu_that_is_not_there_is_named():
     with pytest.raises(ConfigError, match="there is no cuda:99"):
         Trainer(configured("device=cuda:99"), "model")
