@@ -16,6 +16,7 @@ from nextwatch.stream.features.store import FeatureStore
 from nextwatch.stream.normalise.requests import RequestReader
 
 _FEW_EXCLUDED = 500  # More than this are masked, and not fetched only to be dropped.
+_INEXACT = 2**24  # From here on, neighbouring whole numbers may have the same float32.
 _OPERATORS = {"number": ("min", "max"), "time": ("min", "max", "within")}  # besides `in` and `not`
 
 
@@ -77,9 +78,9 @@ class Filters:
         ranges = [name for name in _OPERATORS["time"] if getattr(condition, name) is not None]
         check_names(f"{option}.{field}", ranges, ["in", "not", *_OPERATORS.get(self._kinds[field], ())])
         if condition.any_of is not None:
-            yield self.having(field, self._reader.item_values(field, condition.any_of))
+            yield self.having(field, self._exact_values(field, condition.any_of, option))
         if condition.none_of:
-            unwanted = self.having(field, self._reader.item_values(field, condition.none_of))
+            unwanted = self.having(field, self._exact_values(field, condition.none_of, option))
             yield np.invert(unwanted, out=unwanted)
         if ranges:
             dtype = self._features.catalogue.column(field).dtype
@@ -91,6 +92,15 @@ class Filters:
             if condition.within is not None:
                 lows = np.maximum(lows, self._features.now - micros(condition.within))
             yield self._index(field).between(lows, highs)
+
+    def _exact_values(self, field: str, given: list[Any], option: str) -> Array:
+        values = self._reader.item_values(field, given)
+        if values.dtype.kind == "f" and (np.abs(values) >= _INEXACT).any():
+            raise InputError(
+                f"{option}.{field}: numbers from {_INEXACT:,} on are rounded, so others would match too. "
+                "Make the feature a category, or give min and max"
+            )
+        return values
 
     def _index(self, field: str) -> AttributeIndex:
         if field not in self._indexes:

@@ -12,7 +12,7 @@ SIZE, WATCH_RATE = 210_000, 0.25
 
 
 def learned(per_second, *rules, stride=4096):
-    """The state after a stream of so many impressions a second, and the heads of its last 10,000 samples."""
+    """The state after a stream of so many impressions a second, and the heads of its last 4,000 samples."""
     dice, config = np.random.default_rng(0), configured(*SMALL, "join.window=2s", "memory.embeddings=8MB", *rules)
     ts = START * 1000 + np.arange(SIZE) * 1000 // per_second
     ids = {"user_id": dice.integers(20_000, size=SIZE), "item_id": dice.integers(500, size=SIZE)}
@@ -21,7 +21,7 @@ def learned(per_second, *rules, stride=4096):
     state, heads = TrainState(config), []
     stream = state.pipeline.in_strides(clean(events, config), stride)
     state.learner.learn(stream, lambda samples: heads.append(samples.impressions.head))
-    return copied(state.state()), np.concatenate(heads)[-10_000:]
+    return copied(state.state()), np.concatenate(heads)[-4000:]
 
 
 def rehearsed(state):

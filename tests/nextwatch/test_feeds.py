@@ -110,6 +110,7 @@ def test_http_takes_every_option(client, reader):
         ({"only": {"duration_seconds": {"min": float("nan")}}}, "not a valid duration_seconds"),
         ({"only": {"published_at": {"within": "2 days"}}}, "'2 days' is not a duration"),
         ({"only": {"published_at": {"max": "soon"}}}, "'soon' is not a valid published_at"),
+        ({"only": {"duration_seconds": 123456789}}, "only.duration_seconds: numbers from 16,777,216 on are rounded"),
         ({"only": {"tags": {}}}, "only.tags: give values"),
         ({"only": {"tags": None}}, "only.tags: give values"),
         ({"max_per": {"duration_seconds": 1}}, "max_per: 'duration_seconds' is none of channel, language, tags$"),
