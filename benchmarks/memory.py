@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import psutil
 import safetensors
 
@@ -20,7 +21,8 @@ from benchmarks.busy import topic_of, write_log
 from benchmarks.timing import report, seconds
 from harness.helpers import background, wait_for
 from harness.soak import disk
-from nextwatch.simulation.site import Site
+from nextwatch import Recommender
+from nextwatch.simulation.site import START, Site
 from nextwatch.storage.directory import ModelDirectory
 from nextwatch.storage.status import read_status
 
@@ -42,6 +44,17 @@ def largest_parts(checkpoint):
         for name in file.keys():  # noqa: SIM118 (It is no dictionary.)
             sizes[".".join(name.split(".")[:3])] += file.get_tensor(name).nbytes
     return sizes.most_common(12)
+
+
+def report_pcoc(site, model):
+    """Predicted over true watch time, for items that the site would show."""
+    users = np.random.default_rng(0).choice(len(site.activity), 50_000, p=site.activity / site.activity.sum())
+    items = site.recommended(users, START)
+    scored = Recommender.open(model).score({"user_id": site.user_ids[users], "item_id": site.item_ids[items]})
+    predicted = scored["expected_watch_seconds"].to_numpy()
+    true = site.watch_probability(users, items) * site.expected_seconds(users, items)
+    for title, which in (("over", site.duration[items] > 3600), ("under", site.duration[items] <= 3600)):
+        report(f"PCOC, videos of {title} an hour", predicted[which].sum() / true[which].sum())
 
 
 def main(minutes=65, size=1_000_000, folder=None):
@@ -70,6 +83,7 @@ def main(minutes=65, size=1_000_000, folder=None):
         print("alerts:", ", ".join(status["alerts"]) or "none")
         for name, held in largest_parts(directory.checkpoints.path(directory.checkpoints.numbers()[0])):
             report(name, held / 1e6, "MB in the checkpoint")
+        report_pcoc(site, directory.path)
 
 
 if __name__ == "__main__":
