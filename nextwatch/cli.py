@@ -18,6 +18,7 @@ from pydantic.fields import FieldInfo
 
 import nextwatch
 from nextwatch import console
+from nextwatch.core.allocator import keep_large_blocks_off_the_heap
 from nextwatch.core.errors import ConfigError, NextwatchError
 from nextwatch.options import RecommendOptions, Values
 
@@ -154,6 +155,7 @@ def run(
     from nextwatch.distributed.torchrun import team_of
     from nextwatch.training.daemon import Daemon, parse_start
 
+    keep_large_blocks_off_the_heap()
     begin = parse_start(start, settings)
     with team_of(settings) as team:
         with nextwatch.Trainer(settings, model, team) as trainer:
