@@ -15,7 +15,7 @@ from harness.faults import run
 from harness.s3 import S3Server
 
 
-def main(kills=100, restarts=5, wipes=20, outages=5, rate=500):
+def main(kills=100, restarts=5, wipes=20, outages=5, rate=200):
     with tempfile.TemporaryDirectory() as folder, new_broker() as broker, S3Server() as store, store.for_a_long_run():
         found, expected = run(broker, Path(folder), kills, restarts, store, wipes, outages, rate)
     for name in found:

@@ -21,6 +21,7 @@ COMMAND = [sys.executable, "-m", "nextwatch", "run", "--topic", "events", "--set
 # Every sample is kept, so that the models' own counts can be checked. The broker's absence makes nothing late.
 RULES = [
     LITTLE_REHEARSAL,
+    *("retrieval.rehearsal_size=4096", "ranker.rehearsal_size=4096", "memory.embeddings=8MB"),  # for small checkpoints
     "checkpoint.every=0.3",
     "sampling.negative_ratio=inf",
     "join.window=2s",

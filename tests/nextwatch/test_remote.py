@@ -274,6 +274,28 @@ def test_a_write_that_was_made_but_not_confirmed_does_no_harm(url, link, parts, 
     assert_same_answers(Recommender.open(url), trainer)
 
 
+@pytest.mark.parametrize("missing_at_first", [False, True])
+def test_a_late_write_of_its_own_last_run_does_not_stop_a_trainer(s3, url, link, parts, missing_at_first):
+    with trainer_of(url) as first:
+        first.feed(parts[0])
+    store, manifest = s3.client(url), bucket.Bucket(url).read_manifest()
+    manifest.lease.renewals += 1
+    late = [manifest.encode()]
+    if missing_at_first:
+        store.delete(MANIFEST)
+
+    def write_before_it(method, path):
+        if method == "PUT" and late:
+            store.put(MANIFEST, late.pop())
+        return 0
+
+    link.delay = write_before_it
+    with trainer_of(url) as second:
+        second.feed(parts[1])
+    with trainer_of(url, "elsewhere") as third:
+        assert not late and events_read(third) == len(parts[0]) + len(parts[1])
+
+
 def test_rollback_works_through_the_bucket_and_outlasts_the_disk(url, link, parts):
     def weights(model):
         return model.towers.network.flat.tolist()

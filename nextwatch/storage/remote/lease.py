@@ -23,6 +23,10 @@ WATCH_EVERY = 0.5  # seconds
 log = logging.getLogger(__name__)
 
 
+class _LeaseChanged(Exception):
+    """It changed between the read and the swap."""
+
+
 class LeaseHolder:
     """One run of a trainer, which must hold the lock of its directory."""
 
@@ -61,6 +65,7 @@ class LeaseHolder:
             raise NextwatchError(f"another trainer has written to {self._bucket.url}; start again to go on from there")
         if self._bucket.closed:
             raise BucketError("the trainer has closed")
+        before = origin.model_copy()
         # This is written first, so that whenever a crash comes, the next start draws the same conclusion.
         origin.runs = [] if behind else [*([found.lease.run] if found and continues else []), self.run]
         origin.model = found.model if found and (behind or continues) else secrets.token_hex(8)
@@ -70,12 +75,19 @@ class LeaseHolder:
 
         def take(present: Manifest | None) -> Manifest:
             if present and present.lease != (found and found.lease) and present.lease.run != self.run:
-                raise self._in_use(present)
+                raise _LeaseChanged(present)
             if present and (behind or continues):
                 return self._renewed(present.changed(status=None))
             return self._renewed(Manifest(model=model, lease=self._lease))
 
-        self._bucket.update(take)
+        try:
+            self._bucket.update(take)
+        except _LeaseChanged as changed:
+            vars(origin).update(vars(before))
+            origin.write(self._directory)
+            if not self._ran_here(changed.args[0].lease):
+                raise self._in_use(changed.args[0]) from None
+            return self.acquire(may_restore)  # A slow store has only now made the last write of a run that was killed.
         self._bucket.check_conditions()
         return behind
 
@@ -123,12 +135,16 @@ class LeaseHolder:
         self._lease.renewals += 1
         return manifest.changed(lease=self._lease.model_copy(update={"renewed_at": time.time()}))
 
+    def _ran_here(self, lease: Lease) -> bool:
+        """Such a run has ended, as this one holds the directory's lock."""
+        return lease.run in self._origin.runs and lease.place == self._lease.place
+
     def _wait_until_free(self, found: Manifest | None) -> Manifest | None:
         """Watch the lease by our own clock, as those of two machines need not agree."""
         if not found or (lease := found.lease).released:
             return found
-        if lease.run == self.run or (lease.run in self._origin.runs and lease.place == self._lease.place):
-            return found  # That run was in this directory, whose lock we now hold.
+        if lease.run == self.run or self._ran_here(lease):
+            return found
         log.info(
             "the trainer at %s holds %s; watching for %g s if it is alive", lease.place, self._bucket.url, lease.seconds
         )
