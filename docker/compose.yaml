@@ -47,7 +47,7 @@ services:
     command: ["run", "-m", "model", "--brokers", "kafka:9092", "--topic", "events"]
     volumes: ["model:/data"]
     restart: unless-stopped
-    stop_grace_period: 30s
+    stop_grace_period: 5m  # A large model's last checkpoint can take longer than 20 s.
     healthcheck:
       test: ["CMD", "python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:9464/healthz')"]
       start_period: 2m
