@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 SECOND = 1_000_000  # Stream time counts microseconds since the epoch.
 NO_TIME = -(2**62)
+LONG_VIDEO = 1024  # seconds. From this duration on, the watch time of videos is calibrated apart.
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"

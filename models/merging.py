@@ -93,6 +93,7 @@ class SharedCalibration(Shared):
         ranker = self._ranker
         return {
             "offsets": np.array([[ranker.base, ranker.calibration.shifts]]),
+            "watch_time": ranker.watch_time.terms[None].copy(),
             "samples": np.array([ranker.samples - self._samples]),
             "steps": np.array([self._optimiser.steps]),
         }
@@ -102,3 +103,4 @@ class SharedCalibration(Shared):
         ranker.samples = self._samples = self._samples + int(joined(updates, "samples").sum())
         if steps.any():
             ranker.base[:], ranker.calibration.shifts[:] = np.average(joined(updates, "offsets"), 0, steps)
+            ranker.watch_time.terms[:] = np.average(joined(updates, "watch_time"), 0, steps)

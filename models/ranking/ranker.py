@@ -14,6 +14,7 @@ from nextwatch.models.layers.mlp import MLP
 from nextwatch.models.layers.network import Network, module_class
 from nextwatch.models.layers.quantiles import Quantiles
 from nextwatch.models.ranking.calibration import Calibration, sigmoid
+from nextwatch.models.ranking.watch_time import WatchTimeCalibration
 from nextwatch.models.settings import Layout, RankerSettings
 
 MAX_LOGIT = 15
@@ -42,6 +43,7 @@ class Ranker(Stateful):
     quantiles: Quantiles = stored("quantiles")
     network: Network = stored("network", Scope.SHARED)
     calibration: Calibration = stored("calibration")
+    watch_time: WatchTimeCalibration = stored("watch_time")
     base: Array = stored("base", Scope.SHARED, Role.WEIGHTS)
     samples: int = stored("samples", Scope.SHARED)  # how many it has been trained on
     _prior_since: int = stored("prior_since", Scope.SHARED)  # what `samples` was when the prior began to count
@@ -54,7 +56,7 @@ class Ranker(Stateful):
         kind, spans = module_class(settings, RankingMLP), layout.item | layout.profile | {"history": layout.history}
         inputs = InputLayer({self.embeddings: spans}, self.quantiles, getattr(kind, "sequences", ()), {})
         self.network = Network(kind, inputs, settings, seed, device)
-        self.calibration = Calibration(settings.output_names)
+        self.calibration, self.watch_time = Calibration(settings.output_names), WatchTimeCalibration()
         self.base, self.samples, self._prior_since = np.zeros(settings.outputs, np.float32), 0, -PRIOR_RAMP
 
     def feature_axes(self) -> dict[str, FeatureAxis]:
@@ -100,7 +102,9 @@ class Ranker(Stateful):
     def predictions(self, outputs: Array, pairs: Rows) -> Array:
         """`predict`, from the module's `outputs` [pairs, 2 + actions]."""
         logits = self._logits(outputs, self.priors(pairs)).T
-        shifts = self.calibration.shifts
-        predictions = sigmoid(logits + shifts[:, None])
-        predictions[1] = np.exp(logits[1] + (shifts[1] if self.settings.loss == "corrected" else 0))
+        predictions = sigmoid(logits + self.calibration.shifts[:, None])
+        if self.settings.loss == "corrected":
+            predictions[1] = self.watch_time.calibrated(logits[1], predictions[0], self.layout.durations(pairs.values))
+        else:
+            predictions[1] = np.exp(logits[1])
         return predictions

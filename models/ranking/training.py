@@ -133,8 +133,7 @@ class RankerTrainer(ModelTrainer):
         with self._precision(batch.size):
             logits = ranker.logits(inputs, biases[:, 1:])
         if np.isfinite(logits).all():
-            taken = head["audit"] @ acted
-            ranker.calibration.observe(logits, head["audit"] * new, head["traffic"][-1], taken, int(head["at"][-1]))
+            self._calibrate(batch, logits, acted)
         # A partial batch is filled up with rehearsed samples.
         filled = fresh = [self._network.tensor(array) for array in (inputs, labels, biases)]
         if (spare := min(self.settings.batch_size - batch.size, int(self._credit), len(self._replay))) > 0:
@@ -148,6 +147,13 @@ class RankerTrainer(ModelTrainer):
             ranker.samples += int(np.count_nonzero(head["weight"][new]))
         if remember:
             self._remember(batch, to_host(fresh[0].half()), labels, biases)
+
+    def _calibrate(self, batch: Rows, logits: Array, acted: Array) -> None:
+        ranker, head = self._ranker, batch.head
+        new, weights, now = ~head["late"], head["audit"], int(head["at"][-1])
+        seconds = ranker.calibration.observe(logits, weights * new, head["traffic"][-1], weights @ acted, now)
+        added = np.array([new, *(head[name] - 1.0 * head[f"earlier_{name}"] for name in ("watched", "seconds"))])
+        ranker.watch_time.observe(logits[:, 1], ranker.layout.durations(batch.values), added, weights, seconds, now)
 
     def _remember(self, batch: Rows, inputs: Array, labels: Array, biases: Array) -> None:
         late, head = batch.head["late"], batch.head[["number", "user"]].astype(_REHEARSED)

@@ -11,6 +11,7 @@ from nextwatch.core.jit import Array
 from nextwatch.core.settings import NO_TIME, micros
 from nextwatch.core.state import State, nest, under
 from nextwatch.models.ranking.calibration import Calibration
+from nextwatch.models.ranking.watch_time import WatchTimeCalibration
 from nextwatch.models.retrieval.user_tower import POOLS, OrderLayer
 from nextwatch.stream.features.catalogue import ITEM_ROW
 from nextwatch.stream.features.users import ENTRY, HEAD, OUTCOME_SUMS
@@ -106,6 +107,7 @@ def migrated(document: dict[str, Any], state: State) -> State:
         }
     for name in [name.removesuffix(".base") for name in state if name.endswith("ranker.base")]:
         state = nest(f"{name}.calibration", Calibration(list(WATCH_OUTCOMES)).state()) | state
+        state |= nest(f"{name}.watch_time", _watch_time(state, f"{name}.calibration"))
         state[f"{name}.prior_since"] = state[f"{name}.samples"]
     for name in [name.removesuffix(".first.bias") for name in state if name.endswith("towers.network.first.bias")]:
         state |= _order_layer(state, name)
@@ -127,6 +129,16 @@ def _renamed(name: str, array: Array) -> Array:
         if name.endswith(ending):
             return array.view([(fields.get(old, old), array.dtype[old]) for old in array.dtype.names or ()])
     return array
+
+
+def _watch_time(state: State, calibration: str) -> State:
+    """Format 1 had one shift for videos of every length. Such a model is not young."""
+    new = WatchTimeCalibration().state() | {"began": np.asarray(0)}
+    new["terms"][0], first = state[f"{calibration}.shifts"][1], new["recent"][0]
+    _, first["ever"], first["actual"] = state[f"{calibration}.actual"]
+    first["predicted"] = first["actual"] / np.exp(new["terms"][0, 0])
+    state.pop(f"{calibration}.predicted", None)
+    return new
 
 
 def _order_layer(state: State, network: str) -> State:

@@ -14,7 +14,7 @@ from nextwatch.stream.features.offsets import spans
 from nextwatch.stream.features.outcomes import action_numbers
 from nextwatch.stream.features.ranker_features import RANKER_NUMBERS, TOWER_SCORES
 from nextwatch.stream.features.tower_features import TOWER_LISTS, TOWER_NUMBERS
-from nextwatch.stream.schema import Schema
+from nextwatch.stream.schema import DURATION, Schema
 
 COLUMNS = ("history", "weight", "emphasis", "late", "earlier_seconds", "earlier_emphasis")  # of the samples file
 
@@ -43,7 +43,7 @@ IMPRESSION_SAMPLE = record(
     weight=np.float32,  # 0 for a sample that is only for calibration
     audit=np.float32,  # its weight in the calibration
     damping=np.float32,  # below 1 for an abnormally active user
-    traffic=(np.float64, 3),  # all impressions, watches and seconds of the stream so far, sampled or not
+    traffic=(np.float64, 3),  # the stream's totals so far; see stream/join/pending.py
     position=np.uint8,  # a bucket of its place on the page; 0 if unknown
     watched=np.bool_,
     earlier_watched=np.bool_,
@@ -123,6 +123,10 @@ class Layout:
         self.watch_axes = _axes(self.watch_keys, self.watch_values)
         if taken := {*COLUMNS, *_READ_BY_NAME, *computed["tower_numbers"], *lists} & schema.kinds.keys():
             raise ConfigError(f"features.{min(taken)}: nextwatch computes a feature of that name; rename it with --map")
+
+    def durations(self, values: Array) -> Array:
+        """Of the impressions' videos, or NaN."""
+        return values[:, DURATION]
 
     def priors(self, values: Array) -> Array:
         """[impressions, 2]: what the counters expect, as logs. These are a watch's lift, and the seconds that it lasts.

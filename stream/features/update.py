@@ -11,6 +11,7 @@ from nextwatch.core.hashing import mix
 from nextwatch.core.jit import Array, Record, inner, kernel, prefetch
 from nextwatch.core.keyed import find, prefetch_slot
 from nextwatch.core.rows import Rows
+from nextwatch.core.settings import LONG_VIDEO
 from nextwatch.stream.features import attributes, counters, factors, outcomes, popularity, users
 from nextwatch.stream.features.catalogue import claim_item
 from nextwatch.stream.features.counters import Engagement, dwell_of
@@ -176,6 +177,7 @@ def _count_outcome(state: FeatureState, output: Record, note: Record, now: int) 
     in_position = counters.scaled(baseline, factors.attention(state.counters, output.position, output.scene))
     if item >= 0:
         tokens, duration = state.catalogue.tokens[item], state.catalogue.numbers[item, DURATION]
+        output.long = duration >= LONG_VIDEO
         outcomes.count(state, output, tokens, actual, in_position, now)
         for key in counter_keys(output.item, tokens, duration, output.scene):
             counters.count(state.counters, key, now, shown, actual, in_position)

@@ -46,6 +46,7 @@ OUTPUT = record(
     stated=np.bool_,  # the impression's own rows say whether it was watched
     kind=np.uint8,
     unheard=np.bool_,  # see outage.py
+    long=np.bool_,  # Its video lasts for LONG_VIDEO or more. The feature store notes this for CLOSED and CORRECTED.
     # The sampler fills in the rest.
     weight=np.float32,  # 1 / the chance that it is trained on; 0 if it is not
     audit=np.float32,  # 1 / the chance that it is trained on or drawn for calibration; 0 if neither

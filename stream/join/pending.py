@@ -14,7 +14,6 @@ from nextwatch.stream.join.forgotten import Forgotten
 from nextwatch.stream.join.output import CLOSED, CORRECTED, DROPPED, FORGOTTEN, REPEATED
 from nextwatch.stream.join.spilled import SpilledSamples
 from nextwatch.stream.sampling.sampler import action_factor
-from nextwatch.stream.schema import DURATION
 from nextwatch.stream.settings import StreamSettings
 
 _REPEAT = record(number=np.int64, user=np.int64)
@@ -25,8 +24,8 @@ class PendingSamples(Stateful):
 
     A sample is featurised when it is shown, and waits in `_open` until its window closes. If the sampler keeps it, it
     is then labelled and emitted, and waits in `_kept`, in case a late watch corrects its label. `_repeats` has the
-    numbers that further rows of an open impression gave. `_traffic` float64[3] totals the impressions, watches and
-    seconds of the stream, sampled or not.
+    numbers that further rows of an open impression gave. `_traffic` float64[3] totals the impressions, the watches,
+    and the seconds of all but long videos, sampled or not.
     """
 
     _open: SampleQueue = stored("open", Scope.USER)
@@ -103,7 +102,7 @@ class PendingSamples(Stateful):
 
     def _durations(self, samples: Rows) -> Array:
         """Where a video's is not given, it is guessed from how long the counters expect a watch of it to be."""
-        given, log_seconds = samples.values[:, DURATION], self._layout.priors(samples.values)[:, 1]
+        given, log_seconds = self._layout.durations(samples.values), self._layout.priors(samples.values)[:, 1]
         return np.where(np.isnan(given), 3 * np.expm1(log_seconds), given)
 
     def _with_notices(self, samples: Rows, places: Array, forgets: Array, outputs: Array, events: Rows) -> Rows:
@@ -118,10 +117,11 @@ class PendingSamples(Stateful):
         """The totals as they stood after the outputs at these places."""
         counted = np.flatnonzero(((outputs["kind"] == CLOSED) | (outputs["kind"] == CORRECTED)) & ~outputs["unheard"])
         late = outputs["kind"][counted] == CORRECTED
-        gains = [
+        watches, seconds = (
             outputs[name][counted] - 1.0 * late * outputs[f"earlier_{name}"][counted] for name in ("watched", "seconds")
-        ]
-        totals: Array = np.vstack([self._traffic, np.transpose([~late, *gains])]).cumsum(axis=0)
+        )
+        gains = ~late, watches, seconds * ~outputs["long"][counted]
+        totals: Array = np.vstack([self._traffic, np.transpose(gains)]).cumsum(axis=0)
         self._traffic = totals[-1].copy()
         return totals.take(np.searchsorted(counted, places, "right"), axis=0)
 

@@ -37,7 +37,7 @@ def test_it_is_not_rehearsed_and_keeps_fewer_negatives_whatever_the_chunks():
     assert samples["weight"].sum() == pytest.approx(np.ptp(samples["number"]), rel=0.03)
     exposure, watches, _ = state["learner.ranker.totals"]
     assert watches / exposure == pytest.approx(WATCH_RATE, abs=0.01)
-    assert np.abs(state["ranker.calibration.shifts"]).max() < 0.1
+    assert np.abs(state["ranker.calibration.shifts"]).max() < 0.1 and abs(state["ranker.watch_time.terms"][0, 0]) < 0.1
     assert_same_state(state, learned(2000, stride=3000)[0])
 
 
