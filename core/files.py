@@ -3,10 +3,13 @@
 import contextlib
 import fnmatch
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nextwatch.core.errors import NextwatchError
+
+_SLOW_TO_FREE = 64 * 2**20  # bytes
 
 
 def listed(folder: Path, pattern: str) -> list[str]:
@@ -32,6 +35,19 @@ def replacing(path: Path) -> Iterator[Path]:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def remove_in_background(paths: Iterable[Path]) -> None:
+    """The names go at once. Freeing gigabytes can take seconds, but happens only when the last descriptor closes."""
+    held = contextlib.ExitStack()
+    try:
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                if path.lstat().st_size > _SLOW_TO_FREE:
+                    held.enter_context(path.open("rb"))
+                path.unlink()
+    finally:
+        threading.Thread(target=held.close, daemon=True).start()
 
 
 def sync(path: Path) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from nextwatch.core.errors import NextwatchError
-from nextwatch.core.files import listed, sync
+from nextwatch.core.files import listed, remove_in_background, sync
 from nextwatch.core.forked import Forked
 from nextwatch.core.state import State
 from nextwatch.core.team import ALONE, Team
@@ -93,26 +93,28 @@ class SnapshotStore(SnapshotReader):
             self._team.barrier()
             self._remove_leftovers()
 
-    def stop_syncing(self) -> None:
-        """Leave the next snapshot to the kernel, which halves the wait, if there is one for a power cut to leave."""
+    def hurry(self) -> None:
+        """For a quick stop, if there is a snapshot for a power cut to leave: skip the sync of the next one.
+
+        The oldest then stays until the next run, as removing a large file takes seconds too.
+        """
         for number in self.numbers()[:1]:
             for name in listed(self.folder, f"{number:09d}.*"):  # It may itself have been left to the kernel.
                 sync(self.folder / name)
-            self._durable = False
+            self._durable, self._keep = False, self._keep and self._keep + 1
 
     def _remove_leftovers(self) -> None:
         if self._team.leads:
             numbers, parts = set(self.numbers()), listed(self.folder, f"{_NUMBER}.*.safetensors")
             orphans = [name for name in parts if number_of(name) not in numbers]
-            for name in (*listed(self.folder, "unfinished-[0-9]*"), *listed(self.folder, ".tmp*"), *orphans):
-                (self.folder / name).unlink(missing_ok=True)
+            names = *listed(self.folder, "unfinished-[0-9]*"), *listed(self.folder, ".tmp*"), *orphans
+            remove_in_background(self.folder / name for name in names)
 
     def remove(self, numbers: list[int]) -> None:
         if self._team.leads and (doomed := set(numbers)):
             # The leader's part goes first, so that no reader finds a snapshot with a part missing.
-            for name in sorted(listed(self.folder, f"{_NUMBER}.*"), reverse=True):
-                if number_of(name) in doomed:
-                    (self.folder / name).unlink(missing_ok=True)
+            names = sorted(listed(self.folder, f"{_NUMBER}.*"), reverse=True)
+            remove_in_background(self.folder / name for name in names if number_of(name) in doomed)
 
     @property
     def _unfinished(self) -> Path:

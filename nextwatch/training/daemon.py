@@ -86,7 +86,7 @@ class Daemon:
             trainer.publisher.abandon_writes()
             trainer.directory.checkpoints.abandon()  # The last one replaces it, and a stop must not wait for both.
             if stop.is_set() and not len(trainer.eraser.forgets.records):  # Erasing a user removes earlier checkpoints.
-                trainer.directory.checkpoints.stop_syncing()
+                trainer.directory.checkpoints.hurry()
             trainer.checkpoint_to_disk()
             if trainer.mirror:  # Whatever does not reach the bucket in time is still in Kafka.
                 trainer.mirror.stops_quickly = stop.is_set()

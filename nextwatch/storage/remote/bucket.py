@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 RETRIES = 3  # These take about a second. Whoever must outlast an outage tries again, and says so meanwhile.
 CONFLICTS = 50  # Only a trainer and `rollback` write the manifest, so this many in a row are no accident.
 PART, MAX_PARTS, PARTS_AT_ONCE = 8 * 2**20, 10_000, 4  # S3 takes at most 10,000 parts, of at least 5 MiB.
+GENTLE_RATE, GENTLE_TIME = 8e6, 300  # bytes a second, unless the file would then take more than so many seconds
 SLOW_AFTER, SLOW_RATE = 3, 2e6  # A request is overdue after so many seconds, plus its size at so many bytes a second.
 
 
@@ -117,13 +118,16 @@ class Bucket:
         with self._request():
             return SEGMENTS.validate_json(bytes(self._store.get(checkpoint.segments_key).bytes()))
 
-    def upload(self, key: str, file: IO[bytes]) -> int:
-        """Returns the size of the file."""
+    def upload(self, key: str, file: IO[bytes], can_wait: Callable[[], bool] = lambda: False) -> int:
+        """Returns the size of the file. While it `can_wait`, a large one leaves most of the link to the others."""
         size = os.fstat(file.fileno()).st_size
         part = max(PART, math.ceil(size / MAX_PARTS))
 
         def parts(on_progress: Callable[[], None] = lambda: None) -> Iterator[bytes]:
             for start in range(0, size, part):
+                until = time.monotonic() + min(part / GENTLE_RATE, GENTLE_TIME * part / size)
+                while time.monotonic() < until and not self.closed and can_wait():
+                    time.sleep(0.05)
                 if self.closed:  # obstore then has the store drop the parts that it holds.
                     raise BucketError("the upload was broken off")
                 on_progress()

@@ -17,7 +17,7 @@ from nextwatch.storage.remote.manifest import KINDS, Entry, Kind, Manifest
 from nextwatch.storage.remote.origin import Origin
 from nextwatch.storage.remote.pointers import Pointers
 from nextwatch.storage.remote.restoring import restore
-from nextwatch.storage.remote.retention import due, retained, without_versions_after
+from nextwatch.storage.remote.retention import can_wait, due, retained, without_versions_after
 from nextwatch.storage.remote.threads import LOOK_EVERY, Worker, ends_within, map_in_parallel
 from nextwatch.storage.remote.uploading import Uploader
 from nextwatch.storage.snapshot import Damaged
@@ -40,7 +40,7 @@ class Mirror:
     def __init__(self, url: str, directory: ModelDirectory, lease_seconds: float) -> None:
         self._bucket, self._directory, self._origin = Bucket(url), directory, Origin.read(directory)
         self._lease = LeaseHolder(self._bucket, directory, self._origin, lease_seconds)
-        self._uploader = Uploader(self._bucket, directory, self._lease.run)
+        self._uploader = Uploader(self._bucket, directory, self._lease.run, self._can_wait)
         self._pointers, self._patience = Pointers(directory, self._origin), lease_seconds
         self._uploads = {kind: Worker(partial(self._upload, kind)) for kind in UPLOADED}
         self._renewer = Worker(self._renew, min(LOOK_EVERY, lease_seconds / 10))
@@ -134,6 +134,12 @@ class Mirror:
         for worker in self._workers:
             worker.join(until - time.monotonic())
 
+    def _can_wait(self, kind: Kind) -> bool:
+        worker = self._uploads.get(kind)
+        return bool(worker and worker.done_up_to >= worker.wanted_up_to) and can_wait(
+            kind, self._manifest, self._directory
+        )
+
     def _is_small(self, kind: Kind) -> bool:
         store = self._directory.store(kind)
         return all(store.path(number).stat().st_size < QUICK_SIZE for number in store.numbers()[:1])
@@ -142,6 +148,7 @@ class Mirror:
         """Whether they finish within `limit`. It gives up once the store has been in trouble for `patience`."""
         began = time.monotonic()
         for worker in workers:
+            worker.wanted_up_to = began
             worker.wake()
         while any(worker.done_up_to < began for worker in workers):
             now = time.monotonic()

@@ -18,6 +18,16 @@ def due(kind: Kind, manifest: Manifest, directory: ModelDirectory, passed_over: 
     return [number for number in reversed(local) if number > reached][:AT_ONCE]
 
 
+def can_wait(kind: Kind, manifest: Manifest, directory: ModelDirectory) -> bool:
+    """Whether the bucket does well enough for some minutes without a newer checkpoint or published snapshot."""
+    if kind not in ("checkpoints", "published") or not (newest := manifest.newest(kind)):
+        return False
+    if manifest.snapshots[kind][newest].forgets < max(directory.forgets.numbers(), default=0):
+        return False
+    needed = range(newest + 1, max(directory.published.numbers(), default=0) + 1) if kind == "published" else ()
+    return all(number in manifest.snapshots["deltas"] for number in needed)
+
+
 def without_versions_after(last: int, manifest: Manifest) -> Manifest:
     """If the directory has lost versions, as in a power cut, the trainer will use their numbers again."""
     kinds: tuple[Kind, ...] = "deltas", "published"

@@ -65,6 +65,7 @@ class Worker:
         self.error: Exception | None = None
         self.failing_since = math.inf
         self.done_up_to = -math.inf  # All work that there was at this time, by `time.monotonic`, is done.
+        self.wanted_up_to = -math.inf  # Someone has waited for the work that there was at this time.
 
     def start(self) -> None:
         self._thread.start()

@@ -20,8 +20,9 @@ Upload = Callable[[Kind, int], Entry]
 class Uploader:
     """Threads may share it, but only one at a time may upload checkpoints."""
 
-    def __init__(self, bucket: Bucket, directory: ModelDirectory, run: str) -> None:
+    def __init__(self, bucket: Bucket, directory: ModelDirectory, run: str, can_wait: Callable[[Kind], bool]) -> None:
         self._bucket, self._directory, self._run, self._serial = bucket, directory, run, itertools.count(1)
+        self._can_wait = can_wait
         self._pending: set[str] = set()  # uploads that the manifest may yet come to list
         self._segments: Segments = {}  # those of the checkpoint last begun that are in the bucket
         self.left_garbage = True
@@ -75,7 +76,7 @@ class Uploader:
                 self._upload_segments(number, head.document.get("segments", []))
                 self._bucket.put(entry.segments_key, SEGMENTS.dump_json(self._segments))
             for rank, file in enumerate(files):
-                self._bucket.upload(entry.key(kind, number, rank), file)
+                self._bucket.upload(entry.key(kind, number, rank), file, lambda: self._can_wait(kind))
         return entry
 
     def _upload_segments(self, checkpoint: int, names: list[str]) -> None:

@@ -33,6 +33,7 @@ class SegmentFolder:
     def __init__(self) -> None:
         self._open: dict[str, Segment] = {}
         self._unlisted: set[str] = set()  # written since the last checkpoint
+        self._checked: set[str] = set()  # Files are opened often, so each is checked only the first time.
         self.damaged: set[str] = set()
 
     @functools.cached_property
@@ -65,6 +66,9 @@ class SegmentFolder:
             try:
                 if name not in self._open:
                     self._open[name] = Segment(self.path / name)
+                if name not in self._checked:
+                    self._open[name].check()
+                    self._checked.add(name)
                 return reading(self._open[name])
             except DAMAGE as error:
                 log.error("%s is missing or damaged, so what the join kept in it is lost (%s)", self.path / name, error)
@@ -78,6 +82,7 @@ class SegmentFolder:
     def release(self, name: str) -> None:
         """The join no longer needs this file."""
         self._open.pop(name, None)
+        self._checked.discard(name)
         if name in self._unlisted:
             self._unlisted.remove(name)
             (self.path / name).unlink(missing_ok=True)

@@ -8,6 +8,7 @@ from compression import zstd
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import crc32c
 import numpy as np
 import pyarrow as pa
 
@@ -48,12 +49,18 @@ class Segment:
         except OSError as error:  # Arrow's word for some malformed files
             raise ValueError(error) from None
         self._path, self._layout = path, batch.schema.metadata[b"layout"].decode()
+        self._checksum = int(batch.schema.metadata[b"checksum"])
         self.keys, self.users = (batch[name].values.to_numpy() for name in ("keys", "users"))
         _, edges, data = batch["blocks"].values.buffers()
         self._edges, self._start = np.frombuffer(edges, np.int64), data.address - mapped.address
         self._columns = [(name, _dtype(kind), shape) for name, kind, shape in json.loads(self._layout)]
         self._widths = [dtype.itemsize * int(np.prod(shape)) for _, dtype, shape in self._columns]
         self._block = _rows_in_block(sum(self._widths))
+
+    def check(self) -> None:
+        """Of the indexes and the layout. Each block has a checksum of its own."""
+        if _checksum(self._layout, self.keys, self.users) != self._checksum:
+            raise ValueError("the checksum of its index is wrong")
 
     def read(self, rows: Array | None = None) -> State:
         """These rows, which must be in order, or else all."""
@@ -111,10 +118,15 @@ def _indexes(labels: Labels, rows: Array, block: int) -> tuple[Array, Array]:
     return index_of(labels.keys, labels.tags, rows), np.unique(users)
 
 
+def _checksum(layout: str, keys: Array, users: Array) -> int:
+    return crc32c.crc32c(keys.data, crc32c.crc32c(users.data, crc32c.crc32c(layout.encode())))
+
+
 def _file(layout: str, blocks: list[bytes], keys: Array, users: Array) -> pa.Buffer:
     columns = {"blocks": pa.array(blocks, pa.large_binary()), "keys": np.sort(keys), "users": np.sort(users)}
     lists = {name: pa.LargeListArray.from_arrays([0, len(column)], column) for name, column in columns.items()}
-    batch, content = pa.record_batch(lists, metadata={"layout": layout}), pa.BufferOutputStream()
+    metadata = {"layout": layout, "checksum": str(_checksum(layout, columns["keys"], columns["users"]))}
+    batch, content = pa.record_batch(lists, metadata=metadata), pa.BufferOutputStream()
     with pa.ipc.new_file(content, batch.schema) as writer:
         writer.write_batch(batch)
     return content.getvalue()
