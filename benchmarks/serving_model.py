@@ -15,6 +15,12 @@ import polars as pl
 from nextwatch import Config, Trainer
 
 
+def keep_newest(source, target):
+    newest = max(source.glob("[0-9]*"))
+    target.mkdir(parents=True, exist_ok=True)
+    (target / newest.name).hardlink_to(newest)
+
+
 def main(path, folder):
     events, trained = pl.read_parquet(path), Path(f"{folder}.training")
     shutil.rmtree(trained, ignore_errors=True)
@@ -26,20 +32,14 @@ def main(path, folder):
     with Trainer(Config(**settings), trained) as trainer:
         trainer.model.indexer.finish()
         trainer.publish(whole=True)
-        (kept := trained / "kept" / "published").mkdir(parents=True)
-        snapshot = max((trained / "published").glob("[0-9]*"))
-        (kept / snapshot.name).hardlink_to(snapshot)
-        (later := trained / "kept" / "later").mkdir()
+        keep_newest(trained / "published", trained / "kept" / "published")
         for part in events.drop_nulls("version").partition_by("version", include_key=False):
             trainer.feed(part)
             trainer.publish()
-            delta = max((trained / "published" / "deltas").glob("[0-9]*"))
-            (later / delta.name).hardlink_to(delta)
+            keep_newest(trained / "published" / "deltas", trained / "kept" / "later")
     with Trainer(Config(**settings), trained) as trainer:
         trainer.publish(whole=True)
-        (restarted := trained / "kept" / "restarted").mkdir()
-        snapshot = max((trained / "published").glob("[0-9]*"))
-        (restarted / snapshot.name).hardlink_to(snapshot)
+        keep_newest(trained / "published", trained / "kept" / "restarted")
     (trained / "kept").rename(folder)
     shutil.rmtree(trained)
 

@@ -50,7 +50,7 @@ class MLP(nn.Module):
         units = self.first(inputs)
         if units.shape[1] == self._width:
             return cast(Tensor, self.rest(units))
-        hidden, direct = units.tensor_split([self._width], dim=1)
+        hidden, direct = torch.split(units, [self._width, self.outputs], dim=1)
         return cast(Tensor, self.rest(hidden) + direct)
 
 

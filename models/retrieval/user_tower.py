@@ -69,5 +69,5 @@ class UserTower(MLP):
     def forward(self, batch: Batch) -> Tensor:
         # The gradient of `split` is one copy, where that of two slices is two arrays of zeros and their sum.
         scales, rest = torch.split(batch.flat, [self.order.first.in_features, self.first.in_features], dim=1)
-        gates, learned = self.layers(rest).tensor_split([len(POOLS)], dim=1)
+        gates, learned = torch.split(self.layers(rest), [len(POOLS), self._dimension - 1], dim=1)
         return cast(Tensor, self.order(scales) + learned + _gated_sum(gates + 1, rest, self._dimension))

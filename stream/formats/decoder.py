@@ -79,10 +79,10 @@ class Decoder:
             blocks = _line_blocks(head, file, self._limit)
             yield from read_delimited(blocks, self._projection.includes, self._limit, self._columns, self._separator)
         elif is_one_per_line(start):
-            yield from (partial(self._decode_lines, *block) for block in _line_blocks(head, file, self._limit))
+            yield from (partial(self._decode_lines, *block[:2]) for block in _line_blocks(head, file, self._limit))
         else:
             yield from (
-                partial(self._parse, *block) for block in _numbered(split_objects(start, file.read, self._limit))
+                partial(self._parse, *block[:2]) for block in _numbered(split_objects(start, file.read, self._limit))
             )
 
     def _decode_lines(self, lines: list[bytes], numbers: Array) -> DecodedBatch:
@@ -110,7 +110,7 @@ def _line_blocks(head: str, file: IO[str], limit: int) -> Iterator[Block]:
         while len(rest) > limit and not rest.endswith("\n"):
             rest = file.readline(limit + 1)
         lines = text.removesuffix("\n").encode(errors="surrogateescape").split(b"\n")
-        yield lines, np.arange(number, number + len(lines))
+        yield Block(lines, np.arange(number, number + len(lines)), not text.endswith("\n"))
         number, text = number + len(lines), file.read(BLOCK)
 
 
@@ -120,7 +120,7 @@ def _numbered(texts: Iterator[str]) -> Iterator[Block]:
     for text in texts:
         block.append(text.encode(errors="surrogateescape"))
         if (size := size + len(text)) >= BLOCK:
-            yield block, np.arange(number, number + len(block))
+            yield Block(block, np.arange(number, number + len(block)))
             number, size, block = number + len(block), 0, []
     if block:
-        yield block, np.arange(number, number + len(block))
+        yield Block(block, np.arange(number, number + len(block)))

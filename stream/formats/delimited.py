@@ -7,6 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -25,7 +26,13 @@ HEADER_WITHIN = 50  # lines from the top
 MAX_CELL_LINES = 100  # A quote that stays open for longer is taken for a stray one.
 _NULLS = ["", "NULL", r"\N"]
 
-Block = tuple[list[bytes], Array]  # lines, and their line numbers
+CUT_OFF = "cut off: the last line has too few cells and no newline. If it is whole, end it with a newline."
+
+
+class Block(NamedTuple):
+    lines: list[bytes]
+    numbers: Array
+    unterminated: bool = False  # The last line has no newline, so it may be half written.
 
 
 def read_delimited(
@@ -44,7 +51,7 @@ def read_delimited(
     csv.field_size_limit(max(csv.field_size_limit(), int(limit)))
     top = [
         (at, one, [cell.strip() for cell in _split(escaped(line).lstrip("\ufeff#"), one)])
-        for at, line in enumerate(first[0][:HEADER_WITHIN])
+        for at, line in enumerate(first.lines[:HEADER_WITHIN])
         for one in ([separator] if separator else SEPARATORS)
     ]
     if columns:
@@ -55,21 +62,32 @@ def read_delimited(
     for name, count in Counter(filter(is_known, header)).items():
         if count > 1:
             raise InputError(f"{count} columns are named {name!r}; rename or remove all but one")
-    lines, numbers = first[0][at + 1 :], first[1][at + 1 :]
+    lines, numbers, unterminated = first.lines[at + 1 :], first.numbers[at + 1 :], first.unterminated
 
-    def rows(lines: list[bytes], numbers: Array, stop: int) -> tuple[DecodedBatch, int]:
+    def rows(lines: list[bytes], numbers: Array, stop: int, unterminated: bool) -> tuple[DecodedBatch, int]:
         batch, used = _read(lines, numbers, stop, _names(header), separator, limit)
+        if unterminated and _ends_short(batch, separator, len(header)):
+            batch.errors.setdefault(len(batch.frame) - 1, CUT_OFF)
         return _without_idle_rows(batch, header), used
 
     for following in itertools.chain(blocks, [None]):
+        unterminated &= not following
         if b'"' in b"".join(lines):  # A quoted cell may go on in the next block, and only reading this one tells.
-            batch, used = rows(lines, numbers, len(lines) - (MAX_CELL_LINES if following else 0))
+            batch, used = rows(lines, numbers, len(lines) - (MAX_CELL_LINES if following else 0), unterminated)
             yield partial(copy.copy, batch)
         else:
             used = len(lines)
-            yield partial(lambda *block: rows(*block)[0], lines, numbers, used)
+            yield partial(lambda *block: rows(*block)[0], lines, numbers, used, unterminated)
         if following:
-            lines, numbers = lines[used:] + following[0], np.concatenate([numbers[used:], following[1]])
+            lines, numbers = lines[used:] + following.lines, np.concatenate([numbers[used:], following.numbers])
+            unterminated = following.unterminated
+
+
+def _ends_short(batch: DecodedBatch, separator: str, width: int) -> bool:
+    """Whether the last row lacks cells that the one before it has. Some writers leave out empty cells at the end."""
+    rows = range(len(batch.frame))[-2:]
+    widths = [len(_split(escaped(batch.text_of(row)), separator)) for row in rows]
+    return len(widths) == 2 and widths[1] < width <= widths[0]
 
 
 def read_rows(rows: Payloads, positions: Array, columns: Sequence[str], separator: str, limit: int) -> DecodedBatch:

@@ -115,11 +115,16 @@ def _weigh(keys: Keys, users: Array, totals: Array, rates: Array, outputs: Array
         if output.kind in (SHOWN, CORRECTED):  # Popularity and counters must be protected from bots too.
             output.damping = _damping(user.seen[_RANKER], totals[_RANKER], rules)
         elif output.kind == CLOSED:
-            output.busy = _is_busy(rates[_RANKER], output.watched, event.now)
+            if output.watched:
+                _count_watch(rates[_RANKER], event.now)
+            output.busy = _needed_share(rates[_RANKER]) < 1
             _weigh_impression(output, user, totals[_RANKER], rules)
         else:
-            output.busy = _is_busy(rates[_RETRIEVAL], output.kind == PLAYED, event.now)
-            _is_busy(rates[_COMING], output.kind == PLAYED and output.sample != 0, event.now)
+            if output.kind == PLAYED:
+                _count_watch(rates[_RETRIEVAL], event.now)
+                if output.sample:
+                    _count_watch(rates[_COMING], event.now)
+            output.busy = _needed_share(rates[_RETRIEVAL]) < 1
             _weigh_watch(output, user, totals[_RETRIEVAL], event, rules)
 
 
@@ -178,14 +183,11 @@ def _weigh_watch(output: Record, user: Record, totals: Record, event: Record, ru
 
 
 @inner
-def _is_busy(rate: Record, watched: bool, now: int) -> bool:
-    """Count the watch, if it is one."""
-    if watched:
-        elapsed = min(max(now - rate.watched_at, 0) / SECOND, 86400) if rate.watches else 0
-        rate.watches += 1 - rate.watches / BUSY_MEMORY
-        rate.seconds += elapsed - rate.seconds / BUSY_MEMORY
-        rate.watched_at = now
-    return _needed_share(rate) < 1
+def _count_watch(rate: Record, now: int) -> None:
+    elapsed = min(max(now - rate.watched_at, 0) / SECOND, 86400) if rate.watches else 0
+    rate.watches += 1 - rate.watches / BUSY_MEMORY
+    rate.seconds += elapsed - rate.seconds / BUSY_MEMORY
+    rate.watched_at = now
 
 
 @inner

@@ -1,5 +1,6 @@
 """`storage.remote`, on a real S3 server."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -38,10 +39,12 @@ from nextwatch import ConfigError, NextwatchError, Recommender, Trainer
 from nextwatch.core.hashing import key_of
 from nextwatch.simulation import demo
 from nextwatch.storage.directory import ModelDirectory
+from nextwatch.storage.forgets import Forgets
 from nextwatch.storage.opening import open_model
 from nextwatch.storage.remote import bucket, mirror
 from nextwatch.storage.remote.manifest import MANIFEST, upload_of
 from nextwatch.storage.remote.mirror import Mirror
+from nextwatch.stream.screening.tombstones import FORGET
 
 RULES = (*FEW_STEPS, "publish.every=1d")
 SPILL = "memory.join=2MB"  # A few thousand events then go to segments.
@@ -345,6 +348,29 @@ def test_a_forget_reaches_servers_at_once_and_is_erased_from_the_bucket(s3, url,
     with trainer_of(url, "new", SPILL, KEEP_ALL) as trainer:
         assert not trainer.recommender().history(ANN)
     assert not traces()
+
+
+@pytest.mark.parametrize("need", ["flush", "forget", "new lineage"])
+def test_a_large_file_is_uploaded_gently_until_it_is_needed(url, monkeypatch, need):
+    monkeypatch.setattr(bucket, "GENTLE_RATE", 1)
+    directory, large = ModelDirectory("model"), {"array": np.zeros(2**21)}
+    directory.path.mkdir()
+    with contextlib.closing(copy := Mirror(url, directory, 20)):
+        copy.open()
+        directory.published.put({}, large, 1)
+        wait_for(lambda: bucket.Bucket(url).read_manifest().newest("published") == 1)
+        directory.deltas.put({}, {"array": np.zeros(1)}, 2)
+        directory.published.put({}, large, 2)
+        time.sleep(1.5)
+        manifest = bucket.Bucket(url).read_manifest()
+        assert (manifest.newest("published"), manifest.newest("deltas")) == (1, 2)
+        if need == "flush":
+            copy.flush("published")
+        elif need == "forget":
+            Forgets(np.zeros(1, FORGET), 1).write(directory.forgets)
+        else:
+            directory.published.put({}, large, 3)
+        wait_for(lambda: bucket.Bucket(url).read_manifest().newest("published") >= 2, 30)
 
 
 def test_segments_are_uploaded_once_and_a_checkpoint_counts_only_with_them(s3, url, link, monkeypatch):

@@ -258,6 +258,14 @@ def test_half_a_line_does_not_make_a_replay_fail():
     assert found == [["v0"], [], ["v1"]]
 
 
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_a_half_written_row_of_a_table_is_learned_only_once_it_is_whole(quote):
+    rows = [f"{START + n},{quote}u{quote},v{n}0,60" for n in range(3)]
+    text, progress = "\n".join(["ts,user_id,item_id,watch_seconds", *rows]), {}
+    found = [items(saved("a.csv", text[:end]), progress=progress) for end in (-len(rows[2]), -len("0,60"), None)]
+    assert found == [["v00", "v10"], [], ["v20"]]
+
+
 def test_a_compressed_log_may_grow_and_be_unpacked():
     progress = {}
     assert items(saved("a.log.gz", gzip.compress(lines(0, 5).encode())), progress=progress) == names(0, 5)

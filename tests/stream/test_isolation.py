@@ -14,7 +14,7 @@ from harness.helpers import START, configured, shown, watch
 from nextwatch.core.errors import ConfigError, InputError
 from nextwatch.stream.formats.batch import Payloads
 from nextwatch.stream.formats.decoder import Decoder
-from nextwatch.stream.formats.delimited import read_delimited
+from nextwatch.stream.formats.delimited import Block, read_delimited
 from nextwatch.stream.formats.frames import decode_frame
 from nextwatch.stream.normalise.encode import Encoder
 from nextwatch.stream.normalise.frames import FrameReader
@@ -54,7 +54,7 @@ def by_message(events, count):
 def table(text, delimiter=",", block=10**6, **rules):
     normaliser, lines = reader(live=False, **rules), text.replace("|", delimiter).encode().split(b"\n")
     numbers = np.arange(1, len(lines) + 1)
-    blocks = ((lines[at : at + block], numbers[at : at + block]) for at in range(0, len(lines), block))
+    blocks = (Block(lines[at : at + block], numbers[at : at + block]) for at in range(0, len(lines), block))
     raws = [raw for read in read_delimited(blocks, normaliser.projection.includes, 2**20) if len((raw := read()).frame)]
     normaliser.check_columns(raws[0].frame.columns)
     return pl.concat([normaliser.normalise(raw) for raw in raws], how="diagonal")

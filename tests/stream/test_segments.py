@@ -12,6 +12,7 @@ from polars.testing import assert_frame_equal
 from harness.helpers import KEEP_ALL, START, clean, configured, event, sample, shown, watch
 from nextwatch.stream.join.disk import index
 from nextwatch.stream.join.disk.folder import SegmentFolder
+from nextwatch.stream.join.disk.segment import Segment
 from nextwatch.stream.pipeline import Pipeline
 from nextwatch.stream.sampling import sample_table
 
@@ -131,7 +132,14 @@ def overwrite_a_block(path):
     path.write_bytes(content[:at] + bytes(99) + content[at + 99 :])
 
 
+def flip_a_bit_of_the_index(path):
+    content = bytearray(path.read_bytes())
+    content[content.index(Segment(path).keys.tobytes()) + 7] ^= 1
+    path.write_bytes(content)
+
+
 DAMAGE = {
+    "index": flip_a_bit_of_the_index,
     "missing": lambda path: path.unlink(),
     "empty": lambda path: path.write_bytes(b""),
     "torn": lambda path: path.write_bytes(path.read_bytes()[:-500]),
