@@ -1,9 +1,9 @@
 """From producing an event to the HTTP answer that reflects it, under load, with the model of `benchmarks.memory`.
 
-python -m benchmarks.freshness FOLDER [PUBLISHES [s3]]
+python -m benchmarks.freshness FOLDER [SECONDS [s3]]
 
 The broker, the producer, the trainer and the server are processes of their own, on default settings. With `s3`, the
-server follows the trainer through a real S3 server, which is one more process.
+server follows the trainer through a real S3 server, which is one more process. Each of RATES lasts for SECONDS.
 """
 
 import contextlib
@@ -29,24 +29,26 @@ from harness.helpers import background, wait_for
 from harness.s3 import S3Server
 from nextwatch.simulation.site import Site
 from nextwatch.storage.directory import ModelDirectory
+from nextwatch.storage.remote.bucket import Bucket
 from nextwatch.storage.status import read_status
 from nextwatch.stream.formats.json_lines import to_json
 
-RATE, WARM_UP, POLL_EVERY = 5000, 40, 0.05
+RATES, WARM_UP, POLL_EVERY = (1000, 2500, 5000), 40, 0.05
+_PROBES = itertools.count()
 
 
-def load(address, size, flowing):
+def load(address, size, rate, flowing):
     """Simulated traffic, dated as it is sent."""
-    producer, began, sent = confluent_kafka.Producer({"bootstrap.servers": address, "linger.ms": 20}), None, 0
+    producer, due, sent = confluent_kafka.Producer({"bootstrap.servers": address, "linger.ms": 20}), None, 0
     for events in Site(size, size).events(max(6 * size, 6_000_000)):
         events = events.filter(pl.col("type") != "item").with_columns(request_id="live" + pl.col("request_id"))
         for part in events.drop("ts").iter_slices(2000):
             for key, message in zip(part["user_id"], to_json(part), strict=True):
                 if sent % 100 == 0:
-                    began = began or time.time()
+                    due = (due or time.time()) + 100 / rate.value
                     flowing.set()
                     producer.poll(0)
-                    time.sleep(max(began + sent / RATE - time.time(), 0))
+                    time.sleep(max(due - time.time(), 0))
                 producer.produce("events", f'{{"ts":{time.time():.3f},{message[1:]}', key)
                 sent += 1
 
@@ -110,19 +112,23 @@ def probe(client, producer, n):
     return [delays.get(place, np.inf) for place in range(len(checks))]
 
 
-def under_load(address, client, publishes, directory, processes):
+def under_load(address, client, duration, directory, processes):
     producer, dice = confluent_kafka.Producer({"bootstrap.servers": address}), np.random.default_rng(0)
     client.items("/history", user_id="stranger")
     first, delays, memory = client.version, [], np.zeros(len(processes))
     start, before = time.time(), read_status(directory)["events_read"]
-    for n in itertools.takewhile(lambda _: client.version < first + publishes, itertools.count()):
+    while time.time() < start + duration:
         time.sleep(dice.random() / 2)
-        delays.append(probe(client, producer, n))
+        delays.append(probe(client, producer, next(_PROBES)))
         memory = np.maximum(memory, [psutil.Process(process.pid).memory_info().rss for process in processes])
     report("events learned", (read_status(directory)["events_read"] - before) / (time.time() - start), "a second")
     report("probes", len(delays)), report("publishes", client.version - first)
     for name, column in zip(("history", "item vector", "withdrawal"), np.transpose(delays), strict=True):
-        report(f"{name}, p99", np.quantile(column, 0.99), f"s; median {np.median(column):.2f}, most {column.max():.2f}")
+        report(
+            f"{name}, p99",
+            np.quantile(column, 0.99, method="higher"),
+            f"s; median {np.median(column):.2f}, most {column.max():.2f}",
+        )
     report("failed or mixed answers", client.wrong, f"of {client.answers:,}")
     report("trainer's peak memory", memory[0] / 1e9, "GB"), report("server's", memory[1] / 1e9, "GB")
 
@@ -133,7 +139,7 @@ def bucket():
         yield store.new_url()
 
 
-def main(source, publishes=1000, through=None):
+def main(source, duration=300, through=None):
     remote = {None: contextlib.nullcontext, "s3": bucket}[through]()
     with tempfile.TemporaryDirectory() as scratch, new_broker() as broker, remote as url:
         directory, port = ModelDirectory(shutil.copytree(source, Path(scratch, "model"))), free_port()
@@ -141,17 +147,22 @@ def main(source, publishes=1000, through=None):
         with broker.admin() as admin:
             admin.create_topics(["events"], wait_for_metadata=True)
         context = multiprocessing.get_context("spawn")
-        site = context.Process(target=load, args=(broker.address, size, flowing := context.Event()), daemon=True)
+        rate, flowing = context.Value("i", RATES[0]), context.Event()
+        site = context.Process(target=load, args=(broker.address, size, rate, flowing), daemon=True)
         flags = "--brokers", broker.address, "--topic", "events", *(["--set", f"storage.remote={url}"] if url else [])
         with (
             background("run", "-m", directory.path, *flags, log=log) as trainer,
             background("serve", "-m", url or directory.path, "--port", port, log=log) as server,
         ):
-            wait_for(lambda: client.status("/healthz") == 200 and "lag" in read_status(directory), 300)
+            wait_for(lambda: client.status("/healthz") == 200 and "lag" in read_status(directory), 600)
+            store = url and Bucket(url)
+            wait_for(lambda: not url or store.read_manifest().newest("checkpoints"), 600)  # the first full copy
             site.start()
             flowing.wait(300)
             time.sleep(WARM_UP)
-            under_load(broker.address, client, int(publishes), directory, (trainer, server))
+            for rate.value in RATES:
+                print(f"At {rate.value:,} events a second:", flush=True)
+                under_load(broker.address, client, int(duration), directory, (trainer, server))
             report(
                 "SIGTERM to exit",
                 seconds(lambda: (trainer.terminate(), trainer.wait())),

@@ -23,7 +23,7 @@ from harness.broker import Unavailable
 
 BUCKET = "test"
 KEY, SECRET = "test-key", "test-secret"
-TIDY_EVERY, ABORT_AFTER = 10, 120  # seconds
+TIDY_EVERY, ABORT_AFTER = 10, 600  # seconds. A large upload may take five minutes.
 PARTS = "s3", "master", "volume", "filer"
 PORTS = [f"{part}.port{kind}" for part in PARTS for kind in ("", ".grpc")]
 

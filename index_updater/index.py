@@ -20,6 +20,7 @@ from nextwatch.index_updater.search import REMOVED, Found, best_of, exact, exact
 
 DEPTH = 100  # `nprobe` is tuned for so many results
 FEW = 20_000  # A filter that leaves no more than this is searched exactly.
+SMALL_MOVE = 0.25  # the length of a vector's path
 UNLOCKED = nullcontext()
 _ROWS_AT_ONCE = 32768
 
@@ -34,7 +35,7 @@ class ItemIndex(Stateful):
     def __init__(self, dimension: int) -> None:
         self._vectors, self._size = np.zeros((0, dimension), np.float32), 0
         self.lists: InvertedLists | None = None
-        self.nprobe = 1
+        self.nprobe, self._moved = 1, np.zeros(0, np.float32)
         self._log = new_log()
         self._building: tuple[Future[InvertedLists], Changes] | None = None
         self._published: Partition | None = None
@@ -57,11 +58,22 @@ class ItemIndex(Stateful):
         """
         finite = np.isfinite(vectors.sum(axis=1, keepdims=True))
         vectors = vectors if finite.all() else np.where(finite, vectors, self._removed_vector())
-        lists = self.lists.assign(rows, vectors) if self.lists else rows
+        lists = self.lists.assign(rows, vectors, self._stays(rows, vectors)) if self.lists else rows
         with lock:
             self._write(rows, vectors)
             if self.lists:
                 self.lists.put(rows, vectors, lists)
+
+    def _stays(self, rows: Array, vectors: Array) -> Array:
+        """Which rows have moved too little, since their lists were chosen, to be worth a search among all lists."""
+        if len(self._moved) < self._size:
+            self._moved = regrown(self._moved, len(self._vectors), 0, len(self._moved))
+        stays = self.holds(rows) & (vectors[:, -1] > REMOVED / 2)
+        held = rows[stays]
+        moved = self._moved[held] + np.linalg.norm(vectors[stays] - self._vectors[held], axis=1)
+        stays[stays] = near = moved < SMALL_MOVE
+        self._moved[held] = moved * near
+        return stays
 
     def remove(self, rows: Array) -> None:
         self.put(rows, np.tile(self._removed_vector(), (len(rows), 1)))

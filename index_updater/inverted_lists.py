@@ -55,9 +55,12 @@ class InvertedLists:
     def list_of(self) -> Array:
         return self._lists.list_of
 
-    def assign(self, rows: Array, vectors: Array) -> Array:
-        """The list for each of these rows' new vectors, or -1 for a removed one. It changes nothing."""
-        stored = (rows < len(self.list_of)) & (self._lists.slot_of.take(rows, mode="clip") == 0)
+    def assign(self, rows: Array, vectors: Array, stays: Array | bool = False) -> Array:
+        """The list for each of these rows' new vectors, or -1 for a removed one. It changes nothing.
+
+        A row that `stays` keeps the list that it has.
+        """
+        stored = (rows < len(self.list_of)) & ((self._lists.slot_of.take(rows, mode="clip") == 0) | stays)
         lists: Array = np.where(stored, self.list_of.take(rows, mode="clip"), -1)
         removed = vectors[:, -1] <= REMOVED / 2
         wanted = (lists < 0) & ~removed

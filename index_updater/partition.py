@@ -11,7 +11,7 @@ import faiss
 import numpy as np
 
 from nextwatch.core.jit import Array
-from nextwatch.index_updater.search import REMOVED, exact
+from nextwatch.index_updater.search import REMOVED, exact, threads_for_pairs
 
 POINTS_PER_LIST = 40
 ITERATIONS = 8
@@ -23,7 +23,8 @@ class Partition(NamedTuple):
     anchors: Array  # [lists, dimension + 1]: a vector, with a 1 appended, belongs to the list whose anchor scores best.
 
     def assign(self, vectors: Array) -> Array:
-        return exact(np.pad(vectors, ((0, 0), (0, 1)), constant_values=1), self.anchors, 1).rows[:, 0]
+        with threads_for_pairs(0):  # It runs beside training or serving, where a second thread would wait for a core.
+            return exact(np.pad(vectors, ((0, 0), (0, 1)), constant_values=1), self.anchors, 1).rows[:, 0]
 
 
 def train_partition(vectors: Array, queries: Array) -> Partition:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from nextwatch.storage.reading import SnapshotReader
 from nextwatch.storage.snapshot import Damaged, Document, Snapshot, number_of
 
 _NUMBER = "[0-9]" * 9
+_BUSY_SHARE, _LONGEST_REST = 0.1, 300  # of the time, for writes in the background; and in seconds
 
 
 class SnapshotStore(SnapshotReader):
@@ -34,7 +36,7 @@ class SnapshotStore(SnapshotReader):
         self.fork_above = math.inf  # bytes. A larger snapshot is written in the background, by a forked process.
         self.on_commit: Callable[[], None] = lambda: None
         self._writing: tuple[Forked, int, Callable[[], None]] | None = None
-        self._prepared = False
+        self._prepared, self._began, self._rests_until = False, 0.0, 0.0
 
     def numbers(self) -> list[int]:
         return sorted((number_of(name) for name in listed(self.folder, f"{_NUMBER}.safetensors")), reverse=True)
@@ -69,7 +71,7 @@ class SnapshotStore(SnapshotReader):
             number, large = self._team.broadcast((number or max(self.numbers(), default=0) + 1, large))
             write = partial(self._write, self._unfinished, document | {"ranks": self._team.size}, state)
             if large:
-                self._writing = Forked(write), number, then
+                self._writing, self._began = (Forked(write), number, then), time.monotonic()
                 return
             write()
             self._commit(number)
@@ -82,8 +84,13 @@ class SnapshotStore(SnapshotReader):
             with self._explaining_errors():
                 writer.finish()
                 self._commit(number)
+            self._rests_until = self._began + min((time.monotonic() - self._began) / _BUSY_SHARE, _LONGEST_REST)
             then()
         return self._writing is None
+
+    def is_rested(self) -> bool:
+        """Whether a routine write may begin. One in the background takes a core, and slows this process meanwhile."""
+        return self.finish_write() and self._team.broadcast(time.monotonic() >= self._rests_until)
 
     def abandon(self) -> None:
         """Cancel the background write, unless it is already done."""

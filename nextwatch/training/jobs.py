@@ -45,7 +45,7 @@ class Jobs:
             self._publishing.run_if_due(lambda: trainer.publish(wait=False))
         if trainer.team.leads and policy.refreshes_index():
             self._indexing.run_if_due(lambda: trainer.refresh_index(briefly=True))
-        store_is_free = trainer.directory.checkpoints.finish_write()
+        store_is_free = trainer.directory.checkpoints.is_rested()
         if policy.may_checkpoint():
             if store_is_free:
                 self._checkpointing.run_if_due(lambda: trainer.checkpoint(wait=False))

@@ -64,7 +64,7 @@ class Publisher:
             self._bytes_until_snapshot -= size_of(delta)
         old = self.version - self._snapshot_version >= MAX_DELTAS or time.monotonic() - self._snapshot_at > MAX_AGE
         due = old or self._bytes_until_snapshot < 0
-        if first or whole or (self._team.broadcast(due) and directory.published.finish_write()):
+        if first or whole or (self._team.broadcast(due) and directory.published.is_rested()):
             state = self._collect(lambda part: part.state(), self._model.state)
             directory.published.put(self._document() | {"config": self._config}, state, self.version, self._prune)
             self._snapshot_version, self._snapshot_at = self.version, time.monotonic()

@@ -67,6 +67,16 @@ def test_vectors_are_replaced_added_and_removed(index):
     assert sorted(everything[everything >= 0]) == sorted({*range(SIZE), SIZE + 5} - {first, second})
 
 
+def test_a_vector_that_moves_by_small_steps_still_changes_its_list():
+    index, _ = tuned(vectors := items(SIZE))
+    rows, before = np.arange(500), index.lists.list_of[:500].copy()
+    index.put(rows, vectors[:500] + np.float32(0.01))
+    assert (index.lists.list_of[:500] == before).all()
+    for step in np.linspace(vectors[:500], vectors[500:1000], 300):
+        index.put(rows, step)
+    assert (index.lists.list_of[:500] == index.lists.list_of[500:1000]).mean() > 0.8
+
+
 @pytest.mark.parametrize("every", [2, 300])
 def test_a_filter_still_gives_k_good_results(index, every):
     allowed = np.arange(SIZE) % every != 0 if every == 2 else np.arange(SIZE) % every == 0
