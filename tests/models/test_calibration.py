@@ -30,7 +30,7 @@ def served(per_day, days, tail="lognormal", watch_rate=None, seconds=None, like_
         actual, now = np.array([*outcomes[1:].sum(axis=1), liked.sum()]), int(day * DAY * SECOND)
         predicted = sigmoid(logits + calibration.shifts).T
         predicted[1] = watch_time.calibrated(logits[:, 1], predicted[0], unknown)
-        rows.append([predicted.sum(axis=1), actual, np.append(calibration.shifts, watch_time.terms[0, 0])])
+        rows.append([predicted.sum(axis=1), actual, [*calibration.shifts[::2], watch_time.terms[0, 0]]])
         traffic += [BATCH, *actual[:2]]
         gained = calibration.observe(logits, np.ones(BATCH), traffic, actual[2:], now)
         watch_time.observe(logits[:, 1], unknown, outcomes, np.ones(BATCH), gained, now)
