@@ -77,7 +77,7 @@ class WatchTimeCalibration(Stateful):
         self._began = now if self._began == NO_TIME else self._began
         self.terms[0], self.terms[1:] = shifts, 0
         if now - self._began < YOUNG:
-            known = durations >= 1
+            known, durations = durations >= 1, durations.clip(max=2**_DOUBLINGS)
             doublings = np.log2(durations[known]).clip(0, _DOUBLINGS - 1).astype(np.int64)
             for sums, one in zip(self._by_length, (outcomes[1], watches, watches * durations, seconds), strict=True):
                 sums += np.bincount(doublings, one[known], _DOUBLINGS)

@@ -119,7 +119,7 @@ def _indexes(labels: Labels, rows: Array, block: int) -> tuple[Array, Array]:
 
 
 def _checksum(layout: str, keys: Array, users: Array) -> int:
-    return crc32c.crc32c(keys.data, crc32c.crc32c(users.data, crc32c.crc32c(layout.encode())))
+    return int(crc32c.crc32c(keys.data, crc32c.crc32c(users.data, crc32c.crc32c(layout.encode()))))
 
 
 def _file(layout: str, blocks: list[bytes], keys: Array, users: Array) -> pa.Buffer:
